@@ -1,0 +1,44 @@
+"""Value baselines for policy-gradient reinforcement learning."""
+
+from .baselines.linear import LinearFeatureBaseline
+from .baselines.mlp import GaussianMLPBaseline
+from .baselines.zero import ZeroBaseline
+from .errors import NonFiniteError, NonFiniteWarning, WorkerError
+from .gaussian import DiagonalGaussian
+from .logs.logger import TabularLogger, logger
+from .optimizers.adam import AdamOptimizer, FirstOrderOptimizer
+from .optimizers.conjugate_gradient import ConjugateGradientOptimizer
+from .optimizers.lbfgs import LbfgsOptimizer
+from .optimizers.penalty_lbfgs import PenaltyLbfgsOptimizer
+from .paths.returns import add_returns, explained_variance
+from .paths.rollouts import read_rollouts, write_rollouts
+from .regressors.mlp import GaussianMLPRegressor
+from .regressors.report import FitReport
+from .saving import load, save
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AdamOptimizer",
+    "ConjugateGradientOptimizer",
+    "DiagonalGaussian",
+    "FirstOrderOptimizer",
+    "FitReport",
+    "GaussianMLPBaseline",
+    "GaussianMLPRegressor",
+    "LbfgsOptimizer",
+    "LinearFeatureBaseline",
+    "NonFiniteError",
+    "NonFiniteWarning",
+    "PenaltyLbfgsOptimizer",
+    "TabularLogger",
+    "WorkerError",
+    "ZeroBaseline",
+    "add_returns",
+    "explained_variance",
+    "load",
+    "logger",
+    "read_rollouts",
+    "save",
+    "write_rollouts",
+]

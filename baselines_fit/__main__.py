@@ -1,0 +1,8 @@
+"""``python -m baselines_fit`` is the baselines-fit command."""
+
+import sys
+
+from .cli.main import main
+
+if __name__ == "__main__":
+    sys.exit(main())

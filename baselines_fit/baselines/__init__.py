@@ -1,0 +1,1 @@
+"""Value baselines: models that fit and predict on paths."""

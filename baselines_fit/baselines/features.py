@@ -1,0 +1,100 @@
+"""From paths to the rows that a baseline's learner sees."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..checks import Array
+from ..paths import spaces
+from ..paths.path import Path, entry, listed, series, steps_of
+from ..regressors.rows import Rows, rounding_of
+
+
+@dataclass(frozen=True)
+class Features:
+    """A row is the last ``window`` flat observations, then the step number if it is used."""
+
+    space: spaces.Space | None  # None ignores the observations.
+    uses_step: bool = False
+    window: int = 1
+
+    @cached_property
+    def observed(self) -> int:
+        """The columns that come from observations."""
+        return 0 if self.space is None else self.window * spaces.width_of(self.space)
+
+    @property
+    def width(self) -> int:
+        return self.observed + self.uses_step
+
+    def of_path(self, path: Path, name: str = "path") -> Array:
+        observations = self._observations(path, name)
+        if not self.uses_step:
+            return observations
+        return self._join([observations], [steps_of(path, name, len(observations))])
+
+    def rows(self, paths: Any) -> Rows:
+        paths = listed(paths)
+        observations, steps, returns = [], [], []
+        for number, path in enumerate(paths):
+            name = f"paths[{number}]"
+            observations.append(own := self._observations(path, name))
+            returns.append(series(path, "returns", name, len(own)))
+            if self.uses_step:
+                steps.append(steps_of(path, name, len(own)))
+        xs = self._join(observations, steps) if paths else np.zeros((0, self.width))
+        ys = np.concatenate(returns or [np.zeros(0)])[:, None]
+        starts = np.cumsum([0, *map(len, returns)])
+
+        def locate(row: int) -> str:
+            number = int(np.searchsorted(starts, row, side="right")) - 1
+            return self._origin(paths[number], number, observations[number])
+
+        dtypes = {part.dtype for part in observations if len(part)}
+        return Rows(
+            xs, ys, None, range(len(xs)), max(map(rounding_of, dtypes), default=0.0), locate
+        )
+
+    def _observations(self, path: Path, name: str) -> Array:
+        if self.space is None:
+            key = next((key for key in ("rewards", "returns") if key in path), "observations")
+            return np.zeros((len(entry(path, key, name)), 0))
+        given = entry(path, "observations", name)
+        flat = spaces.flatten(self.space, given, f"{name}['observations']", (self.observed,))
+        if flat.shape[1] == self.observed:
+            return flat
+        if "rewards" not in path and (np.diff(steps_of(path, name, len(flat))) != 1).any():
+            raise ValueError(
+                f"{name} is not one episode in order, so num_seq_inputs cannot make its windows; "
+                f"give rows that are already {self.observed} wide"
+            )
+        recent = np.maximum(np.arange(len(flat))[:, None] + np.arange(1 - self.window, 1), 0)
+        return flat[recent].reshape(len(flat), self.observed)
+
+    def _join(self, observations: list[Array], steps: list[Array]) -> Array:
+        dtype = np.result_type(*{part.dtype for part in observations})
+        if self.uses_step or dtype == np.float16:  # NumPy computes slowly in float16.
+            dtype = np.result_type(dtype, np.float32)
+        elif len(observations) == 1:
+            return observations[0]
+        xs = np.empty((sum(map(len, observations)), self.width), dtype)
+        np.concatenate(observations, out=xs[:, : self.observed])
+        if self.uses_step:
+            xs[:, -1] = np.concatenate(steps)
+        return xs
+
+    def _origin(self, path: Path, number: int, observations: Array) -> str:
+        """Where a path's trouble began: a bad return usually comes from a later reward."""
+        suspects = {"observations": observations}
+        suspects |= {
+            k: np.asarray(path[k], np.float64) for k in ("rewards", "steps", "returns") if k in path
+        }
+        for key, values in suspects.items():
+            cells = np.argwhere(~np.isfinite(values))
+            if len(cells):
+                step, *column = cell = cells[-1 if key == "returns" else 0]
+                where = f", column {column[0]}" if key == "observations" else ""
+                return f"{key} has {values[tuple(cell)]} in path {number} at step {step}{where}"
+        return f"path {number} overflows"

@@ -1,0 +1,80 @@
+"""rllab's linear baseline."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .. import checks
+from ..checks import Array
+from ..engines.base import Predictor
+from ..files import PathLike
+from ..parallel.group import Group
+from ..paths import spaces
+from ..regressors.learner import Context, Learner, Portion, State, Step
+from ..regressors.model import arguments_of, checked_options
+from ..regressors.rows import Chunk
+from .baseline import Baseline
+from .features import Features
+from .least_squares import predict_in_chunks, solve, unit_loss
+
+
+def _design(xs: Array) -> Array:
+    """[o, o², t, t², t³, 1], with o clipped to ±10 and t = step / 100."""
+    o, t = np.clip(xs[:, :-1], -10, 10, dtype=np.float64), xs[:, -1:].astype(np.float64) / 100
+    return np.hstack([o, o * o, t, t * t, t * t * t, np.ones_like(t)])
+
+
+@dataclass(frozen=True)
+class LinearLearner(Learner):
+    size: int
+    reg_coeff: float
+
+    def initial_state(self, rng: np.random.Generator | None) -> State:
+        return {"coefficients": np.zeros(self.size)}
+
+    def predictor(self, state: State, threads: int) -> Predictor:
+        def values(xs: Array) -> Array:
+            # Not BLAS, whose bits change with its number of threads.
+            return np.einsum("ij,j->i", _design(xs), state["coefficients"])
+
+        return lambda xs, with_std: predict_in_chunks(xs, values)
+
+    def train(self, state: State, portion: Portion, context: Context) -> Step:
+        rows, group = portion.rows, context.group
+        sums = np.zeros((self.size + 1, self.size))
+        for chunk in rows.chunks():
+            design = _design(chunk.xs)
+            sums[:-1] += design.T @ design
+            sums[-1] += chunk.ys[:, 0] @ design
+        sums = group.allreduce(sums)
+        coefficients = solve(sums[:-1], sums[-1], self.reg_coeff, group)
+        both = np.stack([state["coefficients"], coefficients], axis=1)
+
+        def squared_errors(chunk: Chunk) -> Array:
+            return np.square(chunk.ys - _design(chunk.xs) @ both)
+
+        variance = rows.target_variance(group)
+        before, after = (unit_loss(e, variance) for e in rows.average(squared_errors, 2, group))
+        return Step({"coefficients": coefficients}, before, after)
+
+
+class LinearFeatureBaseline(Baseline):
+    """Ridge regression on [o, o², t, t², t³, 1], with o clipped to ±10 and t = step / 100."""
+
+    def __init__(
+        self,
+        env_spec: Any,
+        reg_coeff: float = 1e-5,
+        *,
+        seed: int | None = None,
+        group: Group | None = None,
+        logger: Any = None,
+        error_file: PathLike | None = None,
+        on_nonfinite: str = "drop",
+    ) -> None:
+        arguments = arguments_of(locals())
+        features = Features(spaces.describe(env_spec), uses_step=True)
+        penalty = checks.number("reg_coeff", reg_coeff, closed="[")
+        learner = LinearLearner(2 * features.observed + 4, penalty)
+        super().__init__(learner, features, checked_options(arguments), arguments)

@@ -1,0 +1,74 @@
+"""rllab's MLP baseline."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .. import checks
+from ..files import PathLike
+from ..parallel.group import Group
+from ..paths import spaces
+from ..regressors.mlp import GaussianMLPRegressor
+from ..regressors.model import SURROUNDINGS, arguments_of
+from ..regressors.regressor import GaussianRegressor
+from .baseline import Baseline
+from .features import Features
+
+_SHARED = {
+    "subsample_factor": 1.0,
+    "seed": None,
+    "on_nonfinite": "drop",
+    **dict.fromkeys(SURROUNDINGS),
+}
+
+
+class RegressorBaseline(Baseline):
+    """A baseline with a regressor's learner."""
+
+    def __init__(
+        self, regressor: GaussianRegressor, features: Features, arguments: Mapping[str, Any]
+    ) -> None:
+        own = {
+            k: regressor._settings[k] for k in arguments["regressor_args"] or {} if k not in _SHARED
+        }
+        shared = {k: regressor._settings[k] for k in _SHARED if k not in SURROUNDINGS}
+        settings = {**arguments, **shared, "regressor_args": own}
+        super().__init__(regressor._learner, features, regressor._options, settings)
+
+
+def regressor_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """``regressor_args``, with those of the baseline's arguments that the regressor takes."""
+    given = {} if arguments["regressor_args"] is None else arguments["regressor_args"]
+    if not isinstance(given, Mapping):
+        raise TypeError(f"regressor_args must be a dict or None, got {given!r}")
+    if fixed := given.keys() & {"input_shape", "output_dim"}:
+        raise ValueError(f"regressor_args cannot set {min(fixed)}, which follows from env_spec")
+    for name, default in _SHARED.items():
+        if name in given and arguments[name] not in (default, given[name]):
+            raise ValueError(
+                f"{name} is given twice: {arguments[name]!r}, and {given[name]!r} in regressor_args"
+            )
+    return {name: arguments[name] for name in _SHARED} | dict(given)
+
+
+class GaussianMLPBaseline(RegressorBaseline):
+    """A `GaussianMLPRegressor` of the last ``num_seq_inputs`` observations."""
+
+    def __init__(
+        self,
+        env_spec: Any,
+        subsample_factor: float = 1.0,
+        num_seq_inputs: int = 1,
+        regressor_args: Mapping[str, Any] | None = None,
+        *,
+        seed: int | None = None,
+        group: Group | None = None,
+        logger: Any = None,
+        error_file: PathLike | None = None,
+        on_nonfinite: str = "drop",
+    ) -> None:
+        arguments = arguments_of(locals())
+        features = Features(
+            spaces.describe(env_spec), window=checks.integer("num_seq_inputs", num_seq_inputs)
+        )
+        regressor = GaussianMLPRegressor((features.width,), 1, **regressor_arguments(arguments))
+        super().__init__(regressor, features, arguments)

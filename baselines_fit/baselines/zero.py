@@ -1,0 +1,47 @@
+"""The baseline that predicts 0."""
+
+from typing import Any
+
+import numpy as np
+
+from ..engines.base import Prediction, Predictor
+from ..files import PathLike
+from ..parallel.group import Group
+from ..paths import spaces
+from ..regressors.learner import Context, Learner, Portion, State, Step
+from ..regressors.model import arguments_of, checked_options
+from .baseline import Baseline
+from .features import Features
+from .least_squares import unit_loss
+
+
+class ZeroLearner(Learner):
+    def initial_state(self, rng: np.random.Generator | None) -> State:
+        return {}
+
+    def predictor(self, state: State, threads: int) -> Predictor:
+        return lambda xs, with_std: Prediction(np.zeros((len(xs), 1)), np.zeros((0, 1)), 0)
+
+    def train(self, state: State, portion: Portion, context: Context) -> Step:
+        rows, group = portion.rows, context.group
+        squared = rows.average(lambda chunk: np.square(chunk.ys, dtype=np.float64), 1, group)[0]
+        loss = unit_loss(squared, rows.target_variance(group))
+        return Step(state, loss, loss, evaluations=0)
+
+
+class ZeroBaseline(Baseline):
+    """Predicts 0. Its fit checks and logs the paths as the others do. ``env_spec`` may be None."""
+
+    def __init__(
+        self,
+        env_spec: Any,
+        *,
+        seed: int | None = None,
+        group: Group | None = None,
+        logger: Any = None,
+        error_file: PathLike | None = None,
+        on_nonfinite: str = "drop",
+    ) -> None:
+        arguments = arguments_of(locals())
+        features = Features(None if env_spec is None else spaces.describe(env_spec))
+        super().__init__(ZeroLearner(), features, checked_options(arguments), arguments)

@@ -1,0 +1,1 @@
+"""The baselines-fit command, one module per subcommand."""

@@ -1,0 +1,1 @@
+"""Engines: sums of a loss and its gradient over rows."""

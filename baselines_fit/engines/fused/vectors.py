@@ -1,0 +1,140 @@
+"""LLVM vector instructions for the CPU that Numba compiles for, and raw pointers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic
+
+Pointer = Any  # A numba.types.CPointer: indexed like a vector, with no bounds or reference count.
+Value = Any  # An LLVM value.
+
+INT32, INT64 = ir.IntType(32), ir.IntType(64)
+
+
+def _geometry() -> tuple[int, int]:
+    """Bytes in a vector, and the rows of a block two vectors wide that fit in the registers."""
+    triple, _, features = cpu_target.target_context.codegen().magic_tuple()
+    enabled = features.split(",")
+    if "+avx512f" in enabled:
+        return 64, 8
+    if "+avx" in enabled:
+        return 32, 6
+    return 16, 8 if triple.startswith(("aarch64", "arm64")) else 5
+
+
+VECTOR_BYTES, BLOCK_ROWS = _geometry()
+
+
+class Vectors:
+    """Emits instructions on vectors of one float type."""
+
+    def __init__(self, context: Any, builder: Any, dtype: Any) -> None:
+        self.builder = builder
+        self.bits = dtype.bitwidth
+        self.lanes = VECTOR_BYTES * 8 // self.bits
+        self.type = ir.VectorType(context.get_value_type(dtype), self.lanes)
+
+    def offset(self, pointer: Value, count: Value, stride: Value = 1) -> Value:
+        count, stride = (INT64(n) if isinstance(n, int) else n for n in (count, stride))
+        return self.builder.gep(pointer, [self.builder.mul(count, stride)])
+
+    def _address(self, pointer: Value, vector: int) -> Value:
+        return self.builder.bitcast(
+            self.offset(pointer, vector, self.lanes), self.type.as_pointer()
+        )
+
+    def load(self, pointer: Value, vector: int = 0) -> Value:
+        return self.builder.load(self._address(pointer, vector), align=self.bits // 8)
+
+    def store(self, value: Value, pointer: Value, vector: int = 0) -> None:
+        self.builder.store(value, self._address(pointer, vector), align=self.bits // 8)
+
+    def constant(self, number: float) -> Value:
+        return self.type([number] * self.lanes)
+
+    def shuffle(self, first: Value, second: Value, lanes: Sequence[int]) -> Value:
+        return self.builder.shuffle_vector(first, second, ir.VectorType(INT32, len(lanes))(lanes))
+
+    def splat(self, scalar: Value) -> Value:
+        empty = ir.VectorType(scalar.type, self.lanes)(ir.Undefined)
+        single = self.builder.insert_element(empty, scalar, INT32(0))
+        return self.shuffle(single, empty, [0] * self.lanes)
+
+    def fma(self, a: Value, b: Value, c: Value) -> Value:
+        kind = ir.FunctionType(self.type, [self.type] * 3)
+        name = f"llvm.fmuladd.v{self.lanes}f{self.bits}"
+        function = cgutils.get_or_insert_function(self.builder.module, kind, name)
+        return self.builder.call(function, [a, b, c])
+
+    def bound(self, value: Value, comparison: str, limit: float) -> Value:
+        """``limit`` where ``value comparison limit`` holds. NaN compares false, so it is kept."""
+        beyond = self.builder.fcmp_ordered(comparison, value, self.constant(limit))
+        return self.builder.select(beyond, self.constant(limit), value)
+
+    def interleave(self, first: Value, second: Value, distance: int) -> tuple[Value, Value]:
+        """A butterfly step: swap the upper runs of ``first`` with the lower of ``second``."""
+        lanes = range(self.lanes)
+        low = [self.lanes + i - distance if i & distance else i for i in lanes]
+        high = [self.lanes + i if i & distance else i + distance for i in lanes]
+        return self.shuffle(first, second, low), self.shuffle(first, second, high)
+
+    def steps(self, stop: Value, step: int, start: Value = None) -> Any:
+        """A loop context that gives its index and its count."""
+        start = INT64(0) if start is None else start
+        return cgutils.for_range_slice(self.builder, start, stop, INT64(step))
+
+
+def vector_routine(emit: Callable[..., None]) -> Any:
+    """Make ``emit(vectors, *values)`` callable from Numba, on one tuple of pointers and integers.
+
+    The first must be a pointer, and gives the float type.
+    """
+
+    def typer(typing_context: Any, arguments: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            unpacked = cgutils.unpack_tuple(builder, values[0])
+            emit(Vectors(context, builder, arguments[0].dtype), *unpacked)
+            return context.get_dummy_value()
+
+        return types.void(arguments), generate
+
+    return intrinsic(typer)
+
+
+@intrinsic
+def at(typing_context: Any, base: Any, offset: Any) -> Any:
+    """A pointer to element ``offset`` of a pointer or a C-ordered array."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pointer = values[0]
+        if isinstance(base, types.Array):
+            pointer = context.make_array(base)(context, builder, pointer).data
+        return builder.gep(pointer, [values[1]])
+
+    return types.CPointer(base.dtype)(base, types.int64), generate
+
+
+@intrinsic
+def narrow(typing_context: Any, value: Any, like: Any) -> Any:
+    """A number in the float type of a pointer, so that arithmetic stays in that type."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return context.cast(builder, values[0], value, like.dtype)
+
+    return like.dtype(value, like), generate
+
+
+@intrinsic
+def prefetch(typing_context: Any, pointer: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INT32, INT32, INT32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        address = builder.bitcast(values[0], cgutils.voidptr_t)
+        builder.call(function, [address, INT32(0), INT32(2), INT32(1)])  # Read, into L2, data.
+        return context.get_dummy_value()
+
+    return types.void(pointer), generate

@@ -1,0 +1,72 @@
+"""The Gaussian distribution with a diagonal covariance."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from . import checks
+from .checks import Array
+
+HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+# rllab adds this to the KL's denominator, and its trust region is defined with it.
+KL_EPSILON = 1e-8
+
+
+def log_density(ys: Any, mean: Any, log_std: Any, math: Any = np) -> Any:
+    """Per output. ``math`` is NumPy or a graph library's tensor module."""
+    z = (ys - mean) * math.exp(-log_std)
+    return -0.5 * z * z - log_std - np.float64(HALF_LOG_2PI)
+
+
+def divergence(
+    old_mean: Any, old_log_std: Any, mean: Any, log_std: Any, epsilon: float, math: Any = np
+) -> Any:
+    """KL(old ‖ new) per output: ((μo - μn)² + σo² - σn²) / (2σn² + ε) + log σn - log σo."""
+    shift, variance = old_mean - mean, math.exp(2 * log_std)
+    spread = shift * shift + math.exp(2 * old_log_std) - variance
+    return spread / (2 * variance + np.float64(epsilon)) + log_std - old_log_std
+
+
+@dataclass(frozen=True, eq=False)
+class DiagonalGaussian:
+    """Independent Gaussians along the last axis, one distribution per row."""
+
+    mean: Array
+    log_std: Array
+
+    def __post_init__(self) -> None:
+        for name in ("mean", "log_std"):
+            value = checks.numeric(name, getattr(self, name))
+            object.__setattr__(self, name, np.asarray(value, np.float64))
+        if self.mean.ndim == 0 or self.log_std.shape != self.mean.shape:
+            raise ValueError(
+                "mean and log_std must have the same shape, with outputs last, "
+                f"got {self.mean.shape} and {self.log_std.shape}"
+            )
+
+    def sample(self, rng: np.random.Generator | int | None = None) -> Array:
+        """One draw per row. Without ``rng``, NumPy's global generator draws."""
+        source: Any = np.random if rng is None else np.random.default_rng(rng)
+        return self.mean + np.exp(self.log_std) * source.standard_normal(self.mean.shape)
+
+    def log_likelihood(self, ys: Any) -> Array:
+        """The log density of each row of ``ys``."""
+        ys = checks.numeric("ys", ys)
+        if (*ys.shape, 1) == self.mean.shape:
+            ys = ys[..., None]
+        if ys.shape != self.mean.shape:
+            raise ValueError(f"ys must have shape {self.mean.shape}, got {ys.shape}")
+        with np.errstate(over="ignore", invalid="ignore"):
+            return log_density(ys, self.mean, self.log_std).sum(axis=-1)
+
+    def kl(self, other: "DiagonalGaussian") -> Array:
+        """The exact KL(self ‖ other) of each row."""
+        if other.mean.shape != self.mean.shape:
+            raise ValueError(f"other must have shape {self.mean.shape}, got {other.mean.shape}")
+        return divergence(self.mean, self.log_std, other.mean, other.log_std, 0.0).sum(axis=-1)
+
+    def entropy(self) -> Array:
+        """The entropy of each row, in nats."""
+        return (self.log_std + HALF_LOG_2PI + 0.5).sum(axis=-1)

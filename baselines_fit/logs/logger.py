@@ -1,0 +1,148 @@
+"""The tabular logger, with rllab's method names."""
+
+import json
+import math
+import os
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from .. import checks
+from ..checks import printable
+from ..files import PathLike, append_whole, as_path, atomic_write
+from ..parallel.group import Group, checked_group
+from .cells import Cell, plain
+from .csv_output import CsvOutput
+from .lock import DirectoryLock
+
+_STATISTICS: dict[str, Any] = {
+    "Average": np.mean,
+    "Std": np.std,
+    "Median": np.median,
+    "Min": np.min,
+    "Max": np.max,
+}
+
+
+class TabularLogger:
+    """Collects one row at a time, and writes progress.csv, variant.json and debug.log.
+
+    A log that exists is continued. With nowhere to write it prints. In a group, rank 0 writes.
+    """
+
+    def __init__(self, directory: PathLike | None = None, *, group: Group | None = None) -> None:
+        self.directory = None if directory is None else as_path("directory", directory).absolute()
+        self._writes = checked_group(group).rank == 0
+        self._row: dict[str, Cell] = {}
+        self._prefix = ""
+        self._outputs: dict[Path, Any] = {}
+        self._closed = False
+        self._unlock: Any = None
+        if self.directory is not None and self._writes:
+            self.directory.mkdir(parents=True, exist_ok=True)
+            if os.name == "posix":
+                self._unlock = weakref.finalize(self, DirectoryLock(self.directory).release)
+            self.add_tabular_output(self.directory / "progress.csv")
+
+    def record_tabular(self, key: str, value: Any) -> None:
+        """Put a number or text in the current row."""
+        key = self._prefix + str(key)
+        self._row[key] = plain(key, value)
+
+    def record_tabular_misc_stat(self, key: str, values: Any) -> None:
+        """Record key + Average, Std, Median, Min and Max, which are NaN for no values."""
+        values = checks.numeric("values", values).astype(np.float64)
+        with np.errstate(all="ignore"):
+            for name, statistic in _STATISTICS.items():
+                self.record_tabular(key + name, statistic(values) if values.size else math.nan)
+
+    @contextmanager
+    def tabular_prefix(self, text: str) -> Iterator[None]:
+        """Put ``text`` before the keys that are recorded within the block."""
+        outer, self._prefix = self._prefix, self._prefix + text
+        try:
+            yield
+        finally:
+            self._prefix = outer
+
+    def dump_tabular(self) -> None:
+        """Write the current row and start the next."""
+        self._require_open()
+        if self._writes and self._row:
+            for output in self._outputs.values():
+                output.write(self._row)
+            if not self._outputs:
+                print(_table(self._row))
+        self._row = {}
+
+    def log(self, text: str) -> None:
+        """Add a line, with the time, to debug.log."""
+        self._require_open()
+        stamp = datetime.now().astimezone().isoformat(" ", "seconds")
+        lines = "".join(f"{stamp} | {printable(line)}\n" for line in str(text).split("\n"))
+        if self._writes and self.directory is not None:
+            append_whole(self.directory / "debug.log", lines.encode())
+        elif self._writes:
+            print(lines, end="")
+
+    def log_variant(self, settings: Mapping[str, Any]) -> None:
+        """Write the run's settings to variant.json."""
+        if not isinstance(settings, Mapping):
+            raise TypeError(f"settings must be a dict, got {type(settings).__name__}")
+        self._require_open()
+        text = json.dumps(dict(settings), indent=2, default=_jsonable)
+        if self.directory is None:
+            self.log(text)
+        elif self._writes:
+            with atomic_write(self.directory / "variant.json") as stream:
+                stream.write(text.encode() + b"\n")
+
+    def add_tabular_output(self, file: PathLike) -> None:
+        """Write later rows to this CSV file too."""
+        path = as_path("file", file).resolve()
+        if self._writes and path not in self._outputs:
+            self._outputs[path] = CsvOutput(path)
+
+    def close(self) -> None:
+        """Write a row that is still open, and let another process have the directory."""
+        try:
+            if self._outputs and not self._closed:
+                self.dump_tabular()
+        finally:
+            # Without a directory the logger goes back to printing, so the default one stays usable.
+            self._outputs, self._closed = {}, self.directory is not None
+            if self._unlock is not None:
+                self._unlock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *details: object) -> None:
+        if kind is not None:
+            self._row = {}  # Half of an iteration is no row.
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_unlock": None}
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise ValueError(f"the logger of {self.directory} is closed")
+
+
+def _jsonable(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
+
+
+def _table(row: Mapping[str, Cell]) -> str:
+    width = max(len(printable(key)) for key in row)
+    shown = {k: f"{v:.6g}" if isinstance(v, float) else printable(v) for k, v in row.items()}
+    return "".join(f"{printable(key):<{width}}  {value}\n" for key, value in shown.items())
+
+
+logger = TabularLogger()

@@ -1,0 +1,1 @@
+"""Optimisers: frozen settings that turn one state into the next."""

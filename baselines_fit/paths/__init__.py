@@ -1,0 +1,1 @@
+"""Trajectories: returns, observation spaces and rollout files."""

@@ -1,0 +1,56 @@
+"""A path is a dict of arrays with time first. These read its entries, with clear errors."""
+
+from collections.abc import Iterable, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+
+from .. import checks
+from ..checks import Array
+
+Path = MutableMapping[str, Any]
+
+
+def listed(paths: Any) -> list[Path]:
+    """A single path stands for a list of one."""
+    if isinstance(paths, Mapping):
+        paths = [paths]
+    if isinstance(paths, str) or not isinstance(paths, Iterable):
+        raise TypeError(f"paths must be a list of dicts of arrays, got {type(paths).__name__}")
+    return list(paths)
+
+
+def entry(path: Any, key: str, name: str) -> Any:
+    if not isinstance(path, dict | Mapping):
+        raise TypeError(f"{name} must be a dict of arrays, got {type(path).__name__}")
+    if key not in path:
+        advice = "; add_returns or add_advantages writes it" if key == "returns" else ""
+        raise ValueError(f"{name} has no {key!r}, only {list(path)}{advice}")
+    return path[key]
+
+
+def series(path: Any, key: str, name: str, length: int | None = None) -> Array:
+    """An entry with one number per step."""
+    values = checks.numeric(f"{name}[{key!r}]", entry(path, key, name))
+    if values.ndim == 2 and values.shape[1] == 1:
+        values = values[:, 0]
+    if values.ndim != 1 or length not in (None, len(values)):
+        expected = "(steps,)" if length is None else f"({length},), the path's length"
+        raise ValueError(f"{name}[{key!r}] must have shape {expected}, got {values.shape}")
+    return values
+
+
+def steps_of(path: Path, name: str, length: int) -> Array:
+    if "steps" in path:
+        return series(path, "steps", name, length)
+    if "rewards" not in path:
+        raise ValueError(
+            f"{name} has no 'steps', and no 'rewards' to show that its rows are in order; this "
+            "baseline needs each row's step number in its episode"
+        )
+    return np.arange(length)
+
+
+def is_terminated(path: Path, name: str) -> bool:
+    flags = checks.numeric(f"{name}['terminated']", path.get("terminated", True))
+    return bool(flags.size == 0 or flags.flat[-1])

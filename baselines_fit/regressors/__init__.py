@@ -1,0 +1,1 @@
+"""The fit: screening rows, batches, the objective, rollback and failure records."""

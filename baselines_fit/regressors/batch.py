@@ -1,0 +1,54 @@
+"""One batch of rows, normalised for an engine."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ..checks import Array
+from ..engines.base import Block
+from ..stats.normalization import Normalization, normalize_into
+from .rows import Rows
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A resident batch is normalised once. Any other is normalised again, in parts, at each use."""
+
+    rows: Rows
+    constants: Normalization
+    clip: float | None
+    dtype: str
+    mean_weight: float  # Weights are divided by it, so their scale cannot overflow float32.
+    resident: bool
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @cached_property
+    def whole(self) -> Block | None:
+        return self.take(slice(None)) if self.resident else None
+
+    @property
+    def part_rows(self) -> int:
+        """How many rows of a batch that is not resident to hold at once."""
+        return 4 * self.rows.chunk_rows
+
+    def blocks(self) -> Iterator[Block]:
+        if self.whole is not None:
+            yield self.whole
+        else:
+            for start in range(0, len(self), self.part_rows):
+                yield self.take(slice(start, start + self.part_rows))
+
+    def take(self, positions: slice | Array) -> Block:
+        rows, constants = self.rows.select(positions), self.constants
+        x, y = (np.empty((len(rows), array.shape[1]), self.dtype) for array in (rows.xs, rows.ys))
+        weights = None if rows.weights is None else np.empty(len(rows), self.dtype)
+        for span, chunk in zip(rows.spans(), rows.chunks(), strict=True):
+            normalize_into(x[span], chunk.xs, constants.x_mean, constants.x_std, self.clip)
+            normalize_into(y[span], chunk.ys, constants.y_mean, constants.y_std, None)
+            if weights is not None and chunk.weights is not None:
+                weights[span] = chunk.weights / self.mean_weight
+        return Block(x, y, weights)

@@ -1,0 +1,258 @@
+"""What every regressor and baseline is: a learner, its one state, and the place of its logs."""
+
+import copy
+import multiprocessing.context
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from .. import checks
+from ..checks import Array, frozen
+from ..engines.base import Prediction, Predictor
+from ..errors import NonFiniteError, NonFiniteWarning, warn
+from ..files import as_path
+from ..logs.logger import logger as default_logger
+from ..parallel.group import ALONE, Group, announcing_errors, checked_group
+from ..parallel.threads import available_threads, one_blas_thread
+from ..randomness import generator_state, resolved_seed, restored_generator
+from ..state_dicts import checked_state
+from . import settings
+from .agreement import agree
+from .failures import Recorder
+from .fit import Fit, Incident
+from .learner import Context, Learner, State
+from .report import FitReport, log_entries
+from .rows import Rows
+
+MODELS: dict[str, type["Model"]] = {}
+# Arguments that belong to a process, not to the model, and are never saved.
+SURROUNDINGS = ("group", "logger", "error_file")
+
+
+class Options(NamedTuple):
+    """The arguments that every model takes."""
+
+    name: str | None
+    seed: int
+    threads: int | None
+    group: Group
+    logger: Any
+    error_file: Path | None
+    on_nonfinite: str
+
+
+def checked_options(arguments: Mapping[str, Any]) -> Options:
+    name, logger, error_file = (arguments.get(key) for key in ("name", "logger", "error_file"))
+    if not isinstance(name, str | None):
+        raise TypeError(f"name must be a string or None, got {name!r}")
+    if logger is not None and not callable(getattr(logger, "record_tabular", None)):
+        raise TypeError(f"logger must have a record_tabular method, got {logger!r}")
+    return Options(
+        name=name,
+        seed=resolved_seed(arguments["seed"]),
+        threads=checks.optional_integer("threads", arguments.get("threads")),
+        group=checked_group(arguments["group"]),
+        logger=logger,
+        error_file=None if error_file is None else as_path("error_file", error_file).absolute(),
+        on_nonfinite=checks.choice(
+            "on_nonfinite", arguments["on_nonfinite"], ("rollback", "drop", "raise")
+        ),
+    )
+
+
+def arguments_of(variables: Mapping[str, Any]) -> dict[str, Any]:
+    """A constructor's arguments, from ``locals()`` on its first line."""
+    given = {name: value for name, value in variables.items() if name not in ("self", "__class__")}
+    return _detached(given)
+
+
+def _detached(value: Any) -> Any:
+    """A copy of a container, so that the caller's later edits do not change the saved settings."""
+    if isinstance(value, dict):
+        return {k: item if k in SURROUNDINGS else _detached(item) for k, item in value.items()}
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    return tuple(value) if isinstance(value, list | Iterator) else value
+
+
+class Model:
+    _kind: ClassVar[str]  # The library's class that this is or derives from.
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__.startswith("baselines_fit."):
+            cls._kind, MODELS[cls.__name__] = cls.__name__, cls
+
+    def __init__(self, learner: Learner, options: Options, arguments: Mapping[str, Any]) -> None:
+        self._learner, self._options = learner, options
+        self._settings = {k: v for k, v in arguments.items() if k not in SURROUNDINGS}
+        self._settings["seed"] = options.seed
+        self._rng = np.random.default_rng([options.seed, 1])
+        self._committed: State | None = None
+        self._predictor: tuple[State, Predictor] | None = None
+
+    @property
+    def _state(self) -> State:
+        # Drawn on first use, so that loading a file allocates only what the file holds.
+        if self._committed is None:
+            self._commit(self._learner.initial_state(np.random.default_rng(self._options.seed)))
+        return self._committed or {}
+
+    def _commit(self, state: State) -> None:
+        self._committed = {name: frozen(array) for name, array in state.items()}
+
+    def _threads(self) -> int:
+        options = self._options
+        return options.threads or (available_threads() if options.group.size == 1 else 1)
+
+    def _assess(self, state: State, rows: Rows, context: Context) -> tuple[State, dict[str, float]]:
+        """See the finite rows before they are fitted; gives a state and more entries to log."""
+        return state, {}
+
+    def _fit(self, prepare: Callable[[], Rows], log: bool) -> FitReport:
+        started, before, options = time.perf_counter(), self._state, self._options
+        screened, start = agree(options.group, prepare, self._description, before)
+        context = Context(options.group, self._rng, self._threads())
+        recorder = Recorder(
+            self._error_file(), options.group, self._record_arrays, options.name or self._kind
+        )
+        fit = Fit(self._learner, context, options.on_nonfinite, recorder)
+        with announcing_errors(options.group), one_blas_thread(), np.errstate(all="ignore"):
+            assessed, entries = self._assess(start, screened.good, context)
+            fitted = fit.run(assessed, screened)
+        if fit.failures and options.on_nonfinite == "raise":
+            raise NonFiniteError(recorder.message())
+        try:
+            self._commit(start if fitted is None else fitted)
+            report = fit.report(time.perf_counter() - started)
+            if log:
+                self._log(log_entries(report, self._learner.trust_region) | entries)
+            if report.failures:
+                warn(recorder.message(), NonFiniteWarning)
+        except BaseException:
+            self._commit(before)
+            raise
+        return report
+
+    def _log(self, entries: Mapping[str, float]) -> None:
+        name, logger = self._options.name, self._options.logger
+        for key, value in entries.items():
+            (default_logger if logger is None else logger).record_tabular(
+                f"{name}_{key}" if name else key, value
+            )
+
+    def _error_file(self) -> Path | None:
+        directory = getattr(self._options.logger, "directory", None)
+        beside_log = (
+            Path(directory, "failures.jsonl") if isinstance(directory, str | Path) else None
+        )
+        return self._options.error_file or beside_log
+
+    def _record_arrays(self, incident: Incident) -> dict[str, Array]:
+        state = {**incident.state, "generator": incident.generator}
+        return settings.file_arrays(self._kind, self._settings, state)
+
+    def _description(self) -> dict[str, Any]:
+        """What must be the same on every rank."""
+        described = settings.encode(self._settings)
+        described |= described.pop("regressor_args", None) or {}
+        shapes = {f"the shape of {name}": list(array.shape) for name, array in self._state.items()}
+        return {
+            **described,
+            **shapes,
+            "class": self._kind,
+            "seed": None,
+            "threads": None,
+            "name": None,
+        }
+
+    def _predict(self, xs: Array, with_std: bool = False, what: str = "xs") -> Prediction:
+        cached = self._predictor
+        if cached is None or cached[0] is not self._committed:
+            cached = self._predictor = (
+                self._state,
+                self._learner.predictor(self._state, self._threads()),
+            )
+        prediction = cached[1](xs, with_std)
+        if prediction.bad_rows and what:
+            first = int(np.isnan(prediction.mean).any(axis=1).argmax())
+            warn(
+                f"{what} is not finite in {prediction.bad_rows} of {len(xs)} rows, first in row "
+                f"{first}; those rows are predicted as NaN",
+                NonFiniteWarning,
+            )
+        return prediction
+
+    def get_param_values(self, trainable: bool = False) -> Array:
+        """The parameters as one new vector."""
+        sizes = self._learner.param_sizes(self._state, trainable)
+        parts = [self._state[name].ravel()[:size] for name, size in sizes.items()]
+        return np.concatenate(parts) if parts else np.zeros(0)
+
+    def set_param_values(self, flat: Any, trainable: bool = False) -> None:
+        """Replace the parameters with a vector like that of `get_param_values`."""
+        flat, state = checks.numeric("flat", flat), dict(self._state)
+        sizes, start = self._learner.param_sizes(state, trainable), 0
+        if flat.shape != (sum(sizes.values()),):
+            raise ValueError(f"flat must have shape ({sum(sizes.values())},), got {flat.shape}")
+        if not np.isfinite(flat).all():
+            raise ValueError(f"flat must be finite, got {flat[~np.isfinite(flat)][0]} in it")
+        for name, size in sizes.items():
+            state[name] = state[name].astype(np.float64)
+            state[name].flat[:size] = flat[start : (start := start + size)]
+        self._commit(checked_state(state, self._state))
+
+    def state_dict(self) -> dict[str, Array]:
+        """Copies of all that a fit changes: parameters, constants, optimiser and generator."""
+        copies = {name: array.copy() for name, array in self._state.items()}
+        return {**copies, "generator": generator_state(self._rng)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take over the `state_dict` of a model with the same shapes and kind of optimiser."""
+        template = {**self._learner.initial_state(None), "generator": generator_state(self._rng)}
+        checked = checked_state(state, template)
+        for name in ("x_std", "y_std"):
+            if name in checked and not (checked[name] > 0).all():
+                raise ValueError(f"state[{name!r}] must be positive")
+        self._rng = restored_generator(checked.pop("generator"))
+        self._commit(checked)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Arguments and arrays alone, so that a pickle outlives changes to the library's inside."""
+        options = self._options
+        arguments = {**self._settings, "error_file": options.error_file}
+        if multiprocessing.context.get_spawning_popen() is not None:
+            group = None if options.group is ALONE else options.group
+            arguments |= {"group": group, "logger": options.logger}
+        own = (
+            "_learner",
+            "_options",
+            "_settings",
+            "_rng",
+            "_committed",
+            "_predictor",
+            "_mirrors",
+            "_features",
+        )
+        added = {name: value for name, value in vars(self).items() if name not in own}
+        return {"arguments": arguments, "state": self.state_dict(), "attributes": added}
+
+    def __setstate__(self, pickled: Mapping[str, Any]) -> None:
+        MODELS[self._kind].__init__(self, **pickled["arguments"])
+        vars(self).update(pickled["attributes"])
+        self.load_state_dict(pickled["state"])
+
+    def __copy__(self) -> "Model":
+        return self._copied(self.__getstate__())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
+        pickled = self.__getstate__()
+        return self._copied({**pickled, "attributes": copy.deepcopy(pickled["attributes"], memo)})
+
+    def _copied(self, pickled: dict[str, Any]) -> "Model":
+        twin = object.__new__(type(self))
+        pickled["arguments"]["logger"] = self._options.logger
+        twin.__setstate__(pickled)
+        return twin

@@ -1,0 +1,165 @@
+"""What the MLP and the convolutional regressor share."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from .. import checks, networks, symbolic
+from ..checks import Array
+from ..engines.choice import engine_name
+from ..engines.mirror import Mirror
+from ..errors import NonFiniteWarning, warn
+from ..gaussian import DiagonalGaussian
+from ..networks import Network, Shape, StdKind, Tower
+from ..optimizers.base import Optimizer
+from ..optimizers.lbfgs import LbfgsOptimizer
+from ..optimizers.penalty_lbfgs import PenaltyLbfgsOptimizer
+from ..stats.normalization import Normalization
+from .gaussian_learner import OPTIMIZER_PREFIX, GaussianLearner, constants_of
+from .learner import State
+from .model import Model, checked_options
+from .report import FitReport
+from .rows import checked_rows, input_matrix, target_matrix
+
+# Builds a tower from its hidden sizes, its nonlinearity and its number of outputs.
+TowerMaker = Callable[[Shape, networks.Nonlinearity, int], Tower]
+
+
+def checked_network(a: Mapping[str, Any], shape: Shape, make_tower: TowerMaker) -> Network:
+    """The network that a regressor's arguments describe."""
+    outputs, learn_std = (
+        checks.integer("output_dim", a["output_dim"]),
+        checks.flag("learn_std", a["learn_std"]),
+    )
+    shared, adaptive = (
+        checks.flag(name, a[name]) for name in ("std_share_network", "adaptive_std")
+    )
+    hidden, std_hidden = (
+        checks.integers(name, a[name]) for name in ("hidden_sizes", "std_hidden_sizes")
+    )
+    activation = std_activation = networks.nonlinearity(
+        "hidden_nonlinearity", a["hidden_nonlinearity"]
+    )
+    if a["std_nonlinearity"] is not None:
+        std_activation = networks.nonlinearity("std_nonlinearity", a["std_nonlinearity"])
+    if shared and not learn_std:
+        raise ValueError("std_share_network=True needs learn_std=True: the shared layers train")
+    if a["mean_network"] is None:
+        mean = make_tower(hidden, activation, outputs * (2 if shared else 1))
+    elif shared:
+        raise ValueError("std_share_network=True needs the built-in network, got a mean_network")
+    else:
+        mean = networks.UsersNetwork(a["mean_network"], shape)
+    kind: StdKind = "shared" if shared else "network" if adaptive else "vector"
+    std = make_tower(std_hidden, std_activation, outputs) if kind == "network" else None
+    init_std = checks.number("init_std", a["init_std"], 1e-12)
+    return Network(int(np.prod(shape)), outputs, mean, kind, std, learn_std, init_std)
+
+
+def checked_learner(a: Mapping[str, Any], network: Network) -> GaussianLearner:
+    bounded, step_size = (
+        checks.flag("use_trust_region", a["use_trust_region"]),
+        checks.number("step_size", a["step_size"]),
+    )
+    preserve = checks.flag("preserve_outputs", a["preserve_outputs"])
+    if preserve and not all(isinstance(tower, networks.MLP) for tower in network.towers):
+        raise ValueError("preserve_outputs=True needs the built-in MLP, whose layers it rewrites")
+    default = PenaltyLbfgsOptimizer() if bounded else LbfgsOptimizer()
+    return GaussianLearner(
+        network=network,
+        engine_name=engine_name(a["engine"], network),
+        dtype=checks.float_dtype(a["dtype"]),
+        optimizer=default if a["optimizer"] is None else a["optimizer"],
+        step_size=step_size if bounded else None,
+        normalize_inputs=checks.flag("normalize_inputs", a["normalize_inputs"]),
+        normalize_outputs=checks.flag("normalize_outputs", a["normalize_outputs"]),
+        clip_inputs=checks.optional_number("clip_inputs", a["clip_inputs"]),
+        preserve_outputs=preserve,
+        batchsize=checks.optional_integer("batchsize", a["batchsize"]),
+        subsample_factor=checks.number("subsample_factor", a["subsample_factor"], 0, 1, closed="]"),
+    )
+
+
+class GaussianRegressor(Model):
+    _learner: GaussianLearner
+
+    def __init__(
+        self, learner: GaussianLearner, shape: Shape, arguments: Mapping[str, Any]
+    ) -> None:
+        self._mirrors: dict[str, Mirror] = {}
+        resolved = {"input_shape": shape, "dtype": learner.dtype, "optimizer": learner.optimizer}
+        super().__init__(learner, checked_options(arguments), {**arguments, **resolved})
+
+    def fit(self, xs: Any, ys: Any, log: bool = True, *, weights: Any = None) -> FitReport:
+        """Renormalise and train. If the call raises, the model is as it was."""
+        shape, outputs = self._settings["input_shape"], self._learner.network.outputs
+        return self._fit(lambda: checked_rows(xs, ys, weights, shape, outputs), log)
+
+    def predict(self, xs: Any) -> Array:
+        """The mean, of shape (N, output_dim), in float64."""
+        return self._predict(input_matrix(xs, self._settings["input_shape"])).mean
+
+    def predict_distribution(self, xs: Any) -> DiagonalGaussian:
+        """Each row's Gaussian, in the targets' units."""
+        return DiagonalGaussian(
+            *self._predict(input_matrix(xs, self._settings["input_shape"]), True)[:2]
+        )
+
+    def sample_predict(self, xs: Any) -> Array:
+        """One draw per row, from the model's own generator."""
+        return self.predict_distribution(xs).sample(self._rng)
+
+    def predict_log_likelihood(self, xs: Any, ys: Any) -> Array:
+        """Each row's log density, of shape (N,). It is NaN where xs or ys is not finite."""
+        xs = input_matrix(xs, self._settings["input_shape"])
+        ys = target_matrix(ys, len(xs), self._learner.network.outputs)
+        mean, log_std, bad_rows = self._predict(xs, True)
+        density, finite = (
+            DiagonalGaussian(mean, log_std).log_likelihood(ys),
+            np.isfinite(ys).all(axis=1),
+        )
+        if not (bad_rows or finite.all()):
+            warn(f"ys is not finite in row {finite.argmin()}; such rows get NaN", NonFiniteWarning)
+        return np.where(finite, density, np.nan)
+
+    def log_likelihood_sym(self, x_var: Any, y_var: Any) -> Any:
+        """`predict_log_likelihood` as a graph, on shared variables that follow later fits."""
+        library = symbolic.owner_of(x_var)
+        if library is None or symbolic.owner_of(y_var) != library:
+            raise TypeError(
+                "x_var and y_var must be variables of PyTensor, or both of Theano-PyMC, "
+                f"got {type(x_var).__name__} and {type(y_var).__name__}"
+            )
+        if library not in self._mirrors:
+            state = self._state
+            self._mirrors[library] = Mirror(
+                library, self._learner.network, state["params"], constants_of(state)
+            )
+        return self._mirrors[library].log_likelihood(x_var, y_var, self._learner.clip_inputs)
+
+    @property
+    def normalization(self) -> Normalization:
+        """Copies of x_mean, x_std, y_mean and y_std, each with a leading axis of 1."""
+        x_mean, x_std, y_mean, y_std = (array.copy() for array in constants_of(self._state))
+        shape = (1, *self._settings["input_shape"])
+        return Normalization(x_mean.reshape(shape), x_std.reshape(shape), y_mean, y_std)
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """Assign another to change it. One of the same kind keeps the state."""
+        return self._learner.optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Optimizer) -> None:
+        learner, state = replace(self._learner, optimizer=optimizer), self._state
+        if optimizer.kind != self.optimizer.kind:
+            kept = {name: a for name, a in state.items() if not name.startswith(OPTIMIZER_PREFIX)}
+            self._commit({**kept, **learner.initial_optimizer_state()})
+        self._learner, self._settings["optimizer"] = learner, optimizer
+
+    def _commit(self, state: State) -> None:
+        super()._commit(state)
+        for mirror in self._mirrors.values():
+            mirror.follow(state["params"], constants_of(state))

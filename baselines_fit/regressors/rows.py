@@ -1,0 +1,187 @@
+"""A selection of the caller's rows, read in chunks so that nothing is copied whole."""
+
+import math
+import mmap
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import checks
+from ..checks import Array
+from ..parallel.group import Group
+from ..stats.moments import Moments, column_moments
+
+_CHUNK_VALUES = 2**18
+
+
+class Chunk(NamedTuple):
+    xs: Array
+    ys: Array
+    weights: Array | None
+
+
+class AllBut:
+    """The numbers below ``count`` without a few, in memory that does not grow with ``count``."""
+
+    def __init__(self, count: int, left_out: Array) -> None:
+        self._length, self._kept_before = count - len(left_out), left_out - np.arange(len(left_out))
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, positions: slice | Array) -> Array:
+        if isinstance(positions, slice):
+            positions = np.arange(*positions.indices(self._length))
+        return positions + np.searchsorted(self._kept_before, positions, side="right")
+
+
+@dataclass(frozen=True)
+class Rows:
+    """``index`` numbers the selected rows of the arrays, which are matrices in any real dtype."""
+
+    xs: Array
+    ys: Array
+    weights: Array | None
+    index: range | AllBut | Array
+    epsilon: float  # The rounding of the inputs in the caller's dtype.
+    locate: Callable[[int], str] | None = None  # Says where a bad row came from.
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    @property
+    def chunk_rows(self) -> int:
+        return max(1, _CHUNK_VALUES // (self.xs.shape[1] + self.ys.shape[1]))
+
+    def numbers(self) -> Array:
+        index = self.index
+        return np.arange(index.start, index.stop) if isinstance(index, range) else index[:]
+
+    def select(self, positions: slice | Array) -> "Rows":
+        index: Any = self.index
+        in_range = isinstance(index, range) and not isinstance(positions, slice)
+        return replace(self, index=positions + index.start if in_range else index[positions])
+
+    def without(self, numbers: Array) -> "Rows":
+        """All rows of the arrays but these, which are sorted."""
+        return replace(self, index=AllBut(len(self.xs), numbers)) if len(numbers) else self
+
+    def read(self) -> Chunk:
+        weights = None if self.weights is None else self._take(self.weights).astype(np.float64)
+        return Chunk(self._take(self.xs), self._take(self.ys), weights)
+
+    def total_weight(self) -> float:
+        if self.weights is None:
+            return len(self)
+        parts = (self.select(span)._take(self.weights) for span in self.spans())
+        return float(sum(part.sum(dtype=np.float64) for part in parts))
+
+    def _take(self, array: Array) -> Array:
+        _release_pages(array)
+        if isinstance(self.index, range):
+            return array[self.index.start : self.index.stop]
+        # `take` is faster, but would first copy an array that is not in C order.
+        return array.take(self.index[:], 0) if array.flags.c_contiguous else array[self.index[:]]
+
+    def spans(self) -> Iterator[slice]:
+        return (slice(i, i + self.chunk_rows) for i in range(0, len(self), self.chunk_rows))
+
+    def chunks(self) -> Iterator[Chunk]:
+        return (self.select(span).read() for span in self.spans())
+
+    def moments(self, group: Group) -> tuple[Moments, Moments]:
+        """Of the inputs and of the targets, across the group."""
+        width = self.xs.shape[1]
+        mean, var, weight = column_moments(
+            lambda: ((chunk[:2], chunk.weights) for chunk in self.chunks()),
+            width + self.ys.shape[1],
+            group,
+        )
+        return Moments(mean[:width], var[:width], weight), Moments(
+            mean[width:], var[width:], weight
+        )
+
+    def target_variance(self, group: Group) -> float:
+        return float(replace(self, xs=self.xs[:, :0]).moments(group)[1].var[0])
+
+    def average(self, values: Callable[[Chunk], Array], width: int, group: Group) -> Array:
+        """The weighted mean across the group of a matrix that is computed chunk by chunk."""
+        totals = np.zeros(width + 1)
+        for chunk in self.chunks():
+            weights = np.ones(len(chunk.xs)) if chunk.weights is None else chunk.weights
+            totals += np.append(weights @ values(chunk), weights.sum())
+        totals = group.allreduce(totals)
+        return totals[:-1] / totals[-1]
+
+    def screen(self) -> tuple[Array, Array]:
+        """The numbers of the rows that are not finite, and of the others that weigh nothing."""
+        bad, weightless = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+        for span in self.spans():
+            part = self.select(span)
+            chunk = part.read()
+            finite: Any = np.True_
+            for array in chunk:
+                if array is not None and not (cells := np.isfinite(array)).all():
+                    finite = finite & cells.reshape(len(array), -1).all(axis=1)
+            if not finite.all():
+                bad.append(part.numbers()[~finite])
+            if chunk.weights is not None:
+                weightless.append(part.numbers()[finite & (chunk.weights == 0)])
+        return np.concatenate(bad), np.concatenate(weightless)
+
+    def describe(self, row: int) -> str:
+        """Where the first non-finite value of a bad row is."""
+        if self.locate is not None:
+            return self.locate(row)
+        for name, array in (("xs", self.xs), ("ys", self.ys)):
+            for column in np.flatnonzero(~np.isfinite(array[row]))[:1]:
+                return f"{name} has {array[row, column]} at row {row}, column {column}"
+        return f"weights has a value that is not finite at row {row}"
+
+
+def _release_pages(array: Any) -> None:
+    """Hand a mapped file's pages back to the page cache, or the process would grow with it."""
+    mode = "c"  # Copy-on-write pages may hold the caller's changes.
+    while isinstance(array, np.ndarray):
+        mode, array = getattr(array, "mode", None) or mode, array.base
+    if isinstance(array, mmap.mmap) and mode != "c" and hasattr(mmap, "MADV_DONTNEED"):
+        array.madvise(mmap.MADV_DONTNEED)
+
+
+def rounding_of(dtype: np.dtype) -> float:
+    return float(np.finfo(dtype if dtype.kind == "f" and dtype.itemsize < 8 else np.float64).eps)
+
+
+def input_matrix(xs: Any, shape: tuple[int, ...]) -> Array:
+    xs, width = checks.numeric("xs", xs), math.prod(shape)
+    if xs.ndim == 2 and xs.shape[1] == width:
+        return xs
+    if xs.shape[1:] != shape and xs.shape != (0,):
+        expected = ", ".join(map(str, shape))
+        raise ValueError(f"xs must have shape (N, {expected}), got {xs.shape}: the width is wrong")
+    return xs.reshape(len(xs), width)
+
+
+def target_matrix(ys: Any, rows: int, outputs: int) -> Array:
+    ys = checks.numeric("ys", ys)
+    if ys.ndim == 1 and (outputs == 1 or len(ys) == 0):
+        ys = ys.reshape(len(ys), outputs)
+    if ys.shape[1:] != (outputs,):
+        raise ValueError(f"ys must have shape (N, {outputs}), got {ys.shape}: the width is wrong")
+    if len(ys) != rows:
+        raise ValueError(f"xs and ys must have the same length, got {rows} and {len(ys)} rows")
+    return ys
+
+
+def checked_rows(xs: Any, ys: Any, weights: Any, shape: tuple[int, ...], outputs: int) -> Rows:
+    xs = input_matrix(xs, shape)
+    ys = target_matrix(ys, len(xs), outputs)
+    if weights is not None:
+        weights = checks.numeric("weights", weights)
+        if weights.shape != (len(xs),):
+            raise ValueError(f"weights must have shape ({len(xs)},), got {weights.shape}")
+        if len(weights) and -math.inf < (least := np.fmin.reduce(weights)) < 0:
+            raise ValueError(f"weights must not be negative, got {least}")
+    return Rows(xs, ys, weights, range(len(xs)), rounding_of(xs.dtype))

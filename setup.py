@@ -1,0 +1,5 @@
+"""The build is described in pyproject.toml."""
+
+from setuptools import setup
+
+setup()
