@@ -1,0 +1,86 @@
+"""What the experiments share: one core, interleaved timing, and their tables and plots."""
+
+import argparse
+import os
+import platform
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+ALL_CORES = sorted(os.sched_getaffinity(0))
+
+
+def use_one_core() -> None:
+    """Call before NumPy or a peer is imported, so that each sizes its thread pools to one."""
+    os.sched_setaffinity(0, ALL_CORES[-1:])
+    os.environ["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    result = argparse.ArgumentParser(description=description)
+    result.add_argument("--out", type=Path, default=Path("runs/experiments"), help="for plots")
+    return result
+
+
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    fields = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
+    flags = fields.get("flags", "").split()
+    unit = "AVX-512" if "avx512f" in flags else "AVX2" if "avx2" in flags else platform.machine()
+    return f"{fields.get('model name', platform.processor())} ({unit}, {len(ALL_CORES)} cores)"
+
+
+def seconds(function: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def race(contestants: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """Each one's median time. They take turns, after a round that warms up and compiles."""
+    from statistics import median
+
+    times = [{name: run() for name, run in contestants.items()} for _ in range(rounds + 1)]
+    return {name: median(turn[name] for turn in times[1:]) for name in contestants}
+
+
+def matmul_rate() -> float:
+    """FLOP per second of NumPy on large float32 matrices."""
+    import numpy as np
+
+    a, b, out = np.random.default_rng(0).random((3, 1536, 1536), np.float32)
+    return 2 * len(a) ** 3 / race({"": lambda: seconds(lambda: np.matmul(a, b, out))}, 7)[""]
+
+
+def training_flop(sizes: Sequence[int]) -> int:
+    """Of one row's products, forwards and backwards. The inputs need no derivative."""
+    weights = [m * n for m, n in zip(sizes, sizes[1:], strict=False)]
+    return 6 * sum(weights) - 2 * weights[0]
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |")
+    print()
+    sys.stdout.flush()
+
+
+def save_figure(figure: Any, folder: Path, name: str) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    figure.savefig(folder / f"{name}.png", dpi=110)
+    print(f"The plot is {folder / name}.png")
+
+
+def bar_chart(values: Mapping[str, float], label: str, log: bool = False) -> Any:
+    from matplotlib.figure import Figure
+
+    figure = Figure((9, 1.2 + 0.32 * len(values)), layout="constrained")
+    axes = figure.subplots()
+    axes.bar_label(axes.barh(list(values), list(values.values()), log=log), fmt=" %.3g")
+    axes.invert_yaxis()
+    axes.margins(x=0.1)
+    axes.set(xlabel=label, title=cpu_name())
+    return figure

@@ -1,0 +1,180 @@
+"""Times the public `fit` and `predict` beside PyTorch and JAX: float32, one core, one run."""
+
+import common
+
+common.use_one_core()
+
+import multiprocessing
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from common import race, seconds, training_flop
+
+import baselines_fit as bf
+
+
+class Result(NamedTuple):
+    work: str
+    times: dict[str, float]  # Ours first.
+    flop: float
+
+
+def data(rows: int) -> tuple[np.ndarray, np.ndarray]:
+    rng = np.random.default_rng(0)
+    xs = rng.standard_normal((rows, 17), np.float32)
+    return xs, np.sin(xs[:, :1]) + xs[:, 1:2] * xs[:, 2:3] + 0.1 * rng.standard_normal(
+        (rows, 1), np.float32
+    )
+
+
+def regressor(hidden: tuple[int, ...], activation: str, threads: int = 1, **more: Any) -> Any:
+    return bf.GaussianMLPRegressor(
+        17, 1, None, hidden, activation, use_trust_region=False, seed=0, threads=threads, **more
+    )
+
+
+def per_evaluation(rows: int, *network: Any) -> Callable[[], float]:
+    """A whole fit, SciPy and normalisation included, divided by its evaluations."""
+    xs, ys = data(rows)
+
+    def run() -> float:
+        report = regressor(*network).fit(xs, ys, log=False)
+        return report.seconds / report.evaluations
+
+    return run
+
+
+def lbfgs(hidden: tuple[int, ...], activation: str) -> Result:
+    import peers
+
+    sizes, evaluate = (17, *hidden, 1), peers.jax_likelihood_gradient(activation)
+    params = (
+        peers.jax_params(sizes, regressor(hidden, activation).get_param_values()),
+        np.zeros(1, "f"),
+    )
+    arguments = peers.jax.device_put((params, *data(50_000)))
+
+    def jax() -> float:
+        return (
+            seconds(lambda: [peers.jax.block_until_ready(evaluate(*arguments)) for _ in range(10)])
+            / 10
+        )
+
+    times = race({"ours": per_evaluation(50_000, hidden, activation), "JAX": jax}, 7)
+    work = f"L-BFGS evaluation, 50,000 × 17, {hidden[0]}×{hidden[1]} {activation}"
+    return Result(work, times, 50_000 * training_flop(sizes))
+
+
+def adam() -> Result:
+    import peers
+
+    (xs, ys), sizes = data(8192), (17, 64, 64, 1)
+    model = regressor((64, 64), "tanh", optimizer=bf.AdamOptimizer(3e-4, 10, 64), learn_std=False)
+    network, train = peers.torch_mlp(sizes, "tanh"), peers.jax_epochs("tanh", 3e-4, 10, 64)
+    optimizer = peers.torch_adam(network, 3e-4)
+    arguments = peers.jax.device_put((peers.jax_params(sizes, model.get_param_values()), xs, ys))
+    contestants = {
+        "ours": lambda: seconds(lambda: model.fit(xs, ys, log=False)),
+        "PyTorch": lambda: seconds(lambda: peers.torch_epochs(network, optimizer, xs, ys, 10, 64)),
+        "JAX": lambda: seconds(lambda: train(*arguments, 0)),
+    }
+    work = "Adam, 8,192 × 17, 64×64 tanh, 10 epochs of 64 rows"
+    return Result(work, race(contestants, 9), 81_920 * training_flop(sizes))
+
+
+def minibatches() -> Result:
+    import minibatch_loop as loop
+
+    task = loop.Task()
+    ways = {"ours": task.compiled, "PyTorch": task.pytorch, "JAX": task.jax}
+    times = race({name: lambda way=way: way(0).seconds for name, way in ways.items()}, 3)
+    return Result("10,000 minibatches of 512, five ReLU layers of 32", times, loop.FLOP)
+
+
+def one_row() -> Result:
+    import peers
+
+    model, network, row = (
+        regressor((64, 64), "tanh"),
+        peers.torch_mlp((17, 64, 64, 1), "tanh"),
+        data(1)[0],
+    )
+    tensor, calls = peers.torch.from_numpy(row), range(2000)
+
+    def pytorch() -> float:
+        with peers.torch.no_grad():
+            return seconds(lambda: [network(tensor) for _ in calls]) / len(calls)
+
+    def ours() -> float:
+        return seconds(lambda: [model.predict(row) for _ in calls]) / len(calls)
+
+    return Result(
+        "`predict` on one row, 64×64 tanh", race({"ours": ours, "PyTorch": pytorch}, 9), 2 * 65 * 81
+    )
+
+
+def _alone(core: int, barrier: Any, results: Any, rounds: int) -> None:
+    os.sched_setaffinity(0, [core])
+    run = per_evaluation(400_000, (32, 32), "relu")
+    for _ in range(rounds):
+        barrier.wait()
+        results.put(run())
+
+
+def beside_unrelated_runs(together: Callable[[], float], rounds: int = 5) -> dict[str, float]:
+    """The time per evaluation on one core, in two unrelated runs at once, and working together."""
+    context = multiprocessing.get_context("spawn")
+    barrier, results = context.Barrier(3), context.Queue()
+    for core in common.ALL_CORES[:2]:
+        context.Process(
+            target=_alone, args=(core, barrier, results, rounds + 1), daemon=True
+        ).start()
+
+    def unrelated() -> float:
+        barrier.wait()
+        return 1 / (1 / results.get() + 1 / results.get())
+
+    one = per_evaluation(400_000, (32, 32), "relu")
+    return race({"unrelated": unrelated, "one": one, "together": together}, rounds)
+
+
+def scaling(rate: float) -> None:
+    flop = training_flop((17, 32, 32, 1))
+    times = race({str(n): per_evaluation(n, (32, 32), "relu") for n in (50_000, 500_000)}, 5)
+    print(
+        f"Ten times the rows: {times['500000'] / times['50000']:.1f} times the time per evaluation "
+        f"({500_000 * flop / times['500000'] / rate:.0%} of the matrix rate)"
+    )
+    if len(common.ALL_CORES) < 2:
+        return
+    os.sched_setaffinity(0, common.ALL_CORES[:2])
+    times = beside_unrelated_runs(per_evaluation(400_000, (32, 32), "relu", 2))
+    print(
+        f"Two threads on 400,000 rows: {times['one'] / times['together']:.2f}×, which is "
+        f"{times['unrelated'] / times['together']:.0%} of the {times['one'] / times['unrelated']:.2f}× "
+        f"of two unrelated runs ({400_000 * flop / times['together'] / rate / 2:.0%} of the matrix rate)"
+    )
+
+
+def main() -> None:
+    options = common.parser(__doc__).parse_args()
+    rate = common.matmul_rate()
+    print(f"{common.cpu_name()}; one core multiplies matrices at {rate / 1e9:.0f} GFLOP/s\n")
+    results = [lbfgs((32, 32), "relu"), lbfgs((64, 64), "tanh"), adam(), minibatches(), one_row()]
+    rows, ratios = [], {}
+    for work, times, flop in results:
+        ours = times.pop("ours")
+        ratios |= {f"{work}: {peer}": time / ours for peer, time in times.items()}
+        peers = (f"{times[p] / ours:.1f}×" if p in times else "" for p in ("PyTorch", "JAX"))
+        rows.append((work, f"{ours * 1e3:.4g} ms", *peers, f"{flop / ours / rate:.0%}"))
+    common.print_table(
+        ("Work", "Time", "Against PyTorch", "Against JAX", "Of the matrix rate"), rows
+    )
+    scaling(rate)
+    common.save_figure(common.bar_chart(ratios, "times as fast as the peer"), options.out, "speed")
+
+
+if __name__ == "__main__":
+    main()

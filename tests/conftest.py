@@ -1,0 +1,15 @@
+import importlib.util
+
+import pytensor  # noqa: F401  Its import raises the recursion limit, which Hypothesis must not see.
+import pytest
+from hypothesis import settings
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=25)
+settings.load_profile("quick")
+
+NO_THEANO = pytest.mark.skipif(not importlib.util.find_spec("theano"), reason="no theano extra")
+
+
+@pytest.fixture(params=["fused", "pytensor", pytest.param("theano", marks=NO_THEANO)])
+def engine(request):
+    return request.param

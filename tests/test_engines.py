@@ -1,0 +1,155 @@
+"""The fused engine against the graph engine, and against formulas."""
+
+import platform
+
+import numpy as np
+import pytest
+from helpers import python
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from baselines_fit.engines.base import Block, Head
+from baselines_fit.engines.choice import build_engine
+from baselines_fit.networks import MLP, NONLINEARITIES, Network
+from baselines_fit.stats.normalization import identity
+
+WIDTHS = st.sampled_from([1, 2, 7, 16, 33, 64, 130])
+CASES = {
+    "inputs": WIDTHS,
+    "hidden": st.lists(WIDTHS, max_size=3),
+    "outputs": st.sampled_from([1, 2, 9]),
+    "activation": st.sampled_from(NONLINEARITIES),
+    "std": st.sampled_from(["fixed", "vector", "network", "shared"]),
+    "rows": st.sampled_from([1, 5, 63, 64, 65, 200, 1100]),
+    "dtype": st.sampled_from(["float32", "float64"]),
+}
+
+
+def problem(inputs, hidden, outputs, activation, std, rows, dtype):
+    rng = np.random.default_rng(rows)
+    mean = MLP((inputs, *hidden, outputs * (1 + (std == "shared"))), activation)
+    std_tower = MLP((inputs, 5, outputs), "tanh") if std == "network" else None
+    kind, learned = ("vector", False) if std == "fixed" else (std, True)
+    network = Network(inputs, outputs, mean, kind, std_tower, learned)
+    params = network.initial_params(rng) + 0.05 * rng.normal(size=network.size)
+    y = np.eye(outputs)[rng.integers(outputs, size=rows)] if std == "none" else None
+    arrays = (
+        rng.normal(size=(rows, inputs)),
+        rng.normal(size=(rows, outputs)) if y is None else y,
+        rng.uniform(size=rows),
+        rng.normal(size=rows),
+        rng.normal(size=(rows, outputs)),
+        0.2 * rng.normal(size=(rows if network.std_per_row else 1, outputs)),
+    )
+    return network, params.astype(dtype), Block(*(array.astype(dtype) for array in arrays))
+
+
+def assert_agree(fused, graph, dtype):
+    tolerance = 1e-10 if dtype == "float64" else 2e-4
+    np.testing.assert_allclose(fused, graph, rtol=0, atol=tolerance * (1 + np.abs(graph).max()))
+
+
+def compare_engines(*case, head=Head.LIKELIHOOD, other="pytensor"):
+    (network, params, block), dtype = problem(*case), case[-1]
+    fused, graph = (build_engine(name, network, dtype) for name in ("fused", other))
+    for block_given in (block, Block(block.x, block.y))[: 1 + (head == Head.LIKELIHOOD)]:
+        sums = (engine.sums(params, block_given, head, 0.7, 1) for engine in (fused, graph))
+        for ours, theirs in zip(*sums, strict=True):
+            assert_agree(ours, theirs, dtype)
+    constants = identity(network.inputs, network.outputs)
+    ours, theirs = (e.predictor(params, constants, None, 1)(block.x, True) for e in (fused, graph))
+    assert_agree(np.stack(ours[:2]), np.stack(theirs[:2]), dtype)
+
+
+@given(**CASES)
+@example(1, [1], 1, "relu", "vector", 1, "float32")
+@example(33, [33, 33], 2, "tanh", "network", 65, "float32")
+@example(33, [33, 1], 9, "sigmoid", "shared", 63, "float64")
+@example(7, [], 2, "relu", "fixed", 5, "float64")
+def test_gradients_agree(inputs, hidden, outputs, activation, std, rows, dtype):
+    compare_engines(inputs, hidden, outputs, activation, std, rows, dtype)
+
+
+@pytest.mark.parametrize("std", ["fixed", "vector", "network", "shared", "none"])
+def test_surrogates_agree(std, engine):
+    head = Head.CATEGORICAL_SURROGATE if std == "none" else Head.GAUSSIAN_SURROGATE
+    if engine != "fused":
+        compare_engines(5, [33, 7], 3, "tanh", std, 70, "float64", head=head, other=engine)
+    network, params, block = problem(5, [7], 3, "tanh", std, 70, "float64")
+    sums = build_engine(engine, network, "float64").sums
+    direction = np.zeros_like(params)
+    direction[: network.trainable] = np.random.default_rng(0).normal(size=network.trainable)
+    ahead, behind = (sums(params + h * direction, block, head, None, 1) for h in (1e-6, -1e-6))
+    slope = (ahead.loss - behind.loss + 0.7 * (ahead.kl - behind.kl)) / 2e-6
+    gradient = sums(params, block, head, 0.7, 1).gradient
+    assert gradient @ direction[: network.trainable] == pytest.approx(slope, rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("std", "activation"),
+    [
+        ("fixed", "relu"),
+        ("vector", "tanh"),
+        ("network", "sigmoid"),
+        ("shared", "identity"),
+        ("none", "tanh"),
+    ],
+)
+def test_fisher_product_is_the_curvature_of_the_kl(std, activation, engine):
+    head = Head.CATEGORICAL_SURROGATE if std == "none" else Head.LIKELIHOOD
+    network, params, block = problem(5, [33, 7], 3, activation, std, 70, "float64")
+    built = build_engine(engine, network, "float64")
+    mean, log_std, _ = built.predictor(params, identity(5, 3), None, 1)(block.x, True)
+    old = (mean, log_std if network.std_per_row else log_std[:1])
+    block = Block(block.x, block.y, block.weights, block.advantages, *old)
+    vector = np.random.default_rng(0).normal(size=network.trainable)
+
+    def kl_gradient(step):
+        moved = params + step * np.pad(vector, (0, network.size - len(vector)))
+        return np.subtract(*(built.sums(moved, block, head, p, 1).gradient for p in (1.0, 0.0)))
+
+    expected = (kl_gradient(1e-6) - kl_gradient(-1e-6)) / 2e-6
+    product = built.fisher_product(params, block, head, vector, 1)
+    np.testing.assert_allclose(product, expected, atol=1e-5 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize(("dtype", "error"), [("float32", 5e-7), ("float64", 2e-15)])
+def test_tanh_is_accurate(dtype, error):
+    network = Network(1, 1, MLP((1, 1, 1), "tanh"), "vector")
+    params = np.array([1, 0, 1, 0, 0], dtype)
+    xs = np.concatenate([np.linspace(-25, 25, 20001), np.logspace(-20, 20, 200)]).astype(dtype)
+    predict = build_engine("fused", network, dtype).predictor(params, identity(1, 1), None, 1)
+    expected = np.tanh(xs.astype(np.float64))
+    np.testing.assert_allclose(predict(xs[:, None], False).mean[:, 0], expected, rtol=error)
+
+
+@pytest.mark.parametrize("activation", NONLINEARITIES)
+def test_a_nan_reaches_the_loss(activation, engine):
+    network, params, block = problem(3, [8, 8], 1, activation, "vector", 10, "float32")
+    params[0] = np.nan
+    with np.errstate(all="ignore"):
+        sums = build_engine(engine, network, "float32").sums(params, block, Head.LIKELIHOOD, 0.0, 1)
+    assert np.isnan(sums.loss)
+
+
+OTHER_UNIT = """
+from baselines_fit.engines.fused import vectors
+{change}
+from test_engines import compare_engines
+compare_engines(33, [33, 1, 64], 2, "tanh", "network", 131, "float32")
+compare_engines(1, [130, 7], 9, "relu", "shared", 63, "float32")
+compare_engines(7, [], 1, "relu", "vector", 5, "float32")
+print(vectors.VECTOR_BYTES)
+"""
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 features")
+def test_a_narrower_vector_unit(tmp_path):
+    cpu = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+sse2"}
+    assert python(OTHER_UNIT.format(change=""), NUMBA_CACHE_DIR=str(tmp_path), **cpu) == "16"
+
+
+def test_the_block_shape_of_avx512(tmp_path):
+    # LLVM splits vectors that are too wide, so any CPU can run this shape.
+    code = OTHER_UNIT.format(change="vectors.VECTOR_BYTES, vectors.BLOCK_ROWS = 64, 8")
+    assert python(code, NUMBA_CACHE_DIR=str(tmp_path)) == "64"

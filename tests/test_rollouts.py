@@ -1,0 +1,108 @@
+"""Rollout files, through Python and through the command."""
+
+import io
+import zipfile
+
+import numpy as np
+import pytest
+from helpers import ROOT, episodes
+
+import baselines_fit as bf
+from baselines_fit.cli.main import main
+
+GOOD = {
+    "observations": np.zeros((5, 2), np.float16),
+    "rewards": np.ones(5),
+    "lengths": [2, 3],
+    "terminated": [True, False],
+    "final_observations": np.ones((2, 2)),
+    "iteration": [7, 3],
+}
+
+
+def npz(**change):
+    stream = io.BytesIO()
+    np.savez(
+        stream, **{key: value for key, value in {**GOOD, **change}.items() if value is not None}
+    )
+    return stream.getvalue()
+
+
+def declaring(shape):
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w") as archive, archive.open("observations.npy", "w") as member:
+        np.lib.format.write_array_header_1_0(
+            member, {"descr": "<f8", "fortran_order": False, "shape": shape}
+        )
+    return stream.getvalue()
+
+
+def test_everything_comes_back(tmp_path):
+    iterations = [episodes(2), [], episodes(1, length=1)]
+    for path in iterations[0] + iterations[2]:
+        path.update(actions=np.arange(len(path["rewards"])), terminated=True)
+    iterations[0][1].update(terminated=False, final_observation=np.ones(3))
+    bf.write_rollouts(tmp_path / "r.npz", iterations)
+    np.testing.assert_equal(bf.read_rollouts(tmp_path / "r.npz"), iterations)
+
+
+def test_iterations_are_sorted_and_columns_are_accepted(tmp_path):
+    (tmp_path / "r").write_bytes(
+        npz(rewards=np.ones((5, 1)), lengths=[2.0, 3.0], terminated=[1, 0])
+    )
+    found = [(p["rewards"].shape, p["terminated"]) for (p,) in bf.read_rollouts(tmp_path / "r")]
+    assert found == [((3,), False), ((2,), True)]
+
+
+def test_paths_that_cannot_be_written(tmp_path):
+    with pytest.raises(ValueError, match=r"iterations\[1\]\[0\]\['observations'\]"):
+        bf.write_rollouts(tmp_path / "r.npz", [episodes(1), episodes(1, width=2)])
+    with pytest.raises(TypeError, match="list of lists"):
+        bf.write_rollouts(tmp_path / "r.npz", episodes())
+    assert not list(tmp_path.iterdir())
+
+
+BAD_FILES = {
+    "No such file": None,
+    "is empty": b"",
+    "not an .npz": b"\x89PNG\r\n",
+    "truncated or damaged": npz()[:400],
+    "damaged: Bad CRC": npz().replace(np.ones(5).tobytes(), np.zeros(5).tobytes()),
+    "'rewards' is missing": npz(rewards=None),
+    "add up to 6": npz(lengths=[3, 3]),
+    "least is -1": npz(lengths=[6, -1]),
+    "whole numbers, got 2.5": npz(lengths=[2.5, 2.5]),
+    "'terminated' must have one number per episode": npz(terminated=[True]),
+    "'final_observations' must have shape": npz(final_observations=np.ones((2, 3))),
+    "real numbers": npz(rewards=list("abcde")),
+    "pickled": npz(rewards=np.array([{}])),
+    "format version 99": npz(format_version=99),
+    "--max-bytes": declaring((2**40, 17)),
+    "less data than it declares": declaring((2**29,)),
+}
+
+
+@pytest.mark.parametrize("message", BAD_FILES)
+def test_a_bad_file_gets_one_message(tmp_path, capsys, message):
+    file = tmp_path / "rollouts.npz"
+    if BAD_FILES[message] is not None:
+        file.write_bytes(BAD_FILES[message])
+    assert main(["fit", str(file), "--out", str(tmp_path / "run")]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert "rollouts.npz" in line
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_limit_can_be_set(tmp_path, capsys):
+    command = [
+        "fit",
+        str(ROOT / "examples/cartpole.npz"),
+        "--out",
+        str(tmp_path),
+        "--baseline",
+        "zero",
+    ]
+    assert main([*command, "--max-bytes", "1K"]) == 2
+    assert "limit of 1,024" in capsys.readouterr().err
+    assert main([*command, "--max-bytes", "1G"]) == 0
