@@ -6,6 +6,7 @@ import platform
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +58,7 @@ def matmul_rate() -> float:
 
 def training_flop(sizes: Sequence[int]) -> int:
     """Of one row's products, forwards and backwards. The inputs need no derivative."""
-    weights = [m * n for m, n in zip(sizes, sizes[1:], strict=False)]
+    weights = [m * n for m, n in pairwise(sizes)]
     return 6 * sum(weights) - 2 * weights[0]
 
 

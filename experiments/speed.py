@@ -151,11 +151,13 @@ def scaling(rate: float) -> None:
         return
     os.sched_setaffinity(0, common.ALL_CORES[:2])
     times = beside_unrelated_runs(per_evaluation(400_000, (32, 32), "relu", 2))
-    print(
-        f"Two threads on 400,000 rows: {times['one'] / times['together']:.2f}×, which is "
-        f"{times['unrelated'] / times['together']:.0%} of the {times['one'] / times['unrelated']:.2f}× "
-        f"of two unrelated runs ({400_000 * flop / times['together'] / rate / 2:.0%} of the matrix rate)"
-    )
+    share = 400_000 * flop / times["together"] / rate / 2
+    print(f"Two threads on 400,000 rows: {speed_up(times)} ({share:.0%} of the matrix rate)")
+
+
+def speed_up(times: dict[str, float]) -> str:
+    ours, ideal = (times["one"] / times[name] for name in ("together", "unrelated"))
+    return f"{ours:.2f}×, which is {ours / ideal:.0%} of the {ideal:.2f}× of two unrelated runs"
 
 
 def main() -> None:

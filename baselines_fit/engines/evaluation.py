@@ -8,6 +8,7 @@ element, fifty times slower. So the library simplifies the graph, and this walks
 from collections.abc import Callable, Sequence
 from functools import reduce
 from importlib import import_module
+from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -33,9 +34,16 @@ def _operation(node: Any) -> Callable[..., list[Any]]:
     if kind == "Sum":
         return lambda terms: [np.asarray(terms.sum(op.axis, dtype), dtype)]
 
+    # Theano passes some operations their own settings.
+    settings = (
+        [node.run_params()]
+        if len(signature(op.perform).parameters) > 3 and hasattr(node, "run_params")
+        else []
+    )
+
     def perform(*inputs: Any) -> list[Any]:
         cells: list[list[Any]] = [[None] for _ in node.outputs]
-        op.perform(node, list(inputs), cells)
+        op.perform(node, list(inputs), cells, *settings)
         return [cell[0] for cell in cells]
 
     return perform
