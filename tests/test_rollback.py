@@ -73,7 +73,7 @@ def test_a_diverging_step(rate, learn_std, engine):
 
 
 @pytest.mark.parametrize(
-    ("normalize", "reason"), [(True, "y_std overflowed"), (False, "the loss was")]
+    ("normalize", "reason"), [(True, "y_std overflowed"), (False, "the loss or its gradient")]
 )
 def test_finite_values_that_overflow(normalize, reason):
     model, ys = regressor(normalize_outputs=normalize), YS.copy()

@@ -29,11 +29,16 @@ def epoch(
     objective: Objective, steps: int, replacement: bool, buffer: int | None
 ) -> Iterator[tuple[Block, Array, Array]]:
     """One epoch in pieces: a block, an order of its rows, and the edges of whole minibatches."""
+    from .kernels import shuffled
+
     source, rng, rows = objective.source, objective.rng, len(objective.source)
     capacity = rows if source.whole is not None else buffer or source.part_rows
 
     def draw(count: int) -> Array:
-        return rng.integers(max(count, 1), size=count) if replacement else rng.permutation(count)
+        if replacement:
+            return rng.integers(max(count, 1), size=count)
+        shuffled(rng.random(count), order := np.empty(count, np.int64))
+        return order
 
     order = draw(rows) if buffer is None else None
     waiting, read, step = np.zeros(0, np.int64), 0, 0

@@ -111,7 +111,9 @@ class Objective:
         totals = self.group.allreduce(totals)
         means = totals[1:] / totals[0]
         if len(self._known) > 16:
-            del self._known[next(iter(self._known))]
+            del self._known[
+                list(self._known)[1]
+            ]  # The first is the origin's, which is asked again.
         known = self._known[params.tobytes()] = Sums(float(means[0]), float(means[1]), None)
         return known if penalty is None else known._replace(gradient=means[2:])
 

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from ..aligned import aligned_zeros
 from ..checks import Array
 from ..engines.base import Block
 from ..stats.normalization import Normalization, normalize_into
@@ -44,7 +45,8 @@ class Batch:
 
     def take(self, positions: slice | Array) -> Block:
         rows, constants = self.rows.select(positions), self.constants
-        x, y = (np.empty((len(rows), array.shape[1]), self.dtype) for array in (rows.xs, rows.ys))
+        widths = (rows.xs.shape[1], rows.ys.shape[1])
+        x, y = (aligned_zeros(len(rows) * n, self.dtype).reshape(-1, n) for n in widths)
         weights = None if rows.weights is None else np.empty(len(rows), self.dtype)
         for span, chunk in zip(rows.spans(), rows.chunks(), strict=True):
             normalize_into(x[span], chunk.xs, constants.x_mean, constants.x_std, self.clip)

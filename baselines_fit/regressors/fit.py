@@ -152,7 +152,7 @@ def checked_step(step: Step) -> Step:
     before, after = step.loss_before, step.loss_after
     if entries := non_finite_entries(step.state):
         raise DivergedError(f"{entries[0]} was no longer finite")
-    if not after - before <= _MAX_RISE * max(1.0, abs(before)) or after == -math.inf:
+    if not math.isfinite(after - before) or after - before > _MAX_RISE * max(1.0, abs(before)):
         raise DivergedError(f"the loss went from {before:.4g} to {after:.4g}")
     return step
 

@@ -166,13 +166,12 @@ class GaussianLearner(Learner):
 
 def optimize(optimizer: Optimizer, objective: Objective, state: State) -> Step:
     """Run an optimiser from the state's parameters and its own entries."""
-    loss_before = objective.measure(objective.origin).loss
-    if not math.isfinite(loss_before):
-        raise DivergedError(f"the loss was {loss_before} before the first step")
     try:
         point, own = optimizer.minimize(objective, under(OPTIMIZER_PREFIX, state))
     except NonFiniteGradientError:
-        raise DivergedError("the gradient was not finite before the first step") from None
+        raise DivergedError("the loss or its gradient was not finite at the start") from None
+    # Measured afterwards, since most optimisers will have done it on their way.
+    loss_before = objective.measure(objective.origin).loss
     loss_after, kl, _ = objective.measure(point)
     params, bounded = objective.params_at(point), objective.step_size is not None
     return Step(

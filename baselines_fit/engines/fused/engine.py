@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ...aligned import aligned_zeros
 from ...checks import Array, frozen
 from ...networks import Network
 from ...parallel.threads import run_tasks
@@ -14,7 +15,8 @@ from ...stats.normalization import Normalization
 from ..base import Block, Head, Minibatches, Prediction, Predictor, Reduce, Sums, input_limit
 from . import kernels
 from .heads import SCRATCH_SIZE
-from .layout import TILE, Layout, aligned_zeros
+from .layout import TILE, Layout
+from .prefetch import QUEUE_SIZE
 
 _CHUNK_FLOP = 4e7  # About half a millisecond, which hides the cost of a call.
 _CALL_FLOP = 2e9  # Adam returns to Python this often, so that Ctrl-C is heard.
@@ -35,7 +37,8 @@ class FusedEngine:
 
     def buffers(self, workspaces: int = 1) -> tuple[Array, ...]:
         work, gradient = self.layout.workspace(workspaces), self.layout.gradient()
-        return work, np.zeros(SCRATCH_SIZE), np.zeros(TILE, np.int64), gradient
+        index, queue = np.zeros(TILE, np.int64), np.zeros(QUEUE_SIZE, np.int64)
+        return work, np.zeros(SCRATCH_SIZE), index, queue, gradient
 
     def arrays(self, block: Block) -> tuple[Array, ...]:
         """The block as read-only matrices, so that one compilation serves."""

@@ -4,12 +4,13 @@ import math
 
 import numpy as np
 
+from ...aligned import LINE_BYTES
 from ...checks import Array
 from ...jit import device, kernel
 from ...networks import MIN_LOG_STD
 from ..base import ADAM_BETAS, ADAM_FLOOR
 from .heads import Targets
-from .layout import LINE_BYTES, NO_STD, ROW_STD, TILE
+from .layout import NO_STD, ROW_STD, TILE
 from .passes import FIRST, forward, header_of, layer_of, transpose_weights
 from .tiles import Machine, Source, fisher_sums, loss_sums
 from .vectors import Pointer, at, narrow
@@ -23,9 +24,15 @@ Arrays = tuple[Array, ...]
 
 @device
 def _machine(plan: Array, packed: Array, buffers: Arrays) -> Machine:
-    work, scratch, index, gradient = buffers
+    work, scratch, index, queue, gradient = buffers
     return Machine(
-        at(plan, 0), at(packed, 0), at(work, 0), at(scratch, 0), at(index, 0), at(gradient, 0)
+        at(plan, 0),
+        at(packed, 0),
+        at(work, 0),
+        at(scratch, 0),
+        at(index, 0),
+        at(queue, 0),
+        at(gradient, 0),
     )
 
 
@@ -163,7 +170,7 @@ def predict(
     h, stride = header_of(at(plan, 0)), layer_of(at(plan, 0), FIRST).in_stride
     spare = np.empty(h.workspace + LINE_BYTES, packed.dtype)
     work = spare[-np.int64(spare.ctypes.data) % LINE_BYTES // spare.itemsize :]
-    finite = np.empty(TILE, np.bool_)
+    finite, no_prefetches = np.empty(TILE, np.bool_), np.zeros(2, np.int64)
     limit, x_mean, x_factor = constants[0], at(constants, 1), at(constants, 1 + h.inputs)
     y_mean = at(x_factor, h.inputs)
     y_std, y_log_std = at(y_mean, h.outputs), at(y_mean, 2 * h.outputs)
@@ -181,7 +188,7 @@ def predict(
                 line[i] = 0.0
             finite[r] = bad_cells == 0
             bad_rows += bad_cells > 0
-        forward(at(plan, 0), at(packed, 0), at(work, 0), rows)
+        forward(at(plan, 0), at(packed, 0), at(work, 0), rows, at(no_prefetches, 0))
         out = at(work, h.out)
         for r in range(rows):
             for o in range(h.outputs):

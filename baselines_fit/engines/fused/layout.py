@@ -11,11 +11,11 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
+from ...aligned import LINE_BYTES, aligned_zeros
 from ...checks import Array
 from ...networks import MLP, NONLINEARITIES, Network
 
 TILE = 64
-LINE_BYTES = 64
 IDENTITY, RECTIFIER, TANH, SIGMOID = range(len(NONLINEARITIES))
 # What a product does with its result. A slope multiplies by the derivative at the activation held.
 STORE, ADD, RELU, RELU_SLOPE, TANH_SLOPE, SIGMOID_SLOPE = range(6)
@@ -50,12 +50,6 @@ class Layer(NamedTuple):
     transposed: int
     source: int  # 0 for the tile's inputs
     target: int
-
-
-def aligned_zeros(size: int, dtype: np.dtype) -> Array:
-    spare = np.zeros(size + LINE_BYTES, dtype)
-    start = -spare.__array_interface__["data"][0] % LINE_BYTES // dtype.itemsize
-    return spare[start : start + size]
 
 
 class _Allocator:

@@ -58,12 +58,13 @@ def _affine(
     target: Pointer,
     rows: int,
     epilogue: int,
+    queue: Pointer,
 ) -> None:
     weights = at(packed, layer.weights)
     if layer.activation >= 0:
         size = (rows, layer.outputs, layer.inputs)
         left, right = (source, layer.in_stride, _ONE), (weights, layer.out_stride)
-        multiply((target, layer.out_stride), left, right, bias, size, epilogue)
+        multiply((target, layer.out_stride), left, right, bias, size, epilogue, queue)
         return
     for output in range(layer.outputs):
         out, line = at(target, output * TILE), at(weights, output * layer.in_stride)
@@ -86,12 +87,12 @@ def _squash(layer: Layer, h: Pointer, rows: int) -> None:
 
 
 @device
-def forward(plan: Pointer, packed: Pointer, work: Pointer, rows: int) -> None:
+def forward(plan: Pointer, packed: Pointer, work: Pointer, rows: int, queue: Pointer) -> None:
     for number in range(header_of(plan).layers):
         layer = layer_of(plan, number)
         source, target = at(work, layer.source), at(work, layer.target)
         epilogue = RELU if layer.activation == RECTIFIER else STORE
-        _affine(layer, packed, at(packed, layer.bias), source, target, rows, epilogue)
+        _affine(layer, packed, at(packed, layer.bias), source, target, rows, epilogue, queue)
         if layer.activation >= TANH:
             _squash(layer, target, rows)
 
@@ -106,7 +107,13 @@ def total_of(values: Pointer, count: int) -> float:
 
 @device
 def backward(
-    plan: Pointer, packed: Pointer, work: Pointer, rows: int, gradient: Pointer, first: bool
+    plan: Pointer,
+    packed: Pointer,
+    work: Pointer,
+    rows: int,
+    gradient: Pointer,
+    first: bool,
+    queue: Pointer,
 ) -> None:
     """Add the tile's gradient, or store it if ``first``. Each activation becomes its derivative.
 
@@ -120,13 +127,17 @@ def backward(
         weights, bias = at(gradient, layer.weights), at(gradient, layer.bias)
         if layer.activation >= 0:
             right, size = (delta, layer.out_stride), (layer.inputs, layer.outputs, rows)
-            multiply((weights, layer.out_stride), (h[0], _ONE, h[1]), right, zeros, size, epilogue)
+            multiply(
+                (weights, layer.out_stride), (h[0], _ONE, h[1]), right, zeros, size, epilogue, queue
+            )
             ones, size = (at(packed, header.ones), _ONE, _ONE), (_ONE, layer.outputs, rows)
-            multiply((bias, layer.out_stride), ones, right, zeros, size, epilogue)
+            multiply((bias, layer.out_stride), ones, right, zeros, size, epilogue, queue)
             left, transposed = (delta, layer.out_stride, _ONE), layer.transposed
         else:
             size = (layer.outputs, layer.inputs, rows)
-            multiply((weights, layer.in_stride), (delta, _TILE, _ONE), h, zeros, size, epilogue)
+            multiply(
+                (weights, layer.in_stride), (delta, _TILE, _ONE), h, zeros, size, epilogue, queue
+            )
             for output in range(layer.outputs):
                 total = total_of(at(delta, output * TILE), rows)
                 bias[output] = total if first else bias[output] + total
@@ -135,11 +146,13 @@ def backward(
             below = layer_of(plan, number - 1).activation
             slope = (STORE, RELU_SLOPE, TANH_SLOPE, SIGMOID_SLOPE)[below]
             right = (at(packed, transposed), layer.in_stride)
-            multiply(h, left, right, zeros, (rows, layer.inputs, layer.outputs), slope)
+            multiply(h, left, right, zeros, (rows, layer.inputs, layer.outputs), slope, queue)
 
 
 @device
-def tangents(plan: Pointer, packed: Pointer, direction: Pointer, work: Pointer, rows: int) -> None:
+def tangents(
+    plan: Pointer, packed: Pointer, direction: Pointer, work: Pointer, rows: int, queue: Pointer
+) -> None:
     """After `forward`: how each activation moves along ``direction``, in a second workspace.
 
     A third is scratch.
@@ -152,11 +165,11 @@ def tangents(plan: Pointer, packed: Pointer, direction: Pointer, work: Pointer, 
         h, out = at(work, layer.target), at(moved, layer.target)
         count = rows * layer.out_stride if layer.activation >= 0 else layer.outputs * TILE
         bias = at(direction, layer.bias)
-        _affine(layer, direction, bias, at(work, layer.source), out, rows, _STORE)
+        _affine(layer, direction, bias, at(work, layer.source), out, rows, _STORE, queue)
         if layer.source and layer.activation >= 0:
-            _affine(layer, packed, zeros, at(moved, layer.source), out, rows, _ADD)
+            _affine(layer, packed, zeros, at(moved, layer.source), out, rows, _ADD, queue)
         elif layer.source:
-            _affine(layer, packed, zeros, at(moved, layer.source), scratch, rows, _STORE)
+            _affine(layer, packed, zeros, at(moved, layer.source), scratch, rows, _STORE, queue)
             for i in range(count):
                 out[i] += scratch[i]
         if layer.activation == RECTIFIER:

@@ -11,6 +11,7 @@ from numba.core import cgutils
 
 from ...jit import device
 from .layout import ADD, RELU, RELU_SLOPE, SIGMOID_SLOPE, STORE, TANH_SLOPE
+from .prefetch import emit_prefetches
 from .vectors import BLOCK_ROWS, INT64, Pointer, Value, Vectors, vector_routine
 
 
@@ -27,6 +28,7 @@ class _Operands(NamedTuple):
     columns: Value
     depth: Value
     epilogue: Value
+    queue: Value
 
 
 def _epilogues(v: Vectors) -> dict[int, Callable[[Value, Value], Value]]:
@@ -116,6 +118,7 @@ def _multiply(v: Vectors, *values: Value) -> None:
     strips = b.sdiv(b.add(m.rows, INT64(BLOCK_ROWS - 1)), INT64(BLOCK_ROWS))
     low, taller = b.sdiv(m.rows, strips), b.srem(m.rows, strips)
     with _rolled_loop(b, strips) as strip:
+        emit_prefetches(b, m.queue)
         is_taller = b.icmp_signed("<", strip, taller)
         row = b.add(b.mul(strip, low), b.select(is_taller, strip, taller))
         height = b.add(low, b.zext(is_taller, INT64))
@@ -131,13 +134,14 @@ def multiply(
     bias: Pointer,
     size: tuple[int, int, int],
     epilogue: int,
+    queue: Pointer,
 ) -> None:
     """``c = epilogue(a @ b + bias)`` for (rows, columns, depth), each at least 1.
 
     An operand is a pointer and its row stride. ``a`` has a column stride too, so it can be read
     transposed.
     """
-    _multiply((*c, *a, *b, bias, *size, epilogue))
+    _multiply((*c, *a, *b, bias, *size, epilogue, queue))
 
 
 @vector_routine

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from ...jit import device
 from ..base import Head
-from . import heads
+from . import heads, prefetch
 from .elementwise import copy_padded
 from .layout import TILE, VECTOR_STD, Header
 from .passes import FIRST, backward, forward, header_of, layer_of, tangents, total_of
-from .vectors import Pointer, at, prefetch
+from .vectors import Pointer, at
 
 _GAUSSIAN_SURROGATE = int(Head.GAUSSIAN_SURROGATE)
 _CATEGORICAL_SURROGATE = int(Head.CATEGORICAL_SURROGATE)
@@ -31,6 +31,7 @@ class Machine(NamedTuple):
     work: Pointer
     scratch: Pointer
     index: Pointer
+    queue: Pointer
     gradient: Pointer
 
 
@@ -42,19 +43,19 @@ def _start_tile(m: Machine, source: Source, start: int, rows: int) -> None:
         copy_padded(
             (at(m.work, r * stride), at(source.x, m.index[r] * header.inputs), header.inputs)
         )
+    prefetch.clear(m.queue)
+    x, y, inputs, outputs = source.x, source.targets.y, header.inputs, header.outputs
     for position in range(start + rows, min(start + rows + TILE, source.ordered)):
         row = source.order[position]
-        for column in range(0, min(header.inputs, 128), 16):
-            prefetch(at(source.x, row * header.inputs + column))
-        prefetch(at(source.x, (row + 1) * header.inputs - 1))
-        prefetch(at(source.targets.y, row * header.outputs))
-    forward(m.plan, m.packed, m.work, rows)
+        prefetch.enqueue(m.queue, at(x, row * inputs), at(x, (row + 1) * inputs))
+        prefetch.enqueue(m.queue, at(y, row * outputs), at(y, (row + 1) * outputs))
+    forward(m.plan, m.packed, m.work, rows, m.queue)
     heads.load_weights(source.targets, m.index, rows, heads.scratch_in(m.scratch))
 
 
 @device
 def _finish_tile(m: Machine, header: Header, rows: int, first: bool) -> None:
-    backward(m.plan, m.packed, m.work, rows, m.gradient, first)
+    backward(m.plan, m.packed, m.work, rows, m.gradient, first, m.queue)
     if header.std == VECTOR_STD:
         slope = at(m.gradient, header.log_std)
         for o in range(header.outputs):
@@ -97,6 +98,6 @@ def fisher_sums(m: Machine, source: Source, start: int, stop: int, direction: Po
     for tile in range(start, stop, TILE):
         rows = min(TILE, stop - tile)
         _start_tile(m, source, tile, rows)
-        tangents(m.plan, m.packed, direction, m.work, rows)
+        tangents(m.plan, m.packed, direction, m.work, rows, m.queue)
         heads.fisher_metric(header, m.packed, direction, at(m.work, header.out), rows, scratch)
         _finish_tile(m, header, rows, tile == start)

@@ -126,15 +126,3 @@ def narrow(typing_context: Any, value: Any, like: Any) -> Any:
         return context.cast(builder, values[0], value, like.dtype)
 
     return like.dtype(value, like), generate
-
-
-@intrinsic
-def prefetch(typing_context: Any, pointer: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INT32, INT32, INT32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        address = builder.bitcast(values[0], cgutils.voidptr_t)
-        builder.call(function, [address, INT32(0), INT32(2), INT32(1)])  # Read, into L2, data.
-        return context.get_dummy_value()
-
-    return types.void(pointer), generate

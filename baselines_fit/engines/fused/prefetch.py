@@ -1,0 +1,60 @@
+"""A queue of addresses that the next tile will read.
+
+The products work through it a few at a time. Asked for all at once, they would fill the core's
+miss buffers and stall it for as long as the loads themselves.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from ...aligned import LINE_BYTES
+from ...jit import device
+from .layout import TILE
+from .vectors import INT32, INT64, Pointer, Value
+
+# A queue holds the position of its next address, the position past its last, and the addresses.
+_NEXT, _END, _FIRST = range(3)
+_AT_A_TIME = 6
+_LINES_PER_RUN = 8  # Past these, the CPU's own prefetcher has caught on.
+QUEUE_SIZE = _FIRST + 2 * TILE * _LINES_PER_RUN + _AT_A_TIME
+
+
+@intrinsic
+def _address(typing_context: Any, pointer: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.ptrtoint(values[0], INT64)
+
+    return types.int64(pointer), generate
+
+
+@device
+def clear(queue: Pointer) -> None:
+    queue[_NEXT] = queue[_END] = _FIRST
+
+
+@device
+def enqueue(queue: Pointer, start: Pointer, stop: Pointer) -> None:
+    """Add the cache lines of one run of memory."""
+    first, end = _address(start) & -LINE_BYTES, queue[_END]
+    for line in range(first, min(_address(stop), first + _LINES_PER_RUN * LINE_BYTES), LINE_BYTES):
+        queue[end] = line
+        end += 1
+    queue[_END] = end
+
+
+def emit_prefetches(builder: Any, queue: Value) -> None:
+    """Prefetch the next few. A stale address past the end does no harm."""
+    cursor = builder.gep(queue, [INT64(_NEXT)])
+    position, end = builder.load(cursor), builder.load(builder.gep(queue, [INT64(_END)]))
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INT32, INT32, INT32])
+    prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    with builder.if_then(builder.icmp_signed("<", position, end)):
+        for i in range(_AT_A_TIME):
+            address = builder.load(builder.gep(queue, [builder.add(position, INT64(i))]))
+            pointer = builder.inttoptr(address, cgutils.voidptr_t)
+            builder.call(prefetch, [pointer, INT32(0), INT32(2), INT32(1)])  # Read, to L2, data.
+        builder.store(builder.add(position, INT64(_AT_A_TIME)), cursor)
