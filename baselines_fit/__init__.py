@@ -2,6 +2,7 @@
 
 from .baselines.linear import LinearFeatureBaseline
 from .baselines.mlp import GaussianMLPBaseline
+from .baselines.value import ValueBaseline
 from .baselines.zero import ZeroBaseline
 from .errors import NonFiniteError, NonFiniteWarning, WorkerError
 from .gaussian import DiagonalGaussian
@@ -10,6 +11,7 @@ from .optimizers.adam import AdamOptimizer, FirstOrderOptimizer
 from .optimizers.conjugate_gradient import ConjugateGradientOptimizer
 from .optimizers.lbfgs import LbfgsOptimizer
 from .optimizers.penalty_lbfgs import PenaltyLbfgsOptimizer
+from .paths.advantages import add_advantages, gae
 from .paths.returns import add_returns, explained_variance
 from .paths.rollouts import read_rollouts, write_rollouts
 from .regressors.mlp import GaussianMLPRegressor
@@ -32,10 +34,13 @@ __all__ = [
     "NonFiniteWarning",
     "PenaltyLbfgsOptimizer",
     "TabularLogger",
+    "ValueBaseline",
     "WorkerError",
     "ZeroBaseline",
+    "add_advantages",
     "add_returns",
     "explained_variance",
+    "gae",
     "load",
     "logger",
     "read_rollouts",

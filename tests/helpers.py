@@ -11,7 +11,7 @@ import baselines_fit as bf
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
-BASELINES = [bf.GaussianMLPBaseline, bf.LinearFeatureBaseline, bf.ZeroBaseline]
+BASELINES = [bf.ValueBaseline, bf.GaussianMLPBaseline, bf.LinearFeatureBaseline, bf.ZeroBaseline]
 STD_KINDS = [{}, {"learn_std": False}, {"adaptive_std": True}, {"std_share_network": True}]
 
 

@@ -133,7 +133,9 @@ def test_mapped_data_trains_in_bounded_memory(tmp_path):
         data[:] = np.hstack(regression(rows))
         data[7, 0] = np.nan
         adam = bf.AdamOptimizer(0.01, 1, shuffle_buffer=2000)
-        model = regressor(hidden_sizes=(8,), optimizer=adam, step_size=9, on_nonfinite="drop")
+        model = regressor(
+            hidden_sizes=(8,), optimizer=adam, step_size=1, learn_std=False, on_nonfinite="drop"
+        )
         tracemalloc.start()
         with pytest.warns(bf.NonFiniteWarning):
             model.fit(data[:, :4], data[:, 4])

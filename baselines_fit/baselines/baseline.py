@@ -16,6 +16,8 @@ from ..regressors.rows import Rows
 from ..stats.moments import column_moments
 from .features import Features
 
+_JOINED_VALUES = 2**20
+
 
 class Baseline(Model):
     def __init__(
@@ -32,6 +34,23 @@ class Baseline(Model):
     def predict(self, path: Path) -> Array:
         """The value of each step, of shape (T,), in float64."""
         return self._predict(self._features.of_path(path), what="path['observations']").mean[:, 0]
+
+    def _predict_paths(self, paths: list[Path], names: list[str]) -> list[Array]:
+        """`predict` for many paths in few calls. The caller reports what is not finite."""
+        if type(self).predict is not Baseline.predict:
+            return [self.predict(path) for path in paths]
+        predictions: list[Array] = []
+        waiting, values = [], 0
+        for number, (path, name) in enumerate(zip(paths, names, strict=True), start=1):
+            waiting.append(self._features.of_path(path, name))
+            values += waiting[-1].size
+            if values > _JOINED_VALUES or number == len(paths):
+                means = self._predict(np.concatenate(waiting), what="").mean[:, 0]
+                predictions += np.split(
+                    means, np.cumsum([len(xs) for xs in waiting[:-1]], dtype=int)
+                )
+                waiting, values = [], 0
+        return predictions
 
     def log_diagnostics(self, paths: Any) -> None:
         """rllab calls this. `fit` has already logged everything."""
@@ -59,7 +78,7 @@ class Baseline(Model):
         }
         if count == 0:
             return state, dict.fromkeys(figures, math.nan)
-        return self._learner.scored(state, mean[1:] ** 2 + var[1:]), {
+        return self._learner.scored(state, mean[1:], var[1:]), {
             k: float(v) for k, v in figures.items()
         }
 

@@ -15,14 +15,14 @@ _PREDICT_VALUES = 2**19
 _ATTEMPTS = 12
 
 
-def solve(gram: Array, right: Array, penalty: float, group: Group) -> Array:
-    """``(gram + penalty I)⁻¹ right``, as rank 0 finds it, since LAPACK differs between machines."""
+def solve(gram: Array, right: Array, penalty: float | Array, group: Group) -> Array:
+    """``(gram + diag(penalty))⁻¹ right``, from rank 0, since LAPACK differs between machines."""
     if not (np.isfinite(gram).all() and np.isfinite(right).all()):
         raise DivergedError("the normal equations overflowed")
     return group.broadcast(_solve(gram, right, penalty) if group.rank == 0 else right)
 
 
-def _solve(gram: Array, right: Array, penalty: float) -> Array:
+def _solve(gram: Array, right: Array, penalty: float | Array) -> Array:
     from scipy.linalg import LinAlgError, cho_factor, cho_solve
 
     # Rounding in the sums outweighs a penalty that is tiny beside a column's own scale.

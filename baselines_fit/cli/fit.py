@@ -9,6 +9,7 @@ import numpy as np
 from .. import checks
 from ..baselines.linear import LinearFeatureBaseline
 from ..baselines.mlp import GaussianMLPBaseline
+from ..baselines.value import ValueBaseline
 from ..baselines.zero import ZeroBaseline
 from ..files import MAX_BYTES
 from ..logs.logger import TabularLogger
@@ -17,7 +18,12 @@ from ..paths.rollouts import read_rollouts
 from ..saving import save
 from .terminal import print_table, progress
 
-BASELINES = {"mlp": GaussianMLPBaseline, "linear": LinearFeatureBaseline, "zero": ZeroBaseline}
+BASELINES = {
+    "value": ValueBaseline,
+    "mlp": GaussianMLPBaseline,
+    "linear": LinearFeatureBaseline,
+    "zero": ZeroBaseline,
+}
 _RUN_FILES = ("progress.csv", "variant.json", "model.npz", "failures.jsonl")
 _SHOWN = ("Iteration", "AverageReturn", "ExplainedVariance", "vf_RolledBack", "vf_FitTime")
 
@@ -34,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", type=Path, metavar="FILE", help="an .npz of rollouts")
     add("--out", type=Path, required=True, metavar="DIR", help="where the log and the model go")
-    add("--baseline", choices=BASELINES, default="mlp", help="default: %(default)s")
+    add("--baseline", choices=BASELINES, default="value", help="default: %(default)s")
     add("--seed", type=int, default=0, metavar="N", help="default: %(default)s")
     add("--discount", type=float, default=0.99, help="default: %(default)s")
     add(

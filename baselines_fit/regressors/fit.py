@@ -77,7 +77,7 @@ class Fit:
                 return None
         if not self.steps:
             return None
-        if self.failures and self.learner.trust_region:
+        if self.trained_rows < sizes.sum() and self.learner.trust_region:
             used = replace(used, index=np.concatenate([r.numbers() for r in trained]))
         self.total_kl = self.learner.divergence(state, current, used, self.context)
         return current

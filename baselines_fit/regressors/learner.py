@@ -75,8 +75,8 @@ class Learner(ABC):
         predict = self.predictor(state, threads)
         return lambda xs: predict(xs, False).mean
 
-    def scored(self, state: State, squared_errors: Array) -> State:
-        """Take in each candidate's mean squared error on rows that it has not been fitted to."""
+    def scored(self, state: State, means: Array, variances: Array) -> State:
+        """Take in each candidate's residuals on rows that it has not been fitted to."""
         return state
 
     def begin(self, state: State, rows: Rows, context: Context) -> State:

@@ -78,6 +78,14 @@ def _detached(value: Any) -> Any:
     return tuple(value) if isinstance(value, list | Iterator) else value
 
 
+def _checked(state: Mapping[str, Any], template: State) -> dict[str, Array]:
+    checked = checked_state(state, template)
+    for name in ("x_std", "y_std"):
+        if name in checked and not (checked[name] > 0).all():
+            raise ValueError(f"state[{name!r}] must be positive")
+    return checked
+
+
 class Model:
     _kind: ClassVar[str]  # The library's class that this is or derives from.
 
@@ -202,7 +210,7 @@ class Model:
         for name, size in sizes.items():
             state[name] = state[name].astype(np.float64)
             state[name].flat[:size] = flat[start : (start := start + size)]
-        self._commit(checked_state(state, self._state))
+        self._commit(_checked(state, self._state))
 
     def state_dict(self) -> dict[str, Array]:
         """Copies of all that a fit changes: parameters, constants, optimiser and generator."""
@@ -212,10 +220,7 @@ class Model:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take over the `state_dict` of a model with the same shapes and kind of optimiser."""
         template = {**self._learner.initial_state(None), "generator": generator_state(self._rng)}
-        checked = checked_state(state, template)
-        for name in ("x_std", "y_std"):
-            if name in checked and not (checked[name] > 0).all():
-                raise ValueError(f"state[{name!r}] must be positive")
+        checked = _checked(state, template)
         self._rng = restored_generator(checked.pop("generator"))
         self._commit(checked)
 

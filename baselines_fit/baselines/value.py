@@ -1,0 +1,113 @@
+"""The baseline to use: a small network and a ridge model, blended by how well each predicts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .. import checks
+from ..checks import Array
+from ..engines.base import Prediction, Predictor
+from ..files import PathLike
+from ..networks import MLP, Network
+from ..optimizers.adam import AdamOptimizer
+from ..parallel.group import Group
+from ..paths import spaces
+from ..regressors.gaussian_learner import OPTIMIZER_PREFIX, GaussianLearner, optimize
+from ..regressors.learner import Context, Learner, Portion, State, Step
+from ..regressors.model import arguments_of, checked_options
+from ..regressors.rows import Rows
+from . import blend
+from .baseline import Baseline
+from .features import Features
+from .least_squares import predict_in_chunks
+from .ridge import CLIP, Ridge
+
+HIDDEN_SIZES = (64, 64)
+LEARNING_RATE = 6e-3
+MAX_EPOCHS = 10
+FLOP_PER_ROW = 300_000  # Wide inputs get fewer epochs, which also keeps them from overfitting.
+MINIBATCH_ROWS = (32, 256)
+MIN_STEPS_PER_EPOCH = 16
+FIRST_LAYER_SCALE = 0.3  # The network starts nearly linear, and bends only as the data asks.
+
+
+@dataclass(frozen=True)
+class ValueLearner(Learner):
+    mlp: GaussianLearner
+    ridge: Ridge
+
+    candidate_count = 3
+
+    def initial_state(self, rng: np.random.Generator | None) -> State:
+        state = self.mlp.initial_state(rng)
+        if rng is not None:
+            self.mlp.network.split(state["params"])[0] *= FIRST_LAYER_SCALE
+        return {**state, **self.ridge.initial_state(), **blend.initial_state()}
+
+    def param_sizes(self, state: State, trainable: bool) -> dict[str, int]:
+        """All that predictions depend on."""
+        for_fitting = (OPTIMIZER_PREFIX, "ridge.equations")
+        sizes = {name: a.size for name, a in state.items() if not name.startswith(for_fitting)}
+        return sizes | self.mlp.param_sizes(state, trainable)
+
+    def candidates(self, state: State, threads: int) -> Callable[[Array], Array]:
+        mlp, (of_mlp, of_ridge) = self.mlp.predictor(state, threads), blend.weights(state)
+        bias = blend.expected_bias(state)
+
+        def columns(xs: Array) -> Array:
+            first, second = mlp(xs, False).mean[:, 0], self.ridge.predict(state, xs)
+            return np.array([of_mlp * first + of_ridge * second + bias, first, second]).T
+
+        return columns
+
+    def predictor(self, state: State, threads: int) -> Predictor:
+        columns = self.candidates(state, threads)
+
+        def predict(xs: Array, with_std: bool) -> Prediction:
+            return predict_in_chunks(xs, lambda chunk: columns(chunk)[:, 0])
+
+        return predict
+
+    def scored(self, state: State, means: Array, variances: Array) -> State:
+        return blend.scored(state, means[1:], variances[1:])
+
+    def begin(self, state: State, rows: Rows, context: Context) -> State:
+        return self.mlp.begin(state, rows, context)
+
+    def train(self, state: State, portion: Portion, context: Context) -> Step:
+        size = int(np.clip(portion.counts.sum() // MIN_STEPS_PER_EPOCH, *MINIBATCH_ROWS))
+        epochs = min(max(FLOP_PER_ROW // (6 * self.mlp.network.size), 1), MAX_EPOCHS)
+        adam = AdamOptimizer(LEARNING_RATE, epochs, size, decay="linear")
+        step = optimize(adam, self.mlp.objective(state, portion, context), state)
+        return step._replace(
+            state=blend.started(self.ridge.fit(step.state, portion, context.group))
+        )
+
+
+class ValueBaseline(Baseline):
+    """A 64×64 tanh network and a ridge model, blended by their errors on each new batch.
+
+    With ``time_feature`` both see the step number, which matters wherever episodes have a time
+    limit. There is nothing to tune.
+    """
+
+    def __init__(
+        self,
+        env_spec: Any,
+        *,
+        time_feature: bool = True,
+        seed: int | None = None,
+        group: Group | None = None,
+        logger: Any = None,
+        error_file: PathLike | None = None,
+        on_nonfinite: str = "drop",
+    ) -> None:
+        arguments = arguments_of(locals())
+        features = Features(spaces.describe(env_spec), checks.flag("time_feature", time_feature))
+        tower = MLP((features.width, *HIDDEN_SIZES, 1), "tanh")
+        network = Network(features.width, 1, tower, "vector", learn_std=False)
+        mlp = GaussianLearner(network, "fused", "float32", AdamOptimizer(), None, clip_inputs=CLIP)
+        learner = ValueLearner(mlp, Ridge(features.width, features.uses_step))
+        super().__init__(learner, features, checked_options(arguments), arguments)
