@@ -25,5 +25,5 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[dev,theano]"
+	$(BIN)/python -m pip install --quiet --editable ".[dev,mpi,tensorboard,theano]"
 	touch $@ $(VENV)/.installed

@@ -8,7 +8,8 @@ from typing import Any
 from .checks import Array
 from .files import MAX_BYTES, PathLike, as_path, check_version, read_npz, write_npz
 from .regressors import settings
-from .regressors.model import MODELS, SURROUNDINGS, Model
+from .regressors.model import MODELS, Model
+from .regressors.options import SURROUNDINGS
 from .state_dicts import under
 
 

@@ -10,7 +10,8 @@ from ..checks import Array
 from ..parallel.group import gather
 from ..paths.path import Path
 from ..regressors.learner import Context, Learner, State
-from ..regressors.model import Model, Options
+from ..regressors.model import Model
+from ..regressors.options import Options
 from ..regressors.report import FitReport
 from ..regressors.rows import Rows
 from ..stats.moments import column_moments
@@ -54,6 +55,9 @@ class Baseline(Model):
 
     def log_diagnostics(self, paths: Any) -> None:
         """rllab calls this. `fit` has already logged everything."""
+
+    def _widths(self) -> tuple[int, int]:
+        return self._features.width, 1
 
     def _assess(self, state: State, rows: Rows, context: Context) -> tuple[State, dict[str, float]]:
         predict = self._learner.candidates(state, context.threads)

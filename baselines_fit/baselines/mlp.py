@@ -8,7 +8,7 @@ from ..files import PathLike
 from ..parallel.group import Group
 from ..paths import spaces
 from ..regressors.mlp import GaussianMLPRegressor
-from ..regressors.model import SURROUNDINGS, arguments_of
+from ..regressors.options import SURROUNDINGS, arguments_of
 from ..regressors.regressor import GaussianRegressor
 from .baseline import Baseline
 from .features import Features

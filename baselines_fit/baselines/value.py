@@ -16,7 +16,7 @@ from ..parallel.group import Group
 from ..paths import spaces
 from ..regressors.gaussian_learner import OPTIMIZER_PREFIX, GaussianLearner, optimize
 from ..regressors.learner import Context, Learner, Portion, State, Step
-from ..regressors.model import arguments_of, checked_options
+from ..regressors.options import arguments_of, checked_options
 from ..regressors.rows import Rows
 from . import blend
 from .baseline import Baseline

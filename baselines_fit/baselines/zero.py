@@ -9,7 +9,7 @@ from ..files import PathLike
 from ..parallel.group import Group
 from ..paths import spaces
 from ..regressors.learner import Context, Learner, Portion, State, Step
-from ..regressors.model import arguments_of, checked_options
+from ..regressors.options import arguments_of, checked_options
 from .baseline import Baseline
 from .features import Features
 from .least_squares import unit_loss

@@ -9,7 +9,7 @@ from ..files import PathLike
 from ..networks import MLP, Nonlinearity, Shape
 from ..optimizers.base import Optimizer
 from ..parallel.group import Group
-from .model import arguments_of
+from .options import arguments_of
 from .regressor import GaussianRegressor, checked_learner, checked_network
 
 

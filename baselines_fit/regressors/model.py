@@ -3,9 +3,11 @@
 import copy
 import multiprocessing.context
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from importlib import import_module
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from types import ModuleType
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -13,69 +15,23 @@ from .. import checks
 from ..checks import Array, frozen
 from ..engines.base import Prediction, Predictor
 from ..errors import NonFiniteError, NonFiniteWarning, warn
-from ..files import as_path
+from ..logs.logger import TabularLogger
 from ..logs.logger import logger as default_logger
-from ..parallel.group import ALONE, Group, announcing_errors, checked_group
+from ..parallel.group import ALONE, announcing_errors
+from ..parallel.shared_memory import Meeting, SharedMemoryGroup
 from ..parallel.threads import available_threads, one_blas_thread
-from ..randomness import generator_state, resolved_seed, restored_generator
+from ..randomness import generator_state, restored_generator
 from ..state_dicts import checked_state
 from . import settings
 from .agreement import agree
 from .failures import Recorder
-from .fit import Fit, Incident
+from .fit import Fit, Incident, screen
 from .learner import Context, Learner, State
+from .options import SURROUNDINGS, Options
 from .report import FitReport, log_entries
-from .rows import Rows
+from .rows import Rows, checked_rows
 
 MODELS: dict[str, type["Model"]] = {}
-# Arguments that belong to a process, not to the model, and are never saved.
-SURROUNDINGS = ("group", "logger", "error_file")
-
-
-class Options(NamedTuple):
-    """The arguments that every model takes."""
-
-    name: str | None
-    seed: int
-    threads: int | None
-    group: Group
-    logger: Any
-    error_file: Path | None
-    on_nonfinite: str
-
-
-def checked_options(arguments: Mapping[str, Any]) -> Options:
-    name, logger, error_file = (arguments.get(key) for key in ("name", "logger", "error_file"))
-    if not isinstance(name, str | None):
-        raise TypeError(f"name must be a string or None, got {name!r}")
-    if logger is not None and not callable(getattr(logger, "record_tabular", None)):
-        raise TypeError(f"logger must have a record_tabular method, got {logger!r}")
-    return Options(
-        name=name,
-        seed=resolved_seed(arguments["seed"]),
-        threads=checks.optional_integer("threads", arguments.get("threads")),
-        group=checked_group(arguments["group"]),
-        logger=logger,
-        error_file=None if error_file is None else as_path("error_file", error_file).absolute(),
-        on_nonfinite=checks.choice(
-            "on_nonfinite", arguments["on_nonfinite"], ("rollback", "drop", "raise")
-        ),
-    )
-
-
-def arguments_of(variables: Mapping[str, Any]) -> dict[str, Any]:
-    """A constructor's arguments, from ``locals()`` on its first line."""
-    given = {name: value for name, value in variables.items() if name not in ("self", "__class__")}
-    return _detached(given)
-
-
-def _detached(value: Any) -> Any:
-    """A copy of a container, so that the caller's later edits do not change the saved settings."""
-    if isinstance(value, dict):
-        return {k: item if k in SURROUNDINGS else _detached(item) for k, item in value.items()}
-    if isinstance(value, np.ndarray):
-        value = value.tolist()
-    return tuple(value) if isinstance(value, list | Iterator) else value
 
 
 def _checked(state: Mapping[str, Any], template: State) -> dict[str, Array]:
@@ -84,6 +40,13 @@ def _checked(state: Mapping[str, Any], template: State) -> dict[str, Array]:
         if name in checked and not (checked[name] > 0).all():
             raise ValueError(f"state[{name!r}] must be positive")
     return checked
+
+
+def _portable(logger: Any) -> Any:
+    """A logger on its way into a new process. rllab's is a module, which travels by name."""
+    if isinstance(logger, ModuleType):
+        return logger.__name__
+    return None if logger is default_logger else logger
 
 
 class Model:
@@ -100,6 +63,7 @@ class Model:
         self._rng = np.random.default_rng([options.seed, 1])
         self._committed: State | None = None
         self._predictor: tuple[State, Predictor] | None = None
+        self._meeting: Meeting | None = None
 
     @property
     def _state(self) -> State:
@@ -193,6 +157,43 @@ class Model:
             )
         return prediction
 
+    def init_par_objs(self, n_parallel: int, *, timeout: float = 3600) -> None:
+        """In the parent, before starting ``n_parallel`` processes of one's own with this model."""
+        self._meeting = Meeting(checks.integer("n_parallel", n_parallel), timeout)
+
+    def init_rank(self, rank: int) -> None:
+        """In each of those processes. From then on the model fits together with the others."""
+        if self._meeting is None:
+            raise ValueError(
+                "init_rank needs init_par_objs(n_parallel) in the parent first, and the model "
+                "passed to Process as an argument"
+            )
+        if checks.integer("rank", rank, 0) >= self._meeting.size:
+            raise ValueError(f"rank must be from 0 to {self._meeting.size - 1}, got {rank}")
+        self._options = self._options._replace(group=SharedMemoryGroup(self._meeting, int(rank)))
+        self._predictor = None
+        if isinstance(self._options.logger, TabularLogger) and rank:
+            self._options.logger._writes = False
+
+    def force_compile(self) -> None:
+        """Compile now, so that workers started afterwards need not. The model does not change."""
+        rng, state = np.random.default_rng(0), self._state
+        for dtype in (np.float32, np.float64):
+            xs, ys = (rng.normal(size=(4, width)).astype(dtype) for width in self._widths())
+            fit = Fit(
+                self._learner,
+                Context(ALONE, rng, 1),
+                "rollback",
+                Recorder(None, ALONE, self._record_arrays, ""),
+            )
+            with np.errstate(all="ignore"):
+                fit.run(state, screen(checked_rows(xs, ys, None, xs.shape[1:], ys.shape[1])))
+            self._predict(xs, what="")
+
+    def _widths(self) -> tuple[int, int]:
+        """Of the learner's inputs and targets."""
+        raise NotImplementedError
+
     def get_param_values(self, trainable: bool = False) -> Array:
         """The parameters as one new vector."""
         sizes = self._learner.param_sizes(self._state, trainable)
@@ -228,9 +229,9 @@ class Model:
         """Arguments and arrays alone, so that a pickle outlives changes to the library's inside."""
         options = self._options
         arguments = {**self._settings, "error_file": options.error_file}
+        meeting = None
         if multiprocessing.context.get_spawning_popen() is not None:
-            group = None if options.group is ALONE else options.group
-            arguments |= {"group": group, "logger": options.logger}
+            meeting, arguments["logger"] = self._meeting, _portable(options.logger)
         own = (
             "_learner",
             "_options",
@@ -240,12 +241,17 @@ class Model:
             "_predictor",
             "_mirrors",
             "_features",
+            "_meeting",
         )
         added = {name: value for name, value in vars(self).items() if name not in own}
+        added |= {"_meeting": meeting} if meeting else {}
         return {"arguments": arguments, "state": self.state_dict(), "attributes": added}
 
     def __setstate__(self, pickled: Mapping[str, Any]) -> None:
-        MODELS[self._kind].__init__(self, **pickled["arguments"])
+        arguments = dict(pickled["arguments"])
+        if isinstance(arguments.get("logger"), str):
+            arguments["logger"] = import_module(arguments["logger"])
+        MODELS[self._kind].__init__(self, **arguments)
         vars(self).update(pickled["attributes"])
         self.load_state_dict(pickled["state"])
 

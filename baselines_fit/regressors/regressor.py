@@ -19,7 +19,8 @@ from ..optimizers.penalty_lbfgs import PenaltyLbfgsOptimizer
 from ..stats.normalization import Normalization
 from .gaussian_learner import OPTIMIZER_PREFIX, GaussianLearner, constants_of
 from .learner import State
-from .model import Model, checked_options
+from .model import Model
+from .options import checked_options
 from .report import FitReport
 from .rows import checked_rows, input_matrix, target_matrix
 
@@ -158,6 +159,9 @@ class GaussianRegressor(Model):
             kept = {name: a for name, a in state.items() if not name.startswith(OPTIMIZER_PREFIX)}
             self._commit({**kept, **learner.initial_optimizer_state()})
         self._learner, self._settings["optimizer"] = learner, optimizer
+
+    def _widths(self) -> tuple[int, int]:
+        return self._learner.network.inputs, self._learner.network.outputs
 
     def _commit(self, state: State) -> None:
         super()._commit(state)

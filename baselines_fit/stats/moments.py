@@ -25,30 +25,45 @@ def kernel_ready(rows: Array) -> Array:
     return frozen(np.ascontiguousarray(rows, np.float32 if exact_in_float32 else np.float64))
 
 
-def column_moments(chunks: Chunks, width: int, group: Group = ALONE) -> Moments:
-    """The weighted moments of each column, in two rounds.
+def _two_rounds(sums_about: Callable[[Array], Array], width: int, group: Group) -> Moments:
+    """Moments from each rank's weighted sums, square sums and weight about a given centre.
 
-    The first finds the mean. The second sums about it, which loses no digits to a large offset
-    and also corrects the mean's own rounding. With no rows the weight is 0.
+    The first round finds the mean. The second sums about it, which loses no digits to a large
+    offset and also corrects the mean's own rounding. With no rows the weight is 0.
     """
-    sums, _, weight = _sums_about(np.zeros(width), chunks, group)
-    if weight == 0:
-        return Moments(np.zeros(width), np.zeros(width), 0.0)
     with np.errstate(over="ignore", invalid="ignore"):
-        centre = sums / weight
-        sums, squares, _ = _sums_about(centre, chunks, group)
-        shift = sums / weight
-        var = squares / weight - shift * shift
+        totals = group.allreduce(sums_about(np.zeros(width)))
+        if (weight := float(totals[-1])) == 0:
+            return Moments(np.zeros(width), np.zeros(width), 0.0)
+        centre = totals[:width] / weight
+        shift, squares = group.allreduce(sums_about(centre))[:-1].reshape(2, width) / weight
+        var = squares - shift * shift
         var[var < 1e-9 * shift * shift] = 0.0  # All that a constant column leaves is rounding.
         return Moments(centre + shift, var, weight)
 
 
-def moments_of(rows: Array, group: Group = ALONE) -> Moments:
+def column_moments(chunks: Chunks, width: int, group: Group = ALONE) -> Moments:
+    """The weighted moments of each column, across the group."""
+    return _two_rounds(lambda centre: _sums_about(centre, chunks), width, group)
+
+
+def pooled(own: Moments, group: Group) -> Moments:
+    """The moments of all ranks' rows together, from each one's own."""
+
+    def sums_about(centre: Array) -> Array:
+        offset = np.ravel(own.mean) - centre if own.weight else np.zeros_like(centre)
+        return own.weight * np.concatenate([offset, np.ravel(own.var) + offset * offset, [1]])
+
+    mean, var, weight = _two_rounds(sums_about, np.size(own.mean), group)
+    return Moments(mean.reshape(np.shape(own.mean)), var.reshape(np.shape(own.mean)), weight)
+
+
+def moments_of(rows: Array) -> Moments:
     """The moments of the columns of one unweighted matrix."""
-    return column_moments(lambda: [((rows,), None)], rows.shape[1], group)
+    return column_moments(lambda: [((rows,), None)], rows.shape[1])
 
 
-def _sums_about(centre: Array, chunks: Chunks, group: Group) -> tuple[Array, Array, float]:
+def _sums_about(centre: Array, chunks: Chunks) -> Array:
     from .kernels import add_column_sums
 
     width = len(centre)
@@ -61,8 +76,7 @@ def _sums_about(centre: Array, chunks: Chunks, group: Group) -> tuple[Array, Arr
         for part in parts:
             at = slice(start, start := start + part.shape[1])
             add_column_sums(kernel_ready(part), weights, centre[at], sums[at], squares[at])
-    totals = group.allreduce(totals)
-    return totals[:width], totals[width:-1], float(totals[-1])
+    return totals
 
 
 def update_mean_var_count_from_moments(
@@ -79,3 +93,8 @@ def update_mean_var_count_from_moments(
         rest * var + share * batch_var + (rest * shift) * (share * shift),
         total,
     )
+
+
+def merged(first: Moments, second: Moments) -> Moments:
+    with np.errstate(over="ignore", invalid="ignore"):
+        return Moments(*update_mean_var_count_from_moments(*first, *second))

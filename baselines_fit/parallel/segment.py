@@ -1,0 +1,109 @@
+"""Shared memory that has no name, so that nothing is left behind however its users end."""
+
+import errno
+import mmap
+import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from multiprocessing.reduction import DupFd
+from typing import Any
+
+import numpy as np
+
+from ..checks import Array
+
+# Closing any handle of a file frees all of a process's locks on it, so each process keeps one.
+_open: "weakref.WeakValueDictionary[tuple[int, int], Segment]" = weakref.WeakValueDictionary()
+
+
+class Segment:
+    """Zeroed bytes, with locks on them that the kernel frees when their process dies."""
+
+    def __init__(self, handle: int) -> None:
+        status = os.fstat(handle)
+        self._handle, self._map = handle, mmap.mmap(handle, status.st_size)
+        self._threads = threading.Lock()
+        weakref.finalize(self, os.close, handle).atexit = False
+        _open[status.st_dev, status.st_ino] = self
+
+    @classmethod
+    def create(cls, size: int) -> "Segment":
+        if os.name != "posix":
+            raise OSError("shared-memory groups and statistics need Linux or macOS")
+        if hasattr(os, "memfd_create"):
+            handle = os.memfd_create("baselines-fit")
+        else:
+            handle, name = tempfile.mkstemp()
+            os.unlink(name)
+        os.ftruncate(handle, size)
+        return cls(handle)
+
+    def array(self, offset: int, shape: tuple[int, ...], dtype: Any) -> Array:
+        return np.ndarray(shape, dtype, self._map, offset)
+
+    def words(self, count: int) -> Any:
+        """The first int64 values, as a view that Python reads faster than an array."""
+        return memoryview(self._map)[: 8 * count].cast("q")
+
+    def claim(self, byte: int) -> bool:
+        """Lock a byte for as long as this process lives. False if another process has it."""
+        import fcntl
+
+        try:
+            fcntl.lockf(self._handle, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                return False
+            raise
+        return True
+
+    def claimed_elsewhere(self, byte: int) -> bool:
+        import fcntl
+
+        try:
+            # A shared lock, so that two processes that probe at once do not see each other.
+            fcntl.lockf(self._handle, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, byte)
+        except (BlockingIOError, PermissionError):
+            return True
+        fcntl.lockf(self._handle, fcntl.LOCK_UN, 1, byte)
+        return False
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        import fcntl
+
+        with self._threads:
+            try:
+                fcntl.lockf(self._handle, fcntl.LOCK_EX, 1)
+                yield
+            finally:
+                fcntl.lockf(self._handle, fcntl.LOCK_UN, 1)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _attach, (DupFd(self._handle),)
+
+
+def _attach(duplicate: Any) -> Segment:
+    handle = duplicate.detach()
+    status = os.fstat(handle)
+    return _open.get((status.st_dev, status.st_ino)) or Segment(handle)
+
+
+def _reset_thread_locks() -> None:
+    for segment in _open.values():
+        segment._threads = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset_thread_locks)
+
+
+def fence() -> None:
+    """Order memory accesses on CPUs that would reorder them, by a release and an acquire."""
+    lock = threading.Lock()
+    lock.acquire()
+    lock.release()
+    lock.acquire()

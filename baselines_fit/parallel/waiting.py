@@ -1,0 +1,44 @@
+"""How a rank waits for the others: a short spin, then ever longer sleeps with checks between."""
+
+import os
+import time
+from collections.abc import Callable
+
+from ..errors import WorkerError
+
+_BUSY_SECONDS = 3e-5
+_SPIN_SECONDS = 2e-3  # Ranks that are fitting arrive within this; sleeping would cost them more.
+_LONGEST_SLEEP = 0.02
+
+
+def wait_until(ready: Callable[[], object], check: Callable[[float], None]) -> None:
+    """``check`` gets the seconds waited, and raises if the wait is in vain."""
+    started = time.monotonic()
+    while not ready():
+        waited = time.monotonic() - started
+        if waited < _BUSY_SECONDS:
+            continue
+        if waited < _SPIN_SECONDS:
+            os.sched_yield()  # With more ranks than cores, the awaited one needs this core.
+        else:
+            check(waited)
+            time.sleep(min(waited / 20, _LONGEST_SLEEP))
+
+
+def timed_out(ranks: list[int], timeout: float) -> WorkerError:
+    names = ", ".join(f"rank {rank}" for rank in ranks) or "another rank"
+    return WorkerError(f"{names} stayed away for over {timeout:g} s; a larger timeout waits longer")
+
+
+def parting_words(rank: int, error: BaseException) -> str:
+    """What a rank that drops out tells the others. A loss that it passes on keeps its cause."""
+    if isinstance(error, WorkerError):
+        return str(error)
+    return f"rank {rank} raised {type(error).__name__}" + (f": {error}" if str(error) else "")
+
+
+def out_of_step(rank: int, other: int) -> WorkerError:
+    return WorkerError(
+        f"rank {rank} and rank {other} are out of step: all ranks must make the same calls, "
+        "with arrays of one shape and dtype"
+    )

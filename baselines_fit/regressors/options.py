@@ -1,0 +1,59 @@
+"""The arguments that every model takes."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import checks
+from ..files import as_path
+from ..parallel.group import Group, checked_group
+from ..randomness import resolved_seed
+
+# Arguments that belong to a process, not to the model, and are never saved.
+SURROUNDINGS = ("group", "logger", "error_file")
+
+
+class Options(NamedTuple):
+    name: str | None
+    seed: int
+    threads: int | None
+    group: Group
+    logger: Any
+    error_file: Path | None
+    on_nonfinite: str
+
+
+def checked_options(arguments: Mapping[str, Any]) -> Options:
+    name, logger, error_file = (arguments.get(key) for key in ("name", "logger", "error_file"))
+    if not isinstance(name, str | None):
+        raise TypeError(f"name must be a string or None, got {name!r}")
+    if logger is not None and not callable(getattr(logger, "record_tabular", None)):
+        raise TypeError(f"logger must have a record_tabular method, got {logger!r}")
+    return Options(
+        name=name,
+        seed=resolved_seed(arguments["seed"]),
+        threads=checks.optional_integer("threads", arguments.get("threads")),
+        group=checked_group(arguments["group"]),
+        logger=logger,
+        error_file=None if error_file is None else as_path("error_file", error_file).absolute(),
+        on_nonfinite=checks.choice(
+            "on_nonfinite", arguments["on_nonfinite"], ("rollback", "drop", "raise")
+        ),
+    )
+
+
+def arguments_of(variables: Mapping[str, Any]) -> dict[str, Any]:
+    """A constructor's arguments, from ``locals()`` on its first line."""
+    given = {name: value for name, value in variables.items() if name not in ("self", "__class__")}
+    return _detached(given)
+
+
+def _detached(value: Any) -> Any:
+    """A copy of a container, so that the caller's later edits do not change the saved settings."""
+    if isinstance(value, dict):
+        return {k: item if k in SURROUNDINGS else _detached(item) for k, item in value.items()}
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    return tuple(value) if isinstance(value, list | Iterator) else value
