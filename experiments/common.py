@@ -1,6 +1,7 @@
 """What the experiments share: one core, interleaved timing, and their tables and plots."""
 
 import argparse
+import json
 import os
 import platform
 import sys
@@ -8,6 +9,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
+from statistics import fmean, median, stdev
 from typing import Any
 
 ALL_CORES = sorted(os.sched_getaffinity(0))
@@ -21,7 +23,9 @@ def use_one_core() -> None:
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=description)
-    result.add_argument("--out", type=Path, default=Path("runs/experiments"), help="for plots")
+    result.add_argument(
+        "--out", type=Path, default=Path("runs/experiments"), help="for plots and results"
+    )
     return result
 
 
@@ -42,8 +46,6 @@ def seconds(function: Callable[[], Any]) -> float:
 
 def race(contestants: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
     """Each one's median time. They take turns, after a round that warms up and compiles."""
-    from statistics import median
-
     times = [{name: run() for name, run in contestants.items()} for _ in range(rounds + 1)]
     return {name: median(turn[name] for turn in times[1:]) for name in contestants}
 
@@ -60,6 +62,21 @@ def training_flop(sizes: Sequence[int]) -> int:
     """Of one row's products, forwards and backwards. The inputs need no derivative."""
     weights = [m * n for m, n in pairwise(sizes)]
     return 6 * sum(weights) - 2 * weights[0]
+
+
+def remembered(folder: Path, name: str, run: Callable[[], Any]) -> Any:
+    """A long run's JSON result, kept in the folder so that an experiment can be continued."""
+    file = folder / "results" / f"{name}.json"
+    if not file.exists():
+        result = json.dumps(run())
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(result)
+    return json.loads(file.read_text())
+
+
+def with_error(values: Sequence[float], digits: int = 0) -> str:
+    """The mean ± its standard error."""
+    return f"{fmean(values):.{digits}f} ± {stdev(values) / len(values) ** 0.5:.{digits}f}"
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:

@@ -9,6 +9,8 @@ _ERROR_MEMORY = 0.7
 _SHARPNESS = 3  # A model's weight is its recent squared error to the minus this.
 _BIAS_MEMORY = 0.8
 _BIAS_PRIOR = 0.02  # Biases whose squares add up to less than this are not yet a trend.
+# Bootstrapped targets feed the correction back into itself; at more than this it overshoots.
+_MAX_PERSISTENCE = 0.5
 
 
 def initial_state() -> State:
@@ -37,7 +39,7 @@ def expected_bias(state: State) -> float:
     This repeats as much of the last bias as biases have lately repeated.
     """
     last, products, squares = state["blend.bias"].tolist()
-    persistence = min(max(products / (abs(squares) + _BIAS_PRIOR), 0.0), 1.0)
+    persistence = min(max(products / (abs(squares) + _BIAS_PRIOR), 0.0), _MAX_PERSISTENCE)
     return persistence * last * state["y_std"].item()
 
 
