@@ -6,7 +6,10 @@ BIN := $(VENV)/bin
 
 demo: $(VENV)/.installed
 	rm -rf runs/demo
-	$(BIN)/baselines-fit fit examples/cartpole.npz --out runs/demo
+	$(BIN)/baselines-fit fit examples/cartpole.npz --out runs/demo/recorded
+	$(BIN)/baselines-fit train CartPole-v1 --iterations 30 --out runs/demo/cartpole
+	$(BIN)/baselines-fit show runs/demo/cartpole
+	$(BIN)/baselines-fit plot runs/demo/cartpole -o runs/demo/cartpole.png
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 -q

@@ -1,5 +1,6 @@
 """Atomic writes, and a reader of .npz files that trusts nothing in them."""
 
+import io
 import math
 import os
 import secrets
@@ -19,6 +20,14 @@ from .checks import Array
 PathLike = str | os.PathLike[str]
 MAX_BYTES = 8 * 2**30
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError, ValueError, TokenError)
+
+
+class NewerFormatError(ValueError):
+    """The file is whole, but from a later release."""
+
+
+class OverLimitError(ValueError):
+    """The file declares more data than was allowed."""
 
 
 def as_path(name: str, value: Any) -> Path:
@@ -63,8 +72,22 @@ def append_whole(file: Path, data: bytes) -> None:
 
 
 def write_npz(file: Path, arrays: Mapping[str, Any], *, compress: bool = False) -> None:
-    method = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
-    with atomic_write(file) as stream, zipfile.ZipFile(stream, "w", method) as archive:
+    with atomic_write(file) as stream:
+        _write_arrays(stream, arrays, zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED)
+
+
+def pack(arrays: Mapping[str, Any]) -> bytes:
+    """Arrays as bytes, to send to another rank."""
+    _write_arrays(stream := io.BytesIO(), arrays, zipfile.ZIP_STORED)
+    return stream.getvalue()
+
+
+def unpack(data: bytes) -> dict[str, Array]:
+    return dict(np.load(io.BytesIO(data), allow_pickle=False))
+
+
+def _write_arrays(stream: IO[bytes], arrays: Mapping[str, Any], method: int) -> None:
+    with zipfile.ZipFile(stream, "w", method) as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, np.asarray(array), allow_pickle=False)
@@ -91,7 +114,7 @@ def read_npz(file: Path, max_bytes: int = MAX_BYTES) -> dict[str, Array]:
                 )
         sizes = [size for size, _ in headers]
         if sum(sizes) > max_bytes:
-            raise ValueError(
+            raise OverLimitError(
                 f"{file} declares {sum(sizes):,} bytes of data, over the limit of {max_bytes:,}; "
                 "raise it with --max-bytes (max_bytes in Python)"
             )
@@ -135,7 +158,7 @@ def check_version(file: Path, arrays: Mapping[str, Array], newest: int) -> None:
     if version.size != 1 or version.dtype.kind not in "iu" or version.item() < 1:
         raise ValueError(f"{file}: format_version must be one positive integer, got {version!r}")
     if version.item() > newest:
-        raise ValueError(
+        raise NewerFormatError(
             f"{file} has format version {version.item()}, and this release reads up to version "
             f"{newest}; upgrade baselines-fit to open it"
         )

@@ -54,7 +54,7 @@ class LinearLearner(Learner):
         def squared_errors(chunk: Chunk) -> Array:
             return np.square(chunk.ys - _design(chunk.xs) @ both)
 
-        variance = rows.target_variance(group)
+        variance = rows.target_moments(group).var[0]
         before, after = (unit_loss(e, variance) for e in rows.average(squared_errors, 2, group))
         return Step({"coefficients": coefficients}, before, after)
 

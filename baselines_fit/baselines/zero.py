@@ -25,7 +25,7 @@ class ZeroLearner(Learner):
     def train(self, state: State, portion: Portion, context: Context) -> Step:
         rows, group = portion.rows, context.group
         squared = rows.average(lambda chunk: np.square(chunk.ys, dtype=np.float64), 1, group)[0]
-        loss = unit_loss(squared, rows.target_variance(group))
+        loss = unit_loss(squared, rows.target_moments(group).var[0])
         return Step(state, loss, loss, evaluations=0)
 
 

@@ -1,83 +1,76 @@
-"""Fit a baseline to recorded rollouts, one iteration at a time."""
+"""Fit a baseline to recorded rollouts, or with --target a regressor to a table."""
 
 import argparse
-import re
+import zlib
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-
-from .. import checks
-from ..baselines.linear import LinearFeatureBaseline
-from ..baselines.mlp import GaussianMLPBaseline
-from ..baselines.value import ValueBaseline
-from ..baselines.zero import ZeroBaseline
-from ..files import MAX_BYTES
-from ..logs.logger import TabularLogger
-from ..paths.returns import add_returns
-from ..paths.rollouts import read_rollouts
-from ..saving import save
-from .terminal import print_table, progress
-
-BASELINES = {
-    "value": ValueBaseline,
-    "mlp": GaussianMLPBaseline,
-    "linear": LinearFeatureBaseline,
-    "zero": ZeroBaseline,
-}
-_RUN_FILES = ("progress.csv", "variant.json", "model.npz", "failures.jsonl")
-_SHOWN = ("Iteration", "AverageReturn", "ExplainedVariance", "vf_RolledBack", "vf_FitTime")
-
-
-def size(text: str) -> int:
-    """Bytes, from a number with an optional K, M, G or T."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\d\d?)?) ?([kmgt]?)i?b?", text.lower())
-    if match is None:
-        raise ValueError(text)
-    return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
+from ..parallel.group import ALONE, together
+from ..training.run import RunOptions, on_workers
+from . import fit_rollouts, fit_table, runs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("file", type=Path, metavar="FILE", help="an .npz of rollouts")
-    add("--out", type=Path, required=True, metavar="DIR", help="where the log and the model go")
-    add("--baseline", choices=BASELINES, default="value", help="default: %(default)s")
-    add("--seed", type=int, default=0, metavar="N", help="default: %(default)s")
-    add("--discount", type=float, default=0.99, help="default: %(default)s")
+    parser.add_argument("file", type=Path, metavar="FILE", help="an .npz of rollouts, or a table")
+    runs.add_writing_flags(parser)
+    runs.add_limit(parser)
+    add = parser.add_argument_group("for a table").add_argument
+    add("--target", action="append", metavar="COLUMN", help="a column to predict; may be repeated")
     add(
-        "--max-bytes",
-        type=size,
-        default=MAX_BYTES,
-        metavar="SIZE",
-        help="the most data that FILE may declare; default: 8G",
+        "--ignore",
+        action="append",
+        metavar="COLUMN",
+        help="a column that is no input; may be repeated",
+    )
+    add("--epochs", type=int, metavar="N", help="default: 100")
+    add("--learning-rate", type=float, metavar="X", help="default: 0.003")
+    add(
+        "--validation",
+        type=float,
+        metavar="SHARE",
+        help="rows to hold out; default: 0, or 0.2 with --patience",
+    )
+    add(
+        "--patience",
+        type=int,
+        metavar="N",
+        help="stop after N epochs with no better validation loss",
+    )
+    add(
+        "--anneal",
+        type=float,
+        metavar="FACTOR",
+        help="multiplies the learning rate after each epoch",
     )
 
 
 def run(options: argparse.Namespace) -> None:
-    checks.fraction("--discount", options.discount)
-    checks.integer("--seed", options.seed, 0)
-    if any((options.out / name).exists() for name in _RUN_FILES):
-        raise ValueError(f"{options.out} already holds a run; choose another --out")
-    iterations = [
-        paths for paths in read_rollouts(options.file, max_bytes=options.max_bytes) if paths
-    ]
-    if not iterations:
-        raise ValueError(f"{options.file} holds no episodes")
-    shape, rows = iterations[0][0]["observations"].shape[1:], []
-    with TabularLogger(options.out) as log, progress("Fitting", len(iterations)) as advance:
-        log.log_variant({k: v for k, v in vars(options).items() if k not in ("out", "max_bytes")})
-        baseline = BASELINES[options.baseline](shape, seed=options.seed, logger=log)
-        for number, paths in enumerate(iterations):
-            add_returns(paths, options.discount)
-            log.record_tabular("Iteration", number)
-            log.record_tabular(
-                "AverageReturn", np.mean([p["rewards"].sum(dtype=float) for p in paths])
-            )
-            log.record_tabular("NumTrajs", len(paths))
-            baseline.fit(paths)
-            log.record_tabular("ExplainedVariance", log._row["vf_ExplainedVariance"])
-            rows.append([log._row[key] for key in _SHOWN])
-            log.dump_tabular()
-            advance(number + 1)
-        save(baseline, options.out / "model.npz")
-    print_table(_SHOWN, [rows[i] for i in np.unique(np.linspace(0, len(rows) - 1, 8).astype(int))])
-    print(f"The log and the model are in {checks.printable(options.out)}")
+    group = runs.join_group(options)
+    kind: Any = fit_table if runs.resolved(options, {"target": None})["target"] else fit_rollouts
+    for name in {**fit_table.DEFAULTS, **fit_rollouts.DEFAULTS}.keys() - kind.DEFAULTS.keys():
+        if getattr(options, name) is not None:
+            what = "rollouts, not a table" if kind is fit_table else "a table, and needs --target"
+            raise ValueError(f"--{name.replace('_', '-')} is for {what}")
+    settings = runs.resolved(options, kind.DEFAULTS)
+    data = together(group or ALONE, lambda: kind.read(options.file, options.max_bytes, settings))
+    described = {
+        "command": "fit",
+        "file": str(options.file),
+        "checksum": _checksum(options.file),
+        **settings,
+    }
+    described |= {"workers": group.size} if group else {}
+    run_options = RunOptions(
+        options.out, described, options.resume, options.tensorboard, progress=True
+    )
+    runs.print_summary(
+        options, on_workers(kind.fit, settings["workers"], group, run_options, data), kind.SHOWN
+    )
+
+
+def _checksum(file: Path) -> str:
+    checksum = 0
+    with file.open("rb") as stream:
+        while block := stream.read(2**20):
+            checksum = zlib.crc32(block, checksum)
+    return f"{checksum:08x}"

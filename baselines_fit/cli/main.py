@@ -1,17 +1,28 @@
 """Parses the command line, and turns bad input into one message and exit status 2."""
 
 import argparse
+import io
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from threading import current_thread, main_thread
 from typing import Any, NoReturn
 
 from .. import __version__
 from ..checks import printable
-from . import fit
+from ..errors import NonFiniteWarning, WorkerError
+from . import fit, plot, predict, replay, show, train
 
-COMMANDS = {"fit": fit}
+COMMANDS = {
+    "fit": fit,
+    "train": train,
+    "predict": predict,
+    "show": show,
+    "plot": plot,
+    "replay": replay,
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -41,22 +52,49 @@ def _show_warning(message: Any, *details: Any, **more: Any) -> None:
     _say("warning", message)
 
 
+def _terminate(number: int, frame: object) -> NoReturn:
+    raise KeyboardInterrupt(number)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
+    options = argparse.Namespace(group=None)
+    previous = (
+        signal.signal(signal.SIGTERM, _terminate) if current_thread() is main_thread() else None
+    )
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
+            warnings.simplefilter("always", UserWarning)
+            warnings.simplefilter("always", NonFiniteWarning)
             warnings.showwarning = _show_warning
-            options = _parser().parse_args(arguments)
-            COMMANDS[options.command].run(options)
+            COMMANDS[_parser().parse_args(arguments, options).command].run(options)
         sys.stdout.flush()
     except BrokenPipeError:  # As when piped into `head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except KeyboardInterrupt:
-        _say("stopped", "interrupted")
-        return 130
-    except OSError as error:
-        _say("error", f"{error.filename}: {error.strerror}" if error.filename else error)
-        return 2
-    except (ValueError, TypeError, MemoryError) as error:
+    except KeyboardInterrupt as stop:
+        advice = "; --resume goes on from the last iteration" * hasattr(options, "resume")
+        return _fail(
+            options, "stopped", f"interrupted{advice}", 128 + (stop.args or [signal.SIGINT])[0]
+        )
+    except WorkerError as error:
         _say("error", error)
-        return 2
+        return 1
+    except OSError as error:
+        return _fail(
+            options, "error", f"{error.filename}: {error.strerror}" if error.filename else error, 2
+        )
+    except (ValueError, TypeError, MemoryError) as error:
+        return _fail(options, "error", error, 2)
+    finally:
+        if previous is not None:
+            signal.signal(signal.SIGTERM, previous)
     return 0
+
+
+def _fail(options: argparse.Namespace, kind: str, message: object, status: int) -> int:
+    # Under MPI all ranks hold the same error, unless it broke the group.
+    group = options.group
+    if group is None or group.rank == 0 or (group._broken and kind == "error"):
+        _say(kind, message)
+    return status

@@ -1,10 +1,8 @@
-"""Progress and tables. Nothing that users wrote is read as markup."""
+"""Tables on a terminal. Nothing that users wrote is read as markup."""
 
-import logging
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..checks import printable
@@ -32,31 +30,3 @@ def print_table(
     for row in rows:
         table.add_row(*(Text(number(value)) for value in row))
     Console(width=None if sys.stdout.isatty() else 10_000).print(table)
-
-
-class _CompileNotice(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        self.setLevel(logging.CRITICAL)  # Once is enough.
-        print(record.getMessage(), file=sys.stderr)
-
-
-@contextmanager
-def progress(label: str, total: int, shown: bool = True) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal, and a notice when compiling. Gives a function of the work done."""
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
-    log, notice = logging.getLogger("baselines_fit.jit"), _CompileNotice()
-    level, visible = log.level, shown and sys.stderr.isatty()
-    log.setLevel(logging.INFO if shown else level)
-    log.addHandler(notice)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    try:
-        with Progress(
-            *columns, console=Console(stderr=True), transient=True, disable=not visible
-        ) as bar:
-            task = bar.add_task(label, total=total)
-            yield lambda done: bar.update(task, completed=done)
-    finally:
-        log.removeHandler(notice)
-        log.setLevel(level)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
@@ -39,6 +39,10 @@ class Block:
     advantages: Array | None = None
     old_mean: Array | None = None
     old_log_std: Array | None = None  # One row, where the std does not depend on the input.
+
+    def rows(self, positions: slice | Array) -> "Block":
+        per_row = {k: a for k, a in vars(self).items() if a is not None and len(a) == len(self.x)}
+        return replace(self, **{name: array[positions] for name, array in per_row.items()})
 
 
 class Sums(NamedTuple):

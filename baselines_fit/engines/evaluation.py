@@ -26,6 +26,22 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
 }
 
 
+def _adds_rows(node: Any) -> bool:
+    """Whether this is ``x[rows] += y`` on matrices, as in the gradient of taking patches."""
+    op, dimensions = node.op, [getattr(variable, "ndim", None) for variable in node.inputs]
+    plain = not (op.set_instead_of_inc or getattr(op, "ignore_duplicates", False))
+    on_rows = len(getattr(op, "idx_list", [0])) == 1
+    return plain and on_rows and dimensions == [2, 2, 1] and "int" in node.inputs[2].dtype
+
+
+def _add_rows(x: Array, y: Array, rows: Array) -> list[Array]:
+    from scipy.sparse import csc_array
+
+    ones, columns = np.ones(len(rows), x.dtype), np.arange(len(rows) + 1)
+    scatter = csc_array((ones, rows % len(x), columns), shape=(len(x), len(rows)))
+    return [x + scatter @ np.broadcast_to(y, (len(rows), x.shape[1]))]
+
+
 def _operation(node: Any) -> Callable[..., list[Any]]:
     op, dtype = node.op, getattr(node.outputs[0], "dtype", None)
     kind, scalar = type(op).__name__, type(getattr(op, "scalar_op", None)).__name__
@@ -34,6 +50,8 @@ def _operation(node: Any) -> Callable[..., list[Any]]:
     if kind == "Sum":
         return lambda terms: [np.asarray(terms.sum(op.axis, dtype), dtype)]
 
+    if kind.startswith("AdvancedIncSubtensor") and _adds_rows(node):
+        return _add_rows
     # Theano passes some operations their own settings.
     settings = (
         [node.run_params()]

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -95,7 +94,7 @@ class GraphEngine:
     def _chunks(self, block: Block) -> Iterator[list[Array]]:
         """Each chunk's x, then in float64 the rest of the block, with ones for what it lacks."""
         for start in range(0, len(block.x), self.chunk_rows):
-            x, y, *rest = vars(_rows_of(block, slice(start, start + self.chunk_rows))).values()
+            x, y, *rest = vars(block.rows(slice(start, start + self.chunk_rows))).values()
             shapes = ((len(x),), (len(x),), y.shape, y.shape)
             filled = (
                 np.broadcast_to(1.0 if a is None else a, s)
@@ -157,11 +156,6 @@ class GraphEngine:
         return GraphDescent(self, start, head, max_norm)
 
 
-def _rows_of(block: Block, rows: slice | Array) -> Block:
-    per_row = {k: a for k, a in vars(block).items() if a is not None and len(a) == len(block.x)}
-    return replace(block, **{name: array[rows] for name, array in per_row.items()})
-
-
 class GraphDescent:
     """Adam in NumPy, one step at a time."""
 
@@ -174,7 +168,7 @@ class GraphDescent:
     def run(self, minibatches: Minibatches, reduce: Reduce | None) -> None:
         block, order, edges, schedule = minibatches
         for step, (divisor, rate, epsilon) in enumerate(schedule.tolist()):
-            rows = _rows_of(block, order[edges[step] : edges[step + 1]])
+            rows = block.rows(order[edges[step] : edges[step + 1]])
             total: Any = self.engine.sums(self.params, rows, self.head, 0.0, 1).gradient
             slope = (total if reduce is None else reduce(total)) / divisor
             if (norm := math.sqrt(np.square(slope).sum())) > self.max_norm:

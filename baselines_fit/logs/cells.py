@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from .. import checks
+from ..tables.numbers import looks_numeric
 
 # A spreadsheet runs a cell that starts with one of these. A leading apostrophe marks text.
 _ACTIVE = ("=", "+", "-", "@", "'", "#", "\ufeff")
@@ -34,16 +35,8 @@ def escape(value: Cell) -> str:
     if not isinstance(value, str):
         return "" if value is None else repr(value)
     ambiguous = not value or value != value.strip() or not any(c.isalpha() for c in value)
-    return "'" + value if ambiguous or value.startswith(_ACTIVE) or _is_number(value) else value
+    return "'" + value if ambiguous or value.startswith(_ACTIVE) or looks_numeric(value) else value
 
 
 def unescape(cell: str) -> str:
     return cell.removeprefix("'")
-
-
-def _is_number(text: str) -> bool:
-    try:
-        float(text)
-    except ValueError:
-        return False
-    return True

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -24,13 +25,18 @@ class CsvOutput:
         known = set(self._keys)
         if added := [key for key in row if key not in known]:
             self._rewrite([*self._keys, *added])
-        append_whole(self.file, _lines([[escape(row.get(key)) for key in self._keys]]))
+        append_whole(self.file, csv_lines([[escape(row.get(key)) for key in self._keys]]))
         self._size = self._current_size()
 
     def keep_rows(self, count: int) -> None:
         """Forget the rows after the first ``count``."""
         if len(self._records()) - 1 > count:
             self._rewrite(self._read_keys(), count)
+
+    def flush(self) -> None:
+        if self.file.exists():
+            with self.file.open("ab") as stream:
+                os.fsync(stream.fileno())
 
     def count_rows(self) -> int:
         return max(0, len(self._records()) - 1)
@@ -41,7 +47,7 @@ class CsvOutput:
     def _read_keys(self) -> list[str]:
         records = self._records()
         keys = [unescape(cell) for cell in records[0]] if records else []
-        if records and self.file.read_bytes() != _lines(records):
+        if records and self.file.read_bytes() != csv_lines(records):
             self._rewrite(keys)
         elif not records:
             self.file.unlink(missing_ok=True)
@@ -65,11 +71,11 @@ class CsvOutput:
     def _rewrite(self, keys: list[str], count: int | None = None) -> None:
         rows = [row + [""] * (len(keys) - len(row)) for row in self._records()[1:][:count]]
         with atomic_write(self.file) as stream:
-            stream.write(_lines([[escape(key) for key in keys], *rows]))
+            stream.write(csv_lines([[escape(key) for key in keys], *rows]))
         self._keys = keys
 
 
-def _lines(rows: Iterable[Sequence[str]]) -> bytes:
+def csv_lines(rows: Iterable[Sequence[str]]) -> bytes:
     return "".join(",".join(map(_quoted, row)) + "\n" for row in rows).encode(
         errors="backslashreplace"
     )

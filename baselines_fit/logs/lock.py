@@ -1,8 +1,8 @@
 """Keeps a second process from writing into a run's directory."""
 
-import errno
 import os
 import threading
+import time
 from pathlib import Path
 
 _guard = threading.Lock()
@@ -10,12 +10,25 @@ _guard = threading.Lock()
 _held: dict[tuple[int, int, int], list[int]] = {}
 
 
+def _locked(handle: int) -> bool:
+    import fcntl
+
+    for _ in range(10):  # The workers of a parent that was just killed take a moment to end.
+        try:
+            fcntl.lockf(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            time.sleep(0.05)
+            continue
+        except OSError:  # A file system without locks is no reason to stop.
+            pass
+        return True
+    return False
+
+
 class DirectoryLock:
     """A process may hold the same directory several times."""
 
     def __init__(self, directory: Path) -> None:
-        import fcntl
-
         file = directory / ".lock"
         with _guard:
             if not file.exists():
@@ -23,16 +36,12 @@ class DirectoryLock:
             status = file.stat()
             self._key: tuple[int, int, int] | None = (os.getpid(), status.st_dev, status.st_ino)
             handle = os.open(file, os.O_RDWR)
-            try:
-                fcntl.lockf(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                # Other errors mean a file system without locks, which is no reason to stop.
-                if error.errno in (errno.EACCES, errno.EAGAIN):
-                    os.close(handle)
-                    raise ValueError(
-                        f"{directory} is being written by another process; wait for it, or "
-                        "choose another directory"
-                    ) from None
+            if not _locked(handle):
+                os.close(handle)
+                raise ValueError(
+                    f"{directory} is being written by another process; wait for it, or "
+                    "choose another directory"
+                )
             self._holders = _held.setdefault(self._key, [0])
             self._holders[0] += 1
             self._holders.append(handle)

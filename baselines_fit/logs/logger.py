@@ -4,21 +4,23 @@ import json
 import math
 import os
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from .. import checks
-from ..checks import printable
+from ..checks import Array, printable
+from ..errors import warn
 from ..files import PathLike, append_whole, as_path, atomic_write
 from ..parallel.group import Group, checked_group
+from ..state_dicts import checked_state
 from .cells import Cell, plain
 from .csv_output import CsvOutput
 from .lock import DirectoryLock
+from .tensorboard import TensorBoardOutput
 
 _STATISTICS: dict[str, Any] = {
     "Average": np.mean,
@@ -40,7 +42,8 @@ class TabularLogger:
         self._writes = checked_group(group).rank == 0
         self._row: dict[str, Cell] = {}
         self._prefix = ""
-        self._outputs: dict[Path, Any] = {}
+        self._outputs: dict[Any, Any] = {}
+        self._rows_written = 0
         self._closed = False
         self._unlock: Any = None
         if self.directory is not None and self._writes:
@@ -48,6 +51,7 @@ class TabularLogger:
             if os.name == "posix":
                 self._unlock = weakref.finalize(self, DirectoryLock(self.directory).release)
             self.add_tabular_output(self.directory / "progress.csv")
+            self._rows_written = next(iter(self._outputs.values())).count_rows()
 
     def record_tabular(self, key: str, value: Any) -> None:
         """Put a number or text in the current row."""
@@ -78,6 +82,7 @@ class TabularLogger:
                 output.write(self._row)
             if not self._outputs:
                 print(_table(self._row))
+            self._rows_written += 1
         self._row = {}
 
     def log(self, text: str) -> None:
@@ -107,6 +112,35 @@ class TabularLogger:
         path = as_path("file", file).resolve()
         if self._writes and path not in self._outputs:
             self._outputs[path] = CsvOutput(path)
+
+    def add_tensorboard_output(
+        self, directory: PathLike, *, keys: str | Sequence[str] = "*", every: int = 1
+    ) -> None:
+        """Write the numbers of one row in ``every``, for keys that match a pattern like vf_*."""
+        path, every = as_path("directory", directory).resolve(), checks.integer("every", every)
+        if self._writes:
+            patterns = [keys] if isinstance(keys, str) else list(keys)
+            self._outputs[path] = TensorBoardOutput(path, patterns, every, self._rows_written)
+
+    def state_dict(self) -> dict[str, Array]:
+        """The number of rows, which are first flushed to disk."""
+        for output in self._outputs.values():
+            if isinstance(output, CsvOutput):
+                output.flush()
+        return {"rows": np.array(self._rows_written)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Remove the rows that were written after that state, so that none will stand twice."""
+        rows = int(checked_state(state, {"rows": np.array(0)})["rows"])
+        if self._writes:
+            if self.directory is not None and rows > self._rows_written:
+                warn(
+                    f"the log in {self.directory} has only {self._rows_written} of its {rows} rows"
+                )
+            for output in self._outputs.values():
+                output.keep_rows(rows)
+            self._rows_written = rows if self.directory is None else min(rows, self._rows_written)
+        self._row = {}
 
     def close(self) -> None:
         """Write a row that is still open, and let another process have the directory."""

@@ -120,21 +120,27 @@ class Objective:
     def _anchored(self, number: int, block: Block) -> Block:
         if self.step_size is None or block.old_mean is not None:
             return block
-        old = self._anchors.get(number) or self._old_outputs(block)
+        old = self._anchors.get(number) or old_outputs(
+            self.engine, self.network, self.start, block, self.threads
+        )
         if number == 0 or len(self.source) * self.network.outputs <= _KEPT_ANCHOR_VALUES:
             self._anchors[number] = old
         return replace(block, **old)
 
-    def _old_outputs(self, block: Block) -> dict[str, Array]:
-        constants = identity(self.network.inputs, self.network.outputs)
-        predict = self.engine.predictor(self.start, constants, None, self.threads)
-        mean = np.empty_like(block.y)
-        log_std = np.empty_like(mean if self.network.std_per_row else mean[:1])
-        for start in range(0, len(mean), _ANCHOR_CHUNK_ROWS):
-            rows = slice(start, start + _ANCHOR_CHUNK_ROWS)
-            mean[rows], log_stds, _ = predict(block.x[rows], True)
-            log_std[rows] = log_stds[: len(log_std[rows])]
-        return {"old_mean": mean, "old_log_std": log_std}
+
+def old_outputs(
+    engine: Engine, network: Network, params: Array, block: Block, threads: int
+) -> dict[str, Array]:
+    """The fields that anchor a block at these parameters."""
+    constants = identity(network.inputs, network.outputs)
+    predict = engine.predictor(params, constants, None, threads)
+    mean = np.empty_like(block.y)
+    log_std = np.empty_like(mean if network.std_per_row else mean[:1])
+    for start in range(0, len(mean), _ANCHOR_CHUNK_ROWS):
+        rows = slice(start, start + _ANCHOR_CHUNK_ROWS)
+        mean[rows], log_stds, _ = predict(block.x[rows], True)
+        log_std[rows] = log_stds[: len(log_std[rows])]
+    return {"old_mean": mean, "old_log_std": log_std}
 
 
 def _weight_of(block: Block) -> float:

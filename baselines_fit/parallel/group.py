@@ -3,11 +3,13 @@
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from ..checks import Array
+
+Result = TypeVar("Result")
 
 
 class Group(Protocol):
@@ -95,6 +97,30 @@ def solve_on_rank_zero(
     while (message := group.broadcast(np.zeros(length + 1)))[-1]:
         evaluate(message[:-1])
     return message[:-1]
+
+
+def together(group: Group, action: Callable[[], Result]) -> Result:
+    """Run an action on each rank. An error on one is an error on all, which stay in step."""
+    if group.size == 1:
+        return action()
+    error = None
+    with announcing_errors(group):
+        try:
+            result = action()
+        except Exception as caught:
+            error = caught
+        if group.allreduce(int(error is not None)):
+            error = shared_error(group, error)
+    if error is not None:
+        raise error
+    return result
+
+
+def shared_error(group: Group, own: Exception | None) -> Exception:
+    """This rank's own error, or else that of the first rank that has one."""
+    reports = gather_json(group, own and [isinstance(own, TypeError), str(own)])
+    rank, (wrong_type, message) = next(item for item in enumerate(reports) if item[1])
+    return own or (TypeError if wrong_type else ValueError)(f"on rank {rank}: {message}")
 
 
 @contextmanager

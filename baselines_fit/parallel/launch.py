@@ -83,7 +83,7 @@ def _work(meeting: Meeting, rank: int, pipe: Any, function: Callable[..., Any], 
 
 def _end_with_parent(meeting: Meeting) -> None:
     while meeting.segment.claimed_elsewhere(_PARENT):
-        time.sleep(0.2)
+        time.sleep(0.1)
     os._exit(1)
 
 

@@ -12,7 +12,12 @@ from .path import Path, entry, is_terminated, listed, series
 
 FORMAT_VERSION = 1
 # A file's key for each of the entries that a path has once.
-_PER_PATH = {"terminated": "terminated", "final_observation": "final_observations", "cut": "cut"}
+_PER_PATH = {
+    "terminated": "terminated",
+    "final_observation": "final_observations",
+    "cut": "cut",
+    "grid": "grid",
+}
 _STRUCTURE = ("format_version", "lengths", "iteration", "iterations", "has_final_observation")
 
 
@@ -33,6 +38,8 @@ def _iterations(arrays: dict[str, Array]) -> list[list[Path]]:
     observations = checks.numeric("'observations'", _required(arrays, "observations"))
     rows = len(observations) if observations.ndim else 0
     arrays["rewards"] = _vector(arrays, "rewards", rows, "row of 'observations'")
+    if "lengths" not in arrays and arrays.keys() & {"terminals", "timeouts"}:
+        arrays = _from_flags(arrays, rows)
     lengths = _whole_numbers(arrays, "lengths", None)
     if (lengths < 1).any() or sum(lengths.tolist()) != rows:
         raise ValueError(
@@ -45,6 +52,8 @@ def _iterations(arrays: dict[str, Array]) -> list[list[Path]]:
     once = {key: arrays[stored] for key, stored in _PER_PATH.items() if stored in arrays}
     if "cut" in once:
         once["cut"] = _flags(arrays, "cut", len(lengths))
+    if "grid" in once and once["grid"].shape != (len(lengths), 4):
+        raise ValueError(f"'grid' must have shape ({len(lengths)}, 4), got {once['grid'].shape}")
     finals = once.get("final_observation")
     if finals is not None and finals.shape != (expected := (len(lengths), *observations.shape[1:])):
         raise ValueError(f"'final_observations' must have shape {expected}, got {finals.shape}")
@@ -58,11 +67,34 @@ def _iterations(arrays: dict[str, Array]) -> list[list[Path]]:
     iterations: dict[int, list[Path]] = {n: [] for n in np.union1d(numbers, iteration).tolist()}
     for i, (stop, length) in enumerate(zip(np.cumsum(lengths), lengths, strict=True)):
         path: Path = {key: array[stop - length : stop] for key, array in per_step.items()}
-        path.update({k: a[i] if k == "final_observation" else bool(a[i]) for k, a in once.items()})
+        path.update(
+            {k: bool(a[i]) if k in ("terminated", "cut") else a[i] for k, a in once.items()}
+        )
         if not known[i]:
             path.pop("final_observation", None)
         iterations[int(iteration[i])].append(path)
     return list(iterations.values())
+
+
+def _from_flags(arrays: dict[str, Array], rows: int) -> dict[str, Array]:
+    """Episodes from D4RL's flat arrays, in which a flag on a row ends its episode."""
+    terminals, timeouts = (
+        _flags(arrays, key, rows, "row") if key in arrays else np.zeros(rows, bool)
+        for key in ("terminals", "timeouts")
+    )
+    ends = terminals | timeouts
+    last = np.flatnonzero(ends | (np.arange(rows) == rows - 1))
+    episodes = {"lengths": np.diff(last, prepend=-1), "terminated": terminals[last]}
+    iteration = arrays.get("iteration", np.zeros(len(last), np.int64))
+    episodes["iteration"] = iteration[last] if iteration.shape[:1] == (rows,) else iteration
+    if rows and not ends[-1]:
+        episodes["cut"] = ~ends[last]
+    if (following := arrays.get("next_observations")) is not None:
+        if following.shape != (shape := arrays["observations"].shape):
+            raise ValueError(f"'next_observations' must have shape {shape}, got {following.shape}")
+        episodes["final_observations"] = following[last]
+    used = ("terminals", "timeouts", "next_observations")
+    return {key: array for key, array in arrays.items() if key not in used} | episodes
 
 
 def _required(arrays: Mapping[str, Array], key: str) -> Array:
@@ -124,6 +156,8 @@ def write_rollouts(file: PathLike, iterations: Iterable[Any]) -> None:
         arrays["iterations"] = np.arange(len(iterations))
     if any("cut" in path for path in named.values()):
         arrays["cut"] = np.array([bool(path.get("cut")) for path in named.values()])
+    if all("grid" in path for path in named.values()):
+        arrays["grid"] = np.array([path["grid"] for path in named.values()])
     keys = dict.fromkeys(["observations", *(key for path in named.values() for key in path)])
     for key in (key for key in keys if key not in _PER_PATH):
         arrays |= _joined(key, named, lengths)

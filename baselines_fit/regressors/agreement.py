@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..parallel.group import Group, announcing_errors, gather, gather_json
+from ..parallel.group import Group, announcing_errors, gather, gather_json, shared_error
 from .fit import Screened, screen
 from .learner import State
 from .rows import Rows
@@ -37,7 +37,7 @@ def agree(
         ]
         given, usable, epsilon, failed, models, states = gather(group, [*rows, *digests]).T
         if failed.any():
-            error = _shared_error(group, error)
+            error = shared_error(group, error)
         elif (models != models[0]).any():
             error = ValueError(_differences(gather_json(group, dict(settings))))
         elif not given.any():
@@ -56,12 +56,6 @@ def agree(
 def _digest(data: bytes) -> int:
     """Short enough to be exact in a float64."""
     return int.from_bytes(hashlib.blake2b(data, digest_size=6).digest())
-
-
-def _shared_error(group: Group, own: Exception | None) -> Exception:
-    reports = gather_json(group, own and [isinstance(own, TypeError), str(own)])
-    rank, (wrong_type, message) = next(item for item in enumerate(reports) if item[1])
-    return own or (TypeError if wrong_type else ValueError)(f"on rank {rank}: {message}")
 
 
 def _differences(settings: list[dict[str, Any]]) -> str:

@@ -1,17 +1,15 @@
 """Failure records: a JSON line for each failed batch, and beside it an .npz that repeats it."""
 
-import io
 import json
 import re
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ..checks import Array
-from ..files import append_whole, write_npz
+from ..files import append_whole, pack, unpack, write_npz
 from ..parallel.group import Group, gather_bytes, gather_json
 from .fit import Incident
 from .report import Failure
@@ -29,9 +27,15 @@ class Recorder:
     """Records one fit's failures. Every rank calls it, and rank 0 writes."""
 
     def __init__(
-        self, file: Path | None, group: Group, model_arrays: ModelArrays, name: str
+        self,
+        file: Path | None,
+        group: Group,
+        model_arrays: ModelArrays,
+        name: str,
+        log_row: int | None = None,
     ) -> None:
         self.file, self.group, self.model_arrays, self.name = file, group, model_arrays, name
+        self.log_row = log_row
         self.outcomes: list[str] = []  # What became of each batch and its record.
 
     def __call__(self, incident: Incident) -> Failure:
@@ -77,6 +81,7 @@ class Recorder:
         summary = {
             "time": datetime.now(UTC).isoformat(timespec="seconds"),
             "model": self.name,
+            "log_row": self.log_row,
             "action": incident.action,
             "cause": incident.cause,
             "reason": incident.reason,
@@ -108,20 +113,13 @@ class Recorder:
 
 def _packed(incident: Incident, numbers: Array) -> bytes:
     xs, ys, weights = incident.portion.rows.read()
-    arrays: dict[str, Any] = {
-        "xs": xs,
-        "ys": ys,
-        "rows": numbers,
-        "generators": incident.generator[None],
-    }
-    stream = io.BytesIO()
-    np.savez(stream, **arrays, weights=np.ones(len(xs)) if weights is None else weights)
-    return stream.getvalue()
+    own = {"xs": xs, "ys": ys, "weights": np.ones(len(xs)) if weights is None else weights}
+    return pack({**own, "rows": numbers, "generators": incident.generator[None]})
 
 
 def _joined(parts: list[bytes]) -> dict[str, Array]:
     """The ranks' arrays end to end, with each row's rank."""
-    loaded = [dict(np.load(io.BytesIO(part))) for part in parts]
+    loaded = [unpack(part) for part in parts]
     ranks = np.repeat(np.arange(len(loaded)), [len(part["rows"]) for part in loaded])
     joined = {name: [part[name] for part in loaded if len(part[name])] for name in loaded[0]}
     return {"ranks": ranks, **{name: np.concatenate(arrays) for name, arrays in joined.items()}}

@@ -41,6 +41,7 @@ class GaussianLearner(Learner):
     batchsize: int | None = None
     subsample_factor: float = 1.0
     resident: bool = True  # False where a normalised copy of a batch would be too large.
+    channels: Array | None = None  # An image's columns, with a row for each channel.
 
     def __post_init__(self) -> None:
         if not isinstance(self.optimizer, Optimizer):
@@ -98,6 +99,9 @@ class GaussianLearner(Learner):
         if self.normalize_inputs or self.normalize_outputs:
             x, y = rows.moments(context.group)
             if self.normalize_inputs:
+                if self.channels is not None:
+                    # A pixel that has hardly varied so far would otherwise be a huge outlier later.
+                    x.var[self.channels] = x.var[self.channels].mean(axis=1, keepdims=True)
                 scale = input_scale(x.mean, x.var, rows.epsilon)
                 new = new._replace(x_mean=x.mean[None], x_std=scale[None])
             if self.normalize_outputs:

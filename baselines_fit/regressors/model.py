@@ -88,7 +88,11 @@ class Model:
         screened, start = agree(options.group, prepare, self._description, before)
         context = Context(options.group, self._rng, self._threads())
         recorder = Recorder(
-            self._error_file(), options.group, self._record_arrays, options.name or self._kind
+            self._error_file(),
+            options.group,
+            self._record_arrays,
+            options.name or self._kind,
+            getattr(options.logger, "_rows_written", None),
         )
         fit = Fit(self._learner, context, options.on_nonfinite, recorder)
         with announcing_errors(options.group), one_blas_thread(), np.errstate(all="ignore"):
@@ -241,6 +245,7 @@ class Model:
             "_predictor",
             "_mirrors",
             "_features",
+            "_actions",
             "_meeting",
         )
         added = {name: value for name, value in vars(self).items() if name not in own}

@@ -21,7 +21,7 @@ def preserve_outputs(
     ratio = (old.y_std / new.y_std)[0]
     weights[:, :outputs] *= ratio
     bias[:outputs] = bias[:outputs] * ratio + ((old.y_mean - new.y_mean) / new.y_std)[0]
-    if network.learn_std:
+    if network.learn_std and network.std_kind != "none":
         flat[-outputs:] += np.log(ratio)
     return flat.astype(params.dtype)
 

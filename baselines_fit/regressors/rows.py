@@ -103,8 +103,8 @@ class Rows:
             mean[width:], var[width:], weight
         )
 
-    def target_variance(self, group: Group) -> float:
-        return float(replace(self, xs=self.xs[:, :0]).moments(group)[1].var[0])
+    def target_moments(self, group: Group) -> Moments:
+        return replace(self, xs=self.xs[:, :0]).moments(group)[1]
 
     def average(self, values: Callable[[Chunk], Array], width: int, group: Group) -> Array:
         """The weighted mean across the group of a matrix that is computed chunk by chunk."""

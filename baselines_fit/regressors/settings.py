@@ -48,7 +48,7 @@ def decode(settings: Mapping[str, Any], code: dict[str, Any]) -> dict[str, Any]:
     """The arguments again. What they take of ``code`` is removed from it."""
     arguments = dict(settings)
     for name, value in settings.items():
-        if not isinstance(value, dict) or name == "env_spec":
+        if not isinstance(value, dict) or name in ("env_spec", "action_space"):
             continue
         if "optimizer_class" in value:
             fields = dict(value)

@@ -1,0 +1,45 @@
+"""The baseline for image observations."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .. import checks
+from ..files import PathLike
+from ..parallel.group import Group
+from ..paths import spaces
+from ..regressors.conv import GaussianConvRegressor
+from ..regressors.options import arguments_of
+from .features import Features
+from .mlp import RegressorBaseline, regressor_arguments
+
+
+class GaussianConvBaseline(RegressorBaseline):
+    """A `GaussianConvRegressor`; by default, twice 16 3×3 filters at stride 2, then 32 units."""
+
+    def __init__(
+        self,
+        env_spec: Any,
+        subsample_factor: float = 1.0,
+        regressor_args: Mapping[str, Any] | None = None,
+        *,
+        seed: int | None = None,
+        group: Group | None = None,
+        logger: Any = None,
+        error_file: PathLike | None = None,
+        on_nonfinite: str = "drop",
+    ) -> None:
+        arguments = arguments_of(locals())
+        space, given = spaces.describe(env_spec), regressor_arguments(arguments)
+        if len(space.get("box", ())) not in (2, 3):
+            raise ValueError(
+                f"the conv baseline needs images with 2 or 3 axes, but env_spec is {space}; "
+                "use the value baseline"
+            )
+        filters = checks.integers("conv_filters", given.get("conv_filters", (16, 16)))
+        layers = {"conv_filter_sizes": 3, "conv_strides": 2, "conv_pads": "same"}
+        defaults: dict[str, Any] = {name: (value,) * len(filters) for name, value in layers.items()}
+        defaults |= {"name": None, "hidden_sizes": (32,), "conv_filters": filters}
+        regressor = GaussianConvRegressor(
+            input_shape=space["box"], output_dim=1, **defaults | given
+        )
+        super().__init__(regressor, Features(space), arguments)

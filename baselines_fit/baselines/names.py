@@ -1,0 +1,18 @@
+"""The baselines, by the names that the command line and `train` know them under."""
+
+from collections.abc import Callable
+
+from .baseline import Baseline
+from .conv import GaussianConvBaseline
+from .linear import LinearFeatureBaseline
+from .mlp import GaussianMLPBaseline
+from .value import ValueBaseline
+from .zero import ZeroBaseline
+
+BASELINES: dict[str, Callable[..., Baseline]] = {
+    "value": ValueBaseline,
+    "mlp": GaussianMLPBaseline,
+    "conv": GaussianConvBaseline,
+    "linear": LinearFeatureBaseline,
+    "zero": ZeroBaseline,
+}

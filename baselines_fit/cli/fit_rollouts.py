@@ -1,0 +1,49 @@
+"""`fit` on rollouts: for each iteration, predict, log how well that went, then fit."""
+
+from pathlib import Path
+from typing import Any
+
+from ..baselines.names import BASELINES
+from ..logs.episodes import record_episodes, record_explained_variance
+from ..parallel.group import Group, announcing_errors
+from ..paths.returns import add_returns
+from ..paths.rollouts import read_rollouts
+from ..training.run import RunOptions, open_run
+
+DEFAULTS = {"baseline": "value", "discount": 0.99}
+SHOWN = ("AverageReturn", "ExplainedVariance", "vf_RolledBack", "vf_FitTime")
+
+
+def read(file: Path, max_bytes: int, settings: dict[str, Any]) -> list[list[Any]]:
+    if file.suffix.lower() in (".csv", ".tsv", ".txt") and file.exists():
+        raise ValueError(f"{file} is a table, so --target must name the column to predict")
+    iterations = [paths for paths in read_rollouts(file, max_bytes=max_bytes) if paths]
+    if not iterations:
+        raise ValueError(f"{file} holds no episodes")
+    BASELINES[settings["baseline"]](
+        _shape(iterations), seed=0
+    )  # Refused before anything is written.
+    return iterations
+
+
+def _shape(iterations: list[list[Any]]) -> tuple[int, ...]:
+    return iterations[0][0]["observations"].shape[1:]
+
+
+def fit(group: Group, options: RunOptions, iterations: list[list[Any]]) -> list[Any]:
+    settings = options.settings
+    with open_run(options, group) as run, announcing_errors(group):
+        surroundings = {"seed": settings["seed"], "group": group, "logger": run.logger}
+        baseline = BASELINES[settings["baseline"]](_shape(iterations), **surroundings)
+
+        def iteration(number: int) -> None:
+            paths = iterations[number][group.rank :: group.size]
+            add_returns(paths, settings["discount"])
+            episodes = [(float(p["rewards"].sum(dtype=float)), len(p["rewards"])) for p in paths]
+            record_episodes(run.logger, episodes, group)
+            baseline.fit(paths)
+            record_explained_variance(run.logger)
+
+        run.execute(iteration, len(iterations), {"baseline": baseline})
+        run.save(model=baseline)
+    return list(run.rows)

@@ -1,0 +1,23 @@
+"""Repeat a recorded failure, and say where the first non-finite value arose."""
+
+import argparse
+from pathlib import Path
+
+from ..checks import printable
+from ..files import read_npz
+from ..regressors.replay import replay
+from ..saving import model_from
+from . import runs
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "file", type=Path, metavar="FAILURE.npz", help="a record beside failures.jsonl"
+    )
+    runs.add_limit(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    record = read_npz(options.file, options.max_bytes)
+    for sentence in replay(options.file, model_from(options.file, record, {}), record):
+        print(printable(sentence))

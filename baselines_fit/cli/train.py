@@ -1,0 +1,28 @@
+"""Train a policy on a Gymnasium environment, with TRPO or vanilla policy gradient."""
+
+import argparse
+
+from ..policy_gradient.policy import ALGORITHMS
+from ..policy_gradient.train import train
+from . import runs
+
+_SETTINGS = ("algo", "iterations", "steps", "baseline", "discount", "gae_lambda")
+_SHOWN = ("TotalSteps", "AverageReturn", "ExplainedVariance", "vf_FitTime", "IterationTime")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("env", metavar="ENV", help="a Gymnasium id, such as CartPole-v1 or module:id")
+    add("--algo", choices=ALGORITHMS, help="default: trpo")
+    add("--iterations", type=int, metavar="N", help="default: 100")
+    add("--steps", type=int, metavar="N", help="per iteration, over all workers; default: 4000")
+    add("--gae-lambda", type=float, metavar="X", help="default: 0.97")
+    runs.add_writing_flags(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    group, defaults = runs.join_group(options), train.__kwdefaults__ or {}
+    settings = runs.resolved(options, {name: defaults[name] for name in _SETTINGS})
+    surroundings = {"group": group, "resume": options.resume, "tensorboard": options.tensorboard}
+    trained = train(options.env, options.out, **settings, **surroundings, progress=True)
+    runs.print_summary(options, trained.log, _SHOWN)

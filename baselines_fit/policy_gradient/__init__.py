@@ -1,0 +1,1 @@
+"""A complete trainer: policies, a sampler, TRPO and vanilla policy gradient."""

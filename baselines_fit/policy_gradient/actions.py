@@ -1,0 +1,78 @@
+"""Action spaces, and the way from a policy's outputs to what an environment takes."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..checks import Array
+
+_LARGEST_BOUND = 1e6  # A Box that is wider stands for an unbounded one.
+
+
+def describe_actions(space: Any) -> dict[str, Any]:
+    """The space as JSON."""
+    if isinstance(space, dict):
+        return space
+    kinds = {kind.__name__ for kind in type(space).__mro__}
+    if "Discrete" in kinds:
+        return {"choices": int(space.n), "start": int(space.start)}
+    if "Box" in kinds and space.dtype.kind == "f":
+        return {"low": space.low.tolist(), "high": space.high.tolist(), "dtype": space.dtype.name}
+    raise ValueError(
+        f"the action space {space} is not supported; wrap the environment so that it takes a "
+        "Discrete or a Box of floats, as gymnasium.wrappers.TransformAction can"
+    )
+
+
+@dataclass(frozen=True)
+class Choices:
+    """A categorical policy. An action is kept one-hot."""
+
+    width: int
+    start: int
+
+    def noise(self, rng: np.random.Generator) -> Array:
+        return rng.gumbel(size=self.width)
+
+    def draw(self, logits: Array, log_std: Array, noise: Any) -> Array:
+        action = np.zeros(self.width)
+        action[(logits + noise).argmax()] = 1
+        return action
+
+    def for_environment(self, action: Array) -> Any:
+        return self.start + int(action.argmax())
+
+    def entropy(self, logits: Array, log_std: Array) -> Array:
+        log_p = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+        return -(np.exp(log_p) * log_p).sum(axis=1)
+
+
+class Amounts:
+    """A Gaussian policy. An action is kept unclipped, in units in which the bounds are ±1."""
+
+    def __init__(self, low: Any, high: Any, dtype: str) -> None:
+        self._shape, self._dtype = np.shape(low), dtype
+        self._low, self._high = np.ravel(low), np.ravel(high)
+        self.width = math.prod(self._shape)
+        bounded = np.maximum(np.abs(self._low), np.abs(self._high)) < _LARGEST_BOUND
+        low, high = np.where(bounded, self._low, -1), np.where(bounded, self._high, 1)
+        self._centre, self._reach = (high + low) / 2, (high - low) / 2
+
+    def noise(self, rng: np.random.Generator) -> Array:
+        return rng.standard_normal(self.width)
+
+    def draw(self, mean: Array, log_std: Array, noise: Any) -> Array:
+        return mean + np.exp(log_std) * noise
+
+    def for_environment(self, action: Array) -> Any:
+        clipped = np.minimum(np.maximum(self._centre + self._reach * action, self._low), self._high)
+        return clipped.astype(self._dtype).reshape(self._shape)
+
+    def entropy(self, mean: Array, log_std: Array) -> Array:
+        return (log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(axis=1)
+
+
+def actions_for(space: dict[str, Any]) -> Choices | Amounts:
+    return Choices(space["choices"], space["start"]) if "choices" in space else Amounts(**space)

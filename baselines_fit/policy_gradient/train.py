@@ -1,0 +1,124 @@
+"""TRPO and vanilla policy gradient, on any Gymnasium environment and with any baseline."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import checks
+from ..baselines.names import BASELINES
+from ..files import PathLike, as_path
+from ..logs.episodes import record_episodes, record_explained_variance
+from ..parallel.group import ALONE, Group, announcing_errors, together
+from ..paths.advantages import add_advantages
+from ..randomness import resolved_seed
+from ..training.run import RunOptions, on_workers, open_run, saved_settings
+from .policy import ALGORITHMS, Policy
+from .sampler import Sampler, make_environment
+
+
+class Trained(NamedTuple):
+    policy: Policy
+    baseline: Any
+    log: list[dict[str, Any]]  # A row for each iteration of this call.
+
+
+def train(
+    env: str | Callable[[], Any],
+    out: PathLike | None = None,
+    *,
+    algo: str = "trpo",
+    iterations: int = 100,
+    steps: int = 4000,
+    baseline: str | Callable[..., Any] = "value",
+    discount: float = 0.99,
+    gae_lambda: float = 0.97,
+    seed: int | None = None,
+    workers: int = 1,
+    group: Group | None = None,
+    resume: bool = False,
+    tensorboard: bool = False,
+    progress: bool = False,
+) -> Trained:
+    """Train a policy for ``iterations`` of ``steps`` each, counted over all workers.
+
+    ``baseline`` is a name, or a function like the baselines' constructors. With ``out``, the log,
+    checkpoints, the baseline (model.npz) and the policy (policy.npz) go there.
+    """
+    size = checks.integer("workers", workers) if group is None else group.size
+    settings = {
+        "command": "train",
+        "env": _name(env),
+        "algo": checks.choice("algo", algo, ALGORITHMS),
+        "baseline": _name(baseline)
+        if callable(baseline)
+        else checks.choice("baseline", baseline, BASELINES),
+        "iterations": checks.integer("iterations", iterations),
+        "steps": checks.integer("steps", steps, size),
+        "discount": checks.fraction("discount", discount),
+        "gae_lambda": checks.fraction("gae_lambda", gae_lambda),
+        "seed": _seed(seed, out if resume else None, group),
+        "workers": size,
+    }
+    if out is None and (resume or tensorboard):
+        raise ValueError("resume and tensorboard need out, the run's directory")
+    options = RunOptions(
+        None if out is None else as_path("out", out), settings, resume, tensorboard, progress
+    )
+    return on_workers(
+        _train,
+        workers,
+        group,
+        options,
+        env,
+        baseline if callable(baseline) else BASELINES[baseline],
+    )
+
+
+def _name(value: Any) -> str:
+    return value if isinstance(value, str) else getattr(value, "__name__", type(value).__name__)
+
+
+def _seed(seed: int | None, resumed: PathLike | None, group: Group | None) -> int:
+    if seed is None and resumed is not None and (as_path("out", resumed) / "variant.json").exists():
+        seed = saved_settings(as_path("out", resumed)).get("seed")
+    return int((group or ALONE).broadcast(np.array(resolved_seed(seed), np.uint64)))
+
+
+def _train(
+    group: Group, options: RunOptions, env_given: Any, make_baseline: Callable[..., Any]
+) -> Trained:
+    settings = options.settings
+    # The models' seeds are the same on all ranks, which sample before they first fit together.
+    seeds = np.random.SeedSequence(settings["seed"]).generate_state(3).tolist()
+
+    def build(**surroundings: Any) -> tuple[Policy, Any]:
+        policy = Policy(env, env.action_space, settings["algo"], seed=seeds[0], **surroundings)
+        return policy, make_baseline(env, seed=seeds[1], **surroundings)
+
+    with closing(env := together(group, lambda: make_environment(env_given))):
+        together(group, build)  # What cannot be trained is refused before anything is written.
+        with open_run(options, group) as run, announcing_errors(group):
+            (policy, baseline), log = build(group=group, logger=run.logger), run.logger
+            sampler = Sampler(env, policy, np.random.default_rng([seeds[2], group.rank]))
+            share = len(range(group.rank, settings["steps"], group.size))
+
+            def iteration(number: int) -> None:
+                started = time.perf_counter()
+                paths, episodes = sampler.collect(share)
+                sampled = time.perf_counter()
+                log.record_tabular("TotalSteps", (number + 1) * settings["steps"])
+                record_episodes(log, episodes, group)
+                add_advantages(paths, baseline, settings["discount"], settings["gae_lambda"])
+                baseline.fit(paths)
+                record_explained_variance(log)
+                policy._update(paths)
+                log.record_tabular("SampleTime", sampled - started)
+                log.record_tabular("IterationTime", time.perf_counter() - started)
+
+            objects = {"policy": policy, "baseline": baseline, "sampler": sampler}
+            run.execute(iteration, settings["iterations"], objects)
+            run.save(model=baseline, policy=policy)
+    return Trained(policy, baseline, list(run.rows))

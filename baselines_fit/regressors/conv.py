@@ -1,0 +1,74 @@
+"""The Gaussian regressor for images."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from .. import checks
+from ..convolution import ConvNet, checked_layers, pixel_grid
+from ..files import PathLike
+from ..networks import Nonlinearity, Shape
+from ..optimizers.base import Optimizer
+from ..parallel.group import Group
+from .options import arguments_of
+from .regressor import GaussianRegressor, checked_learner, checked_network
+
+
+class GaussianConvRegressor(GaussianRegressor):
+    """Convolutions and then an MLP, on the graph engine; otherwise as `GaussianMLPRegressor`.
+
+    The shorter end of ``input_shape`` is the channels, unless ``data_format`` says. Images keep
+    their dtype, and are normalised a chunk at a time.
+    """
+
+    def __init__(
+        self,
+        name: str | None,
+        input_shape: Sequence[int],
+        output_dim: int,
+        hidden_sizes: Sequence[int],
+        conv_filters: Sequence[int],
+        conv_filter_sizes: Sequence[Any],
+        conv_strides: Sequence[Any],
+        conv_pads: Sequence[Any],
+        *,
+        data_format: str | None = None,
+        mean_network: Any = None,
+        hidden_nonlinearity: Nonlinearity = "relu",
+        optimizer: Optimizer | None = None,
+        use_trust_region: bool = True,
+        step_size: float = 0.01,
+        learn_std: bool = True,
+        init_std: float = 1.0,
+        adaptive_std: bool = False,
+        std_share_network: bool = False,
+        std_hidden_sizes: Sequence[int] = (32, 32),
+        std_nonlinearity: Nonlinearity | None = None,
+        normalize_inputs: bool = True,
+        normalize_outputs: bool = True,
+        batchsize: int | None = None,
+        subsample_factor: float = 1.0,
+        seed: int | None = None,
+        dtype: Any = "float32",
+        engine: str = "auto",
+        threads: int | None = None,
+        group: Group | None = None,
+        logger: Any = None,
+        error_file: PathLike | None = None,
+        on_nonfinite: str = "rollback",
+        clip_inputs: float | None = None,
+        preserve_outputs: bool = False,
+    ) -> None:
+        arguments = arguments_of(locals())
+        shape = checks.shape("input_shape", arguments["input_shape"])
+        layers = checked_layers(
+            *(arguments[f"conv_{n}"] for n in ("filters", "filter_sizes", "strides", "pads"))
+        )
+        grid = pixel_grid(shape, data_format)
+
+        def tower(hidden: Shape, activation: Nonlinearity, outputs: int) -> ConvNet:
+            return ConvNet(shape, data_format, layers, (*hidden, outputs), activation)
+
+        learner = checked_learner(arguments, checked_network(arguments, shape, tower))
+        channels = grid.reshape(len(grid), -1)
+        super().__init__(replace(learner, resident=False, channels=channels), shape, arguments)

@@ -1,0 +1,1 @@
+"""The one reader of delimited text, for data tables and for logs."""

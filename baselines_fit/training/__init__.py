@@ -1,0 +1,1 @@
+"""The training loop, its hooks, checkpoints, and the directory of a run."""

@@ -1,0 +1,146 @@
+"""The directory of a `fit` or `train` run: its settings, log and checkpoints, and its workers."""
+
+import json
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import NonFiniteWarning, WorkerError
+from ..logs.cells import Cell
+from ..logs.logger import TabularLogger
+from ..parallel.group import ALONE, Group, together
+from ..parallel.launch import run_workers
+from ..progress import progress_bar
+from ..regressors.model import Model
+from ..saving import save
+from .checkpoints import Checkpoints
+from .hooks import Checkpointing, Logging
+from .loop import Hook, TrainingLoop
+
+_RUN_FILES = ("progress.csv", "variant.json", "model.npz", "failures.jsonl", "checkpoints")
+_MAY_CHANGE = ("iterations", "epochs", "file")  # The data's checksum stands for the file.
+
+
+class _Rows(list[dict[str, Cell]]):
+    """A logger's output that keeps the rows."""
+
+    def write(self, row: Mapping[str, Cell]) -> None:
+        self.append(dict(row))
+
+    def keep_rows(self, count: int) -> None:
+        del self[count:]
+
+
+class _Progress(Hook):
+    def __init__(self, advance: Callable[[int], None]) -> None:
+        self._advance = advance
+
+    def after_epoch(self, loop: TrainingLoop) -> None:
+        self._advance(loop.epoch)
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    out: Path | None
+    settings: Mapping[str, Any]
+    resume: bool = False
+    tensorboard: bool = False
+    progress: bool = False
+
+
+class Run:
+    def __init__(self, options: RunOptions, group: Group) -> None:
+        self.options, self.group, self.rows = options, group, _Rows()
+        self.logger = TabularLogger(options.out, group=group)
+        self.logger._outputs["rows"] = self.rows
+
+    def _begin(self) -> None:
+        out, settings = self.options.out, self.options.settings
+        if out is None or self.group.rank:
+            return
+        if any((out / name).exists() for name in _RUN_FILES):
+            if not self.options.resume:
+                raise ValueError(
+                    f"{out} already holds a run; choose another --out, or pass --resume"
+                )
+            saved = saved_settings(out)
+            for name, value in json.loads(json.dumps(settings)).items():
+                if name not in _MAY_CHANGE and saved.get(name) != value:
+                    raise ValueError(
+                        f"the run in {out} has {name} = {saved.get(name)!r}, "
+                        f"so it cannot resume with {value!r}"
+                    )
+        self.logger.log_variant(settings)
+
+    def execute(
+        self,
+        step: Callable[[int], Any],
+        epochs: int,
+        objects: Mapping[str, Any],
+        hooks: Iterable[Hook] = (),
+    ) -> None:
+        """Run an epoch per row of the log, from the newest checkpoint of these objects."""
+        options, group = self.options, self.group
+        loop = TrainingLoop(step, max_epochs=epochs, hooks=[*hooks, Logging(self.logger)])
+        if options.out is not None:
+            named = {**objects, "loop": loop, "logger": self.logger}
+            checkpoints = Checkpoints(options.out / "checkpoints", named, group=group)
+            if checkpoints.restore(missing="fresh") is None:
+                together(group, self._require_empty_log)
+                checkpoints.save(0)
+            loop.hooks.append(Checkpointing(checkpoints))
+            if options.tensorboard:
+                folder = options.out / "tensorboard"
+                together(group, lambda: self.logger.add_tensorboard_output(folder))
+            self.logger.log(f"Starting at iteration {loop.epoch}")
+        with progress_bar(epochs, options.progress and group.rank == 0) as advance:
+            advance(loop.epoch)
+            loop.hooks.append(_Progress(advance))
+            loop.run()
+
+    def _require_empty_log(self) -> None:
+        if self.logger.state_dict()["rows"]:
+            raise ValueError(f"{self.options.out} has a log but no checkpoint, so it cannot resume")
+
+    def save(self, **models: Model) -> None:
+        if self.options.out is not None and self.group.rank == 0:
+            for name, model in models.items():
+                save(model, self.options.out / f"{name}.npz")
+
+
+@contextmanager
+def open_run(options: RunOptions, group: Group) -> Iterator[Run]:
+    """Nothing in the directory changes unless the run is new, or may resume."""
+    run = together(group, lambda: Run(options, group))
+    with run.logger, warnings.catch_warnings():
+        if group.rank:  # Rank 0 gives the same warnings.
+            warnings.simplefilter("ignore", NonFiniteWarning)
+        together(group, run._begin)
+        yield run
+
+
+def saved_settings(out: Path) -> dict[str, Any]:
+    file = out / "variant.json"
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (ValueError, TypeError, FileNotFoundError) as error:
+        raise ValueError(
+            f"{file} does not hold a run's settings, so it cannot resume: {error}"
+        ) from None
+
+
+def on_workers(job: Callable[..., Any], workers: int, group: Group | None, *args: Any) -> Any:
+    """Run ``job(group, *args)`` here, or in new workers; then give rank 0's result."""
+    if group is not None and workers != 1:
+        raise ValueError("give either workers or a group (--workers or --mpi), not both")
+    if workers == 1:
+        return job(group or ALONE, *args)
+    try:
+        return run_workers(job, workers, *args)[0]
+    except WorkerError as error:
+        if isinstance(error.__cause__, ValueError | TypeError | OSError):
+            raise error.__cause__ from error.__cause__.__cause__
+        raise
