@@ -81,6 +81,9 @@ class ConvNet:
     dense_sizes: Shape  # Ending in the outputs.
     nonlinearity: Nonlinearity
 
+    def __post_init__(self) -> None:
+        _ = self._patches  # Filters that do not fit are refused now.
+
     @cached_property
     def _patches(self) -> tuple[list[Array], Array]:
         """Each layer's input for each (weight, position), -1 for padding; and the outputs."""
@@ -120,16 +123,16 @@ class ConvNet:
 
     def build(self, x: Any, params: Sequence[Any], library: Library) -> Any:
         # With the images last, taking a patch's pixel copies one run of memory.
-        tensor, h, images = library.tensor, x.T, x.shape[0]
+        tensor, h = library.tensor, x.T
         for patch, layer, weights, bias in zip(
             self._patches[0], self.layers, params[::2], params[1::2], strict=False
         ):
             if (patch < 0).any():
                 h, patch = tensor.concatenate([tensor.zeros_like(h[:1]), h]), patch + 1
-            columns = h[patch.ravel()].reshape((len(patch), patch.shape[1] * images))
+            columns = h[patch.ravel()].reshape((len(patch), -1))
             h = activate(
                 self.nonlinearity, tensor.dot(weights.T, columns) + bias.dimshuffle(0, "x"), tensor
             )
-            h = h.reshape((layer.filters * patch.shape[1], images))
+            h = h.reshape((layer.filters * patch.shape[1], -1))
         h = h if self.layers else h[self._patches[1]]
         return self._dense.build(h.T, params[2 * len(self.layers) :], library)

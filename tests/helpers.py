@@ -84,3 +84,8 @@ def wait_for(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.01)
+
+
+def without_times(rows):
+    """As text, in which NaN equals NaN."""
+    return [{key: repr(value) for key, value in row.items() if "Time" not in key} for row in rows]

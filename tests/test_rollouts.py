@@ -106,3 +106,19 @@ def test_the_limit_can_be_set(tmp_path, capsys):
     assert main([*command, "--max-bytes", "1K"]) == 2
     assert "limit of 1,024" in capsys.readouterr().err
     assert main([*command, "--max-bytes", "1G"]) == 0
+
+
+def test_flat_arrays_as_d4rl_has_them(tmp_path):
+    rows = np.arange(6.0)[:, None]
+    flags = {"terminals": [0.0, 1, 0, 0, 0, 0], "timeouts": np.arange(6) == 4}
+    np.savez(
+        tmp_path / "d.npz",
+        observations=rows,
+        next_observations=rows + 0.5,
+        rewards=rows,
+        actions=-rows,
+        **flags,
+    )
+    (paths,) = bf.read_rollouts(tmp_path / "d.npz")
+    found = [(len(p["actions"]), p["terminated"], p["cut"], *p["final_observation"]) for p in paths]
+    assert found == [(2, True, False, 1.5), (3, False, False, 4.5), (1, False, True, 5.5)]

@@ -20,9 +20,8 @@ def read(file: Path, max_bytes: int, settings: dict[str, Any]) -> list[list[Any]
     iterations = [paths for paths in read_rollouts(file, max_bytes=max_bytes) if paths]
     if not iterations:
         raise ValueError(f"{file} holds no episodes")
-    BASELINES[settings["baseline"]](
-        _shape(iterations), seed=0
-    )  # Refused before anything is written.
+    # A baseline that cannot take these observations is refused before anything is written.
+    BASELINES[settings["baseline"]](_shape(iterations), seed=0)
     return iterations
 
 

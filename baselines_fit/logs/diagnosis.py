@@ -116,7 +116,7 @@ def _lost_losses(run: RunLog) -> Iterator[Finding]:
 
 def _stalls(run: RunLog) -> Iterator[Finding]:
     for key, counts in ending_in(run, "Stalled"):
-        # Now and then a policy's line search finds no better step; only a series of them is a fault.
+        # Now and then a policy's line search finds no better step; only a series is a fault.
         rows = stretches(counts > 0, 3 if key.startswith("policy") else 1)
         text = "the fit stalled in {at}: it found no step inside the trust region."
         yield from _found(run, "stalled", key, rows, text, "Raise step_size, or max_penalty_itr.")
@@ -174,7 +174,11 @@ def _collapse(run: RunLog) -> Iterator[Finding]:
     for key, losses in ending_in(run, "LossAfter"):
         text = "the std has collapsed in {at}, as it does when the targets are constant."
         advice = "It is raised again once they vary; learn_std=False avoids it."
-        yield from _found(run, "collapsed_std", key, losses < _COLLAPSED_LOSS, text, advice)
+        spread = _sibling(run, key, "LossAfter", "TargetStd")
+        rows = losses < (
+            _COLLAPSED_LOSS if spread is None else np.where(spread == 0, -1, _COLLAPSED_LOSS)
+        )
+        yield from _found(run, "collapsed_std", key, rows, text, advice)
 
 
 def _jumps(run: RunLog) -> Iterator[Finding]:
@@ -200,9 +204,8 @@ def _jumps(run: RunLog) -> Iterator[Finding]:
 
 def _total_kl(run: RunLog) -> Iterator[Finding]:
     for key, kl in ending_in(run, "TotalKL"):
-        rows = (kl > _LARGE_TOTAL_KL) & (
-            np.arange(len(kl)) > 0
-        )  # The first fit sets the constants.
+        # The first fit sets the constants, so it always moves far.
+        rows = (kl > _LARGE_TOTAL_KL) & (np.arange(len(kl)) > 0)
         text = (
             "predictions moved far beyond the trust region in {at}, "
             "as new constants or many batches allow."

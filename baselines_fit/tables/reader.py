@@ -168,7 +168,10 @@ def _columns(
         )
         return [frame[column].to_numpy() for column in frame]
 
-    columns = read(na_values=list(numbers.MISSING), float_precision="round_trip" if exact else None)
+    # From 3.1 on, pandas reads floats exactly by default.
+    inexact = tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1)
+    precision = {"float_precision": "round_trip"} if exact and inexact else {}
+    columns = read(na_values=list(numbers.MISSING), **precision)
     if all(column.dtype != object for column in columns):
         return [column.astype(np.int64) if column.dtype == bool else column for column in columns]
     # One decimal comma puts every "1.234" in doubt; otherwise only columns with text need a look.

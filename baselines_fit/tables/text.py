@@ -88,8 +88,8 @@ def find_header(file: Path, lines: list[str]) -> Header:
     return header
 
 
-def _candidate(lines: list[str], delimiter: str) -> tuple[tuple[bool, float, int], Header]:
-    reader = records((line.rstrip("\r") for line in lines), delimiter)
+def _candidate(lines: list[str], delimiter: str) -> tuple[tuple[bool, bool, float, int], Header]:
+    reader = records(iter(lines), delimiter)
     try:
         rows = list(
             islice(
@@ -101,7 +101,7 @@ def _candidate(lines: list[str], delimiter: str) -> tuple[tuple[bool, float, int
         rows = []
     rows = [row for row in rows if not row.cells[0].startswith("#{")]  # A monitor file's settings.
     if not rows:
-        return (False, 0.0, 0), Header(delimiter, [], 0)
+        return (False, False, 0.0, 0), Header(delimiter, [], 0)
     plain = [row for row in rows if not row.cells[0].startswith("#")] or rows
     several = max(len(_filled(row.cells)) for row in plain) > 1
     data = (
@@ -109,10 +109,13 @@ def _candidate(lines: list[str], delimiter: str) -> tuple[tuple[bool, float, int
         for row in plain
         if _numeric_share(row.cells) > 0.5 and len(_filled(row.cells)) > several
     )
-    first = next(data, plain[-1] if len(plain) > 1 else None)
-    above = [row for row in plain if first is None or row.line < first.line]
+    first = next(data, None)
+    above = [row for row in plain if row.line < first.line] if first else plain[:-1] or plain
     if above:
-        header = max(above if several else reversed(above), key=lambda row: len(_filled(row.cells)))
+        header = max(
+            reversed(above) if first and not several else above,
+            key=lambda row: len(_filled(row.cells)),
+        )
     elif rows[0] is not plain[0]:  # As numpy.savetxt writes it: "# a,b".
         header = rows[rows.index(plain[0]) - 1]
         header = header._replace(cells=[header.cells[0].lstrip("# "), *header.cells[1:]])
@@ -129,7 +132,8 @@ def _candidate(lines: list[str], delimiter: str) -> tuple[tuple[bool, float, int
         delimiter != " " or any(len(_filled(r)) == width for r in below)
     )
     share = _numeric_share([cell for row in below for cell in row])
-    return (splits, round(share, 2), width if splits else 1), header
+    agrees = 2 * sum(len(row) == len(header.cells) for row in below) >= len(below)
+    return (splits, agrees, round(share, 2), width if splits else 1), header
 
 
 def _filled(cells: list[str]) -> list[str]:

@@ -1,0 +1,67 @@
+"""Small environments whose right results are known. The command finds them as environments:ID."""
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+
+class Counting(gym.Env):
+    """Observes (its length, the step). A step pays its number; odd lengths end by truncation."""
+
+    observation_space = spaces.Box(0, 1000, (2,))
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, length=5):
+        self.length = length
+
+    def observe(self):
+        return np.float32([self.length, self.time])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.observe(), {"note": 1}
+
+    def step(self, action):
+        self.time += 1
+        over, odd = self.time == self.length, self.length % 2 == 1
+        return self.observe(), float(self.time), over and not odd, over and odd, {}
+
+
+class Structured(Counting):
+    observation_space = spaces.Dict(
+        image=spaces.Box(0, 255, (4, 4, 1), np.uint8), pair=spaces.Tuple([spaces.Discrete(10)] * 2)
+    )
+
+    def observe(self):
+        return {"image": np.full((4, 4, 1), self.time, np.uint8), "pair": (self.length, self.time)}
+
+
+class Pictured(Counting):
+    observation_space = spaces.Box(0, 255, (36, 36, 3), np.uint8)
+
+    def observe(self):
+        return self.np_random.integers(0, 256, (36, 36, 3), np.uint8)
+
+
+class Unsupported(Counting):
+    action_space = spaces.MultiBinary(2)
+
+
+class Glitch(gym.Wrapper):
+    """CartPole, with a NaN at the given steps."""
+
+    def __init__(self, what, steps):
+        super().__init__(gym.make("CartPole-v1"))
+        self.what, self.steps, self.count = what, steps, 0
+
+    def step(self, action):
+        result, self.count = list(self.env.step(action)), self.count + 1
+        if self.count in self.steps:
+            result[self.what] = result[self.what] * np.nan
+        return tuple(result)
+
+
+for kind in (Counting, Structured, Pictured, Unsupported):
+    gym.register(f"{kind.__name__}-v0", kind)
+gym.register("Uninstalled-v0", "no_such_package:Env")

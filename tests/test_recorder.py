@@ -1,0 +1,126 @@
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from environments import Counting, Structured
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+
+import baselines_fit as bf
+
+MODES = pytest.mark.parametrize("mode", AutoresetMode)
+
+
+def vector(kind, mode, count=8):
+    return SyncVectorEnv(
+        [partial(kind, 2 + i) for i in range(count)], copy=False, autoreset_mode=mode
+    )
+
+
+def run(envs, recorder, steps):
+    rewards = []
+    for step in range(steps):
+        actions = envs.action_space.sample()
+        result = envs.step(actions)
+        recorder.add(actions, *result, clock=np.full(envs.num_envs, step))
+        rewards.append(result[1].copy())
+        result[1][:] = -1  # As a trainer may.
+        if envs.autoreset_mode == AutoresetMode.DISABLED and (done := result[2] | result[3]).any():
+            recorder.reset(envs.reset(options={"reset_mask": done})[0])
+    return np.array(rewards)
+
+
+def started(envs):
+    recorder = bf.PathRecorder(envs)
+    recorder.reset(envs.reset(seed=0)[0])
+    return recorder
+
+
+def assert_true_to_the_environment(path):
+    length, steps = path["observations"][0, 0], path["steps"]
+    np.testing.assert_array_equal(path["observations"][:, 1], steps)
+    np.testing.assert_array_equal(path["rewards"], steps + 1)
+    np.testing.assert_array_equal(path["final_observation"], [length, steps[-1] + 1])
+    assert path["cut"] == (steps[-1] + 1 < length)
+    assert path["terminated"] == (not path["cut"] and length % 2 == 0)
+
+
+@MODES
+def test_takes_from_a_vector_environment(mode, tmp_path):
+    envs = vector(Counting, mode)
+    vector(Counting, AutoresetMode.SAME_STEP)  # It overwrites the metadata that they share.
+    recorder = started(envs)
+    for steps in (128, 1, 128):
+        rewards, paths = run(envs, recorder, steps), recorder.take()
+        for path in paths:
+            assert_true_to_the_environment(path)
+        grid, valid = bf.to_grid(paths, "rewards")
+        np.testing.assert_array_equal(grid, rewards)
+        np.testing.assert_array_equal(valid, rewards > 0)
+        assert (bf.to_grid(paths, "clock")[0] == np.arange(steps)[:, None])[valid].all()
+    assert valid.all() == (mode != AutoresetMode.NEXT_STEP)
+    assert any(path["steps"][0] > 0 for path in paths)
+    assert recorder.take() == []
+    bf.write_rollouts(tmp_path / "r.npz", [paths])
+    np.testing.assert_equal(bf.read_rollouts(tmp_path / "r.npz"), [paths])
+    with pytest.warns(UserWarning, match="were cut"):
+        bf.add_returns(paths)
+
+
+@pytest.mark.parametrize("autoreset", [False, True])
+def test_a_single_environment(autoreset):
+    env = gym.wrappers.Autoreset(Counting(3)) if autoreset else Counting(3)
+    recorder = bf.PathRecorder(env)
+    recorder.reset(env.reset())
+    for _ in range(3):
+        recorder.add(0, *env.step(0))
+    if autoreset:
+        recorder.add(0, *env.step(0))
+    else:
+        with pytest.raises(ValueError, match="recorder.reset"):
+            recorder.add(0, *env.step(0))
+        recorder.reset(env.reset()[0])
+    recorder.add(1, *env.step(1))
+    recorder.reset(env.reset()[0])
+    recorder.add(1, *env.step(1))
+    paths = recorder.take()
+    assert [path["actions"].tolist() for path in paths] == [[0, 0, 0], [1], [1]]
+    for path in paths:
+        assert_true_to_the_environment(path)
+
+
+@MODES
+def test_structured_observations_reach_a_baseline(mode):
+    envs = vector(Structured, mode, 3)
+    recorder, baseline = started(envs), bf.LinearFeatureBaseline(envs)
+    for _ in range(12):
+        run(envs, recorder, 31)
+        bf.add_advantages(paths := recorder.take(), baseline, 0.3)
+        baseline.fit(paths)
+    assert paths[0]["observations"]["image"].dtype == np.uint8
+    assert all(p["final_observation"]["pair"][1] == p["steps"][-1] + 1 for p in paths)
+    assert bf.to_grid(paths, "observations")[0]["image"].shape == (31, 3, 4, 4, 1)
+    assert np.abs(np.concatenate([path["advantages"] for path in paths])).mean() < 0.3
+
+
+def test_gymnasiums_own_vector_cartpole():
+    envs = gym.make_vec("CartPole-v1", 4, vectorization_mode="vector_entry_point")
+    recorder = started(envs)
+    for _ in range(100):
+        recorder.add(actions := np.ones(4, int), *envs.step(actions))
+    ended = [path for path in recorder.take() if path["terminated"]]
+    assert len(ended) > 20
+    assert all(
+        abs(p["final_observation"][2]) > 0.2 and np.abs(p["observations"][0]).max() <= 0.05
+        for p in ended
+    )
+
+
+def test_paths_of_two_takes_make_no_grid():
+    envs = vector(Counting, AutoresetMode.SAME_STEP)
+    recorder, paths = started(envs), []
+    for _ in range(2):
+        run(envs, recorder, 5)
+        paths += recorder.take()
+    with pytest.raises(ValueError, match="one take"):
+        bf.to_grid(paths, "rewards")

@@ -1,0 +1,193 @@
+"""Tables as people save them, through `read_log`, `fit` and `predict`."""
+
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import assert_same_state, r_squared, regression, regressor
+from scipy import stats
+
+import baselines_fit as bf
+from baselines_fit.cli.main import main
+
+CLEAN = "Iteration,Air temp,y\n0,1.5,-0.25\n1,1234.5,3e-05\n2,,7.125\n"
+SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")
+FORMS = {
+    "semicolons and decimal commas": SEMICOLONS,
+    "thousands": SEMICOLONS.replace("1234", "1.234"),
+    "spaced thousands": SEMICOLONS.replace("1234", "1\xa0234"),
+    "quoted thousands": CLEAN.replace("1234.5", '"1,234.5"'),
+    "quoted decimal commas": '"' + SEMICOLONS.replace(";", '","').replace("\n", '"\n"')[:-1],
+    "declared separator": "sep=;\n" + SEMICOLONS,
+    "tabs": CLEAN.replace(",", "\t"),
+    "byte-order mark": "\ufeff" + CLEAN,
+    "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "utf-16 without a mark": CLEAN.encode("utf-16-be"),
+    "windows title": ("Messung für März\n" + CLEAN).encode("cp1252"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "empty rows": "\n" + CLEAN.replace("\n", "\n,,\n  \n"),
+    "titles": "Run 3, exported 2024,\nNotes,,\n,,\n" + CLEAN,
+    "title and semicolons": "Run 3, seed 4\n" + SEMICOLONS,
+    "comments": "# a note, with, commas, in it\n" + CLEAN + "# the end\n",
+    "numpy header": "# " + CLEAN,
+    "spaces": CLEAN.replace(",", " , "),
+    "trailing separators": CLEAN.replace("\n", ",\n"),
+    "no last line feed": CLEAN[:-1],
+    "repeated header": CLEAN.replace("\n2", "\nIteration,Air temp,y\n2"),
+    "row numbers": "".join(f"{i or ''},{line}\n" for i, line in enumerate(CLEAN.splitlines())),
+    "other spellings": CLEAN.replace("-0", "−0").replace(",,", ",#N/A,").replace("e-", "E-"),
+}
+
+
+def saved(folder, content, name="table.csv"):
+    (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder / name
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_reads_as_the_clean_file(form, tmp_path):
+    pd.testing.assert_frame_equal(
+        bf.read_log(saved(tmp_path, FORMS[form])), pd.read_csv(io.StringIO(CLEAN))
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("x;y\n1,234;2\n", "line 2: 1,234 could be 1234 or 1.234"),
+        ("x,y\n1,2\n\n1,5,2\n", "line 4: 3 cells, but the header on line 1 has 2"),
+        ("x,y\n1,2\n12 kg,2\n", "line 3: '12 kg' in column 'x' is not a number; --ignore"),
+        ('x,y\n1,2\n"3,4\n5,6\n', "line 3: a quotation"),
+        ("1,2\n3,4\n", "line 1: a header"),
+        ("x,x,y\n1,2,3\n", "'x' stands twice"),
+        ("x,,y\n1,2.5,3\n", "column 2 has values, but no name"),
+        ("x,z\n1,2\n", r"no column 'y'; it has ['x', 'z']"),
+        ("x,y\n,2\n", "the column 'x' is empty"),
+        ("x,y\n", "0 complete rows"),
+        ("y\n1\n2\n", "no column left"),
+        ("", "is empty"),
+        (b"PK\x03\x04", "save it as CSV"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "binary data"),
+    ],
+)
+def test_what_cannot_be_read_is_named(content, message, tmp_path, capsys):
+    assert (
+        main(
+            ["fit", str(saved(tmp_path, content)), "--target", "y", "--out", str(tmp_path / "run")]
+        )
+        == 2
+    )
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+@pytest.fixture
+def table():
+    xs, ys = regression(400, 2, 2)
+    return pd.DataFrame(
+        {"Air temp": xs[:, 0], "note": "a, b", "wind": xs[:, 1], "=y": ys[:, 0], "z": ys[:, 1]}
+    )
+
+
+def fit(file, out, *flags):
+    assert (
+        main(
+            [
+                "fit",
+                str(file),
+                "--out",
+                str(out),
+                "--target",
+                "=y",
+                "--target",
+                "Z",
+                "--ignore",
+                "note",
+                *flags,
+            ]
+        )
+        == 0
+    )
+    return bf.read_log(out)
+
+
+def test_fit_and_predict_match_columns_by_name(table, tmp_path, capsys):
+    table.loc[5, "wind"] = np.nan
+    fit(saved(tmp_path, table.to_csv()), tmp_path / "run", "--epochs", "40", "--anneal", "0.95")
+    assert "left out line 7" in capsys.readouterr().err
+    other = (
+        table.iloc[:, ::-1].rename(columns={"Air temp": " AIR_TEMP"}).to_csv(sep=";", decimal=",")
+    )
+    assert main(["predict", str(tmp_path / "run"), str(saved(tmp_path, other))]) == 0
+    output = capsys.readouterr()
+    assert "no prediction for line 7" in output.err
+    found = pd.read_csv(io.StringIO(output.out)).dropna()
+    assert list(found) == ["'=y_mean", "'=y_std", "z_mean", "z_std", "log_likelihood"]
+    ys, means, stds = (
+        table.loc[found.index, ["=y", "z"]].values,
+        found.values[:, [0, 2]],
+        found.values[:, [1, 3]],
+    )
+    assert r_squared(means, ys) > 0.95
+    np.testing.assert_allclose(
+        found["log_likelihood"], stats.norm(means, stds).logpdf(ys).sum(axis=1)
+    )
+
+    inputs = saved(tmp_path, table[["wind", "Air temp"]].to_csv())
+    assert (
+        main(
+            [
+                "predict",
+                str(tmp_path / "run/model.npz"),
+                str(inputs),
+                "-o",
+                str(tmp_path / "out.csv"),
+            ]
+        )
+        == 0
+    )
+    assert pd.read_csv(tmp_path / "out.csv").shape == (400, 4)
+    assert main(["predict", str(tmp_path / "run"), str(inputs), "-o", str(inputs)]) == 2
+
+
+def test_early_stopping_and_annealing_resume_exactly(table, tmp_path):
+    file, flags = (
+        saved(tmp_path, table[:40].to_csv()),
+        ["--patience", "5", "--anneal", "0.999", "--learning-rate", "0.02"],
+    )
+    whole = fit(file, tmp_path / "whole", *flags, "--epochs", "1000")
+    assert len(whole) == whole["ValidationLoss"].argmin() + 6 < 1000
+    fit(file, tmp_path / "parts", *flags, "--epochs", str(len(whole) - 2))
+    parts = fit(file, tmp_path / "parts", "--resume", "--epochs", "1000")
+    pd.testing.assert_frame_equal(
+        *(log.drop(columns="FitTime") for log in (whole, parts)), check_exact=True
+    )
+    assert_same_state(*(bf.load(tmp_path / run / "model.npz") for run in ("whole", "parts")))
+
+
+def test_predict_with_models_from_python(tmp_path, capsys):
+    model, baseline = regressor(2), bf.LinearFeatureBaseline(1)
+    baseline.set_param_values([1, 0, 100, 0, 0, 0])
+    bf.write_rollouts(tmp_path / "r.npz", [[{"observations": [[5], [7]], "rewards": [0, 0]}]])
+    for each, file, expected in [
+        (model, saved(tmp_path, "a,b\n1,2\n"), f"{model.predict([[1, 2]]).item()},1.0"),
+        (baseline, tmp_path / "r.npz", "0,0,1,8.0"),
+    ]:
+        bf.save(each, tmp_path / "m.npz")
+        assert main(["predict", str(tmp_path / "m.npz"), str(file)]) == 0
+        assert capsys.readouterr().out.splitlines()[-1] == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "--target"),
+        (["--epochs", "3"], "needs --target"),
+        (["--target", "y", "--baseline", "zero"], "--baseline is for rollouts"),
+    ],
+)
+def test_flags_of_the_other_kind_of_fit(flags, message, tmp_path, capsys):
+    assert main(["fit", str(saved(tmp_path, CLEAN)), "--out", str(tmp_path / "run"), *flags]) == 2
+    assert message in capsys.readouterr().err
