@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--algo", choices=ALGORITHMS, help="default: trpo")
     add("--iterations", type=int, metavar="N", help="default: 100")
     add("--steps", type=int, metavar="N", help="per iteration, over all workers; default: 4000")
-    add("--gae-lambda", type=float, metavar="X", help="default: 0.97")
+    add("--gae-lambda", type=float, metavar="X", help="default: 0.95")
     runs.add_writing_flags(parser)
 
 

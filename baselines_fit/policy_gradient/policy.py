@@ -26,9 +26,10 @@ from .actions import Choices, actions_for, describe_actions
 from .learner import PolicyLearner
 
 HIDDEN_SIZES = (64, 64)
-# Each algorithm's optimiser, and its trust region.
+# Each algorithm's optimiser, and its trust region. Strong damping keeps TRPO out of directions
+# in which the Fisher matrix is small and the gradient is mostly noise.
 ALGORITHMS = {
-    "trpo": (ConjugateGradientOptimizer(reg_coeff=0.1), 0.02),
+    "trpo": (ConjugateGradientOptimizer(reg_coeff=0.4), 0.05),
     "vpg": (AdamOptimizer(1e-2, max_epochs=1, batch_size=None), None),
 }
 

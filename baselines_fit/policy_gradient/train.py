@@ -34,7 +34,7 @@ def train(
     steps: int = 4000,
     baseline: str | Callable[..., Any] = "value",
     discount: float = 0.99,
-    gae_lambda: float = 0.97,
+    gae_lambda: float = 0.95,
     seed: int | None = None,
     workers: int = 1,
     group: Group | None = None,
