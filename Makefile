@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-peers lint
 
 demo: $(VENV)/.installed
 	rm -rf runs/demo
@@ -13,6 +13,9 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 -q
+
+test-peers: $(VENV)/.installed-bench
+	$(BIN)/pytest -q tests/test_sb3.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -30,3 +33,7 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/python
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[dev,mpi,tensorboard,theano]"
 	touch $@ $(VENV)/.installed
+
+$(VENV)/.installed-bench: $(VENV)/.installed-dev
+	$(BIN)/python -m pip install --quiet --editable ".[bench]"
+	touch $@

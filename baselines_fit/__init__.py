@@ -48,7 +48,6 @@ def __getattr__(name: str) -> Any:
 __all__ = [
     "AdamOptimizer",
     "Annealing",
-    "Any",
     "Checkpointing",
     "Checkpoints",
     "ConjugateGradientOptimizer",
@@ -83,7 +82,6 @@ __all__ = [
     "add_returns",
     "explained_variance",
     "gae",
-    "import_module",
     "load",
     "logger",
     "read_log",

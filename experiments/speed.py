@@ -7,6 +7,7 @@ common.use_one_core()
 import multiprocessing
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -115,6 +116,31 @@ def one_row() -> Result:
     )
 
 
+def advantages() -> Result:
+    from gymnasium.spaces import Discrete
+    from stable_baselines3.common.buffers import RolloutBuffer
+    from torch import from_numpy
+
+    rng, buffer = (
+        np.random.default_rng(0),
+        RolloutBuffer(2048, Discrete(2), Discrete(2), "cpu", 0.95, 0.99, 64),
+    )
+    rewards, values = rng.standard_normal((2, 2049, 64), np.float32)
+    ends = rng.random((2048, 64)) < 0.01
+    buffer.rewards[:], buffer.values[:], buffer.episode_starts[1:] = (
+        rewards[:-1],
+        values[:-1],
+        ends[:-1],
+    )
+    arguments = (rewards[:-1], values[:-1], values[1:], ends, np.zeros_like(ends), 0.99, 0.95)
+    theirs = partial(buffer.compute_returns_and_advantage, from_numpy(values[-1]), ends[-1])
+    times = race(
+        {"ours": lambda: seconds(lambda: bf.gae(*arguments)), "SB3": lambda: seconds(theirs)}, 9
+    )
+    np.testing.assert_allclose(bf.gae(*arguments), buffer.advantages, atol=1e-4)
+    return Result("`gae` on 2,048 × 64 steps", times, 0)
+
+
 def _alone(core: int, barrier: Any, results: Any, rounds: int) -> None:
     os.sched_setaffinity(0, [core])
     run = per_evaluation(400_000, (32, 32), "relu")
@@ -173,6 +199,11 @@ def main() -> None:
         rows.append((work, f"{ours * 1e3:.4g} ms", *peers, f"{flop / ours / rate:.0%}"))
     common.print_table(
         ("Work", "Time", "Against PyTorch", "Against JAX", "Of the matrix rate"), rows
+    )
+    work, times, _ = advantages()
+    print(
+        f"{work}: {times['ours'] * 1e3:.2f} ms, "
+        f"{times['SB3'] / times['ours']:.0f}× Stable-Baselines3"
     )
     scaling(rate)
     common.save_figure(common.bar_chart(ratios, "times as fast as the peer"), options.out, "speed")

@@ -83,6 +83,16 @@ def test_what_cannot_be_read_is_named(content, message, tmp_path, capsys):
     assert message in line
 
 
+def test_text_among_a_logs_numbers_is_named(tmp_path):
+    with pytest.warns(UserWarning, match=r"line 3: 'y' has text such as '\(0.5\)'"):
+        assert bf.read_log(saved(tmp_path, "x,y\n1,2\n3,(0.5)\n"))["y"].tolist() == [2, "(0.5)"]
+
+
+def test_a_table_of_mostly_text_with_row_numbers(tmp_path):
+    frame = pd.DataFrame({"a": ["p", "q", "r"], "b": "s", "y": 1.5})
+    pd.testing.assert_frame_equal(bf.read_log(saved(tmp_path, frame.to_csv())), frame)
+
+
 @pytest.fixture
 def table():
     xs, ys = regression(400, 2, 2)

@@ -12,7 +12,7 @@ import numpy as np
 from ..checks import Array
 from ..errors import warn
 from ..files import MAX_BYTES, PathLike, as_path
-from ..tables.reader import listed_numbers, match_name, parse_table
+from ..tables.reader import Table, listed_numbers, match_name, parse_table
 from ..tables.text import read_text
 from .cells import unescape
 
@@ -119,8 +119,21 @@ def _read_run(name: str, file: Path, max_bytes: int, exact: bool) -> RunLog:
         columns = json_lines(file, text)
     else:
         table = parse_table(file, text, is_log=True, exact=exact)
+        if not ours:
+            _warn_of_stray_text(table)
         columns = {unescape(key): _unescaped(column) for key, column in table.columns.items()}
     return RunLog(name, file, pd.DataFrame(columns), _settings(file, text, max_bytes))
+
+
+def _warn_of_stray_text(table: Table) -> None:
+    for key, column in table.columns.items():
+        cells = column if column.dtype == object else ()
+        text = [i for i, cell in enumerate(cells) if isinstance(cell, str) and cell[0] != "'"]
+        if text and any(isinstance(cell, float) and cell == cell for cell in cells):
+            warn(
+                f"{table.file}, line {listed_numbers(table.lines[text])}: {key!r} has text such "
+                f"as {column[text[0]][:80]!r} among its numbers, which is kept as text"
+            )
 
 
 def _unescaped(column: Array) -> Array:

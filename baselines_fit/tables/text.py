@@ -112,10 +112,7 @@ def _candidate(lines: list[str], delimiter: str) -> tuple[tuple[bool, bool, floa
     first = next(data, None)
     above = [row for row in plain if row.line < first.line] if first else plain[:-1] or plain
     if above:
-        header = max(
-            reversed(above) if first and not several else above,
-            key=lambda row: len(_filled(row.cells)),
-        )
+        header = max(reversed(above) if first and not several else above, key=_width)
     elif rows[0] is not plain[0]:  # As numpy.savetxt writes it: "# a,b".
         header = rows[rows.index(plain[0]) - 1]
         header = header._replace(cells=[header.cells[0].lstrip("# "), *header.cells[1:]])
@@ -134,6 +131,12 @@ def _candidate(lines: list[str], delimiter: str) -> tuple[tuple[bool, bool, floa
     share = _numeric_share([cell for row in below for cell in row])
     agrees = 2 * sum(len(row) == len(header.cells) for row in below) >= len(below)
     return (splits, agrees, round(share, 2), width if splits else 1), header
+
+
+def _width(row: Header) -> int:
+    """A header may leave its first cell empty, above row numbers."""
+    filled = len(_filled(row.cells))
+    return filled + (filled == len(row.cells) - 1 and not row.cells[0].strip())
 
 
 def _filled(cells: list[str]) -> list[str]:
