@@ -12,7 +12,7 @@ demo: $(VENV)/.installed
 	$(BIN)/baselines-fit plot runs/demo/cartpole -o runs/demo/cartpole.png
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 2 -q
+	$(BIN)/pytest -n 2 --dist worksteal -q
 
 test-peers: $(VENV)/.installed-bench
 	$(BIN)/pytest -q tests/test_sb3.py

@@ -29,7 +29,7 @@ LEARNING_RATE = 6e-3
 MAX_EPOCHS = 10
 FLOP_PER_ROW = 300_000  # Wide inputs get fewer epochs, which also keeps them from overfitting.
 MINIBATCH_ROWS = (32, 256)
-MIN_STEPS_PER_EPOCH = 16
+STEPS_PER_EPOCH = (16, 128)  # In a group each step is an exchange, so their number is bounded.
 FIRST_LAYER_SCALE = 0.3  # The network starts nearly linear, and bends only as the data asks.
 
 
@@ -77,7 +77,8 @@ class ValueLearner(Learner):
         return self.mlp.begin(state, rows, context)
 
     def train(self, state: State, portion: Portion, context: Context) -> Step:
-        size = int(np.clip(portion.counts.sum() // MIN_STEPS_PER_EPOCH, *MINIBATCH_ROWS))
+        rows, (fewest, most) = int(portion.counts.sum()), STEPS_PER_EPOCH
+        size = max(int(np.clip(rows // fewest, *MINIBATCH_ROWS)), rows // most)
         epochs = min(max(FLOP_PER_ROW // (6 * self.mlp.network.size), 1), MAX_EPOCHS)
         adam = AdamOptimizer(LEARNING_RATE, epochs, size, decay="linear")
         step = optimize(adam, self.mlp.objective(state, portion, context), state)

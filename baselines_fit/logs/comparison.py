@@ -15,7 +15,8 @@ from .reader import ITERATION_KEYS, RunLog
 
 _RETURN_KEYS = ("AverageReturn", "AverageEpRet", "rollout/ep_rew_mean", "r")
 _OWN_TO_A_RUN = re.compile(
-    r"(.*[._])?seed|(exp_|run_)?name|run|out|checksum|t_start|(log|output)_dir|logger.*", re.IGNORECASE
+    r"(.*[._])?seed|(exp_|run_)?name|run|out|checksum|t_start|(log|output)_dir|logger.*",
+    re.IGNORECASE,
 )
 _CLOCK = re.compile(r".*(time|fps|seconds)(_elapsed)?|t", re.IGNORECASE)
 _ASTRAY = 4.0  # In units of how far the other runs are from each other.

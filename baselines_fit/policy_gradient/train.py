@@ -11,7 +11,7 @@ from .. import checks
 from ..baselines.names import BASELINES
 from ..files import PathLike, as_path
 from ..logs.episodes import record_episodes, record_explained_variance
-from ..parallel.group import ALONE, Group, announcing_errors, together
+from ..parallel.group import ALONE, Group, announcing_errors, gather_json, together
 from ..paths.advantages import add_advantages
 from ..randomness import resolved_seed
 from ..training.run import RunOptions, on_workers, open_run, saved_settings
@@ -84,7 +84,7 @@ def _name(value: Any) -> str:
 def _seed(seed: int | None, resumed: PathLike | None, group: Group | None) -> int:
     if seed is None and resumed is not None and (as_path("out", resumed) / "variant.json").exists():
         seed = saved_settings(as_path("out", resumed)).get("seed")
-    return int((group or ALONE).broadcast(np.array(resolved_seed(seed), np.uint64)))
+    return int(gather_json(group or ALONE, resolved_seed(seed))[0])
 
 
 def _train(
