@@ -110,6 +110,20 @@ def test_a_bad_path_is_named(kind, change, message):
         kind(3).fit([{"observations": np.zeros((2, 3))}])
 
 
+@EVERY
+def test_float16_observations_give_the_same_fit(kind):
+    states = []
+    for dtype in (np.float16, np.float32):
+        paths = [
+            {**p, "observations": p["observations"].astype("f2").astype(dtype)} for p in episodes()
+        ]
+        paths[1]["observations"][2] = np.inf
+        with pytest.warns(bf.NonFiniteWarning, match="inf in path 1 at step 2"):
+            (baseline := kind(3, seed=0)).fit(paths)
+        states.append(baseline.state_dict())
+    assert_same_state(*states)
+
+
 def test_a_flat_batch_needs_steps():
     paths, order = episodes(), np.random.default_rng(0).permutation(400)
     flat = {

@@ -1,15 +1,21 @@
 """From paths to the rows that a baseline's learner sees."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 
-from ..checks import Array
+from ..checks import Array, frozen
 from ..paths import spaces
 from ..paths.path import Path, entry, listed, series, steps_of
 from ..regressors.rows import Rows, rounding_of
+
+
+@cache
+def _every_float16() -> Array:
+    with np.errstate(invalid="ignore"):
+        return np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -80,7 +86,15 @@ class Features:
         elif len(observations) == 1:
             return observations[0]
         xs = np.empty((sum(map(len, observations)), self.width), dtype)
-        np.concatenate(observations, out=xs[:, : self.observed])
+        if all(part.dtype == np.float16 for part in observations):
+            from ..stats.kernels import widen  # NumPy converts several times slower.
+
+            start = 0
+            for part in observations:
+                bits = frozen(np.ascontiguousarray(part)).view(np.uint16)
+                widen(bits, _every_float16(), xs[start : (start := start + len(part))])
+        else:
+            np.concatenate(observations, out=xs[:, : self.observed])
         if self.uses_step:
             xs[:, -1] = np.concatenate(steps)
         return xs

@@ -25,3 +25,11 @@ def normalize(rows: Array, mean: Array, factor: Array, limit: float, out: Array)
             value = (rows[row, column] - mean[column]) * factor[column]
             value = limit if value > limit else value
             out[row, column] = -limit if value < -limit else value
+
+
+@kernel
+def widen(bits: Array, table: Array, out: Array) -> None:
+    """Look up float16 rows, given as their bits, into the first columns of ``out``."""
+    for row in range(bits.shape[0]):
+        for column in range(bits.shape[1]):
+            out[row, column] = table[bits[row, column]]
