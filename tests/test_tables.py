@@ -83,6 +83,11 @@ def test_what_cannot_be_read_is_named(content, message, tmp_path, capsys):
     assert message in line
 
 
+def test_a_decimal_comma_far_down_a_long_file(tmp_path):
+    frame = bf.read_log(saved(tmp_path, "x;y\n" + "1;2\n" * 300_000 + "1,5;2\n"))
+    assert frame.sum().tolist() == [300_001.5, 600_002]
+
+
 def test_text_among_a_logs_numbers_is_named(tmp_path):
     with pytest.warns(UserWarning, match=r"line 3: 'y' has text such as '\(0.5\)'"):
         assert bf.read_log(saved(tmp_path, "x,y\n1,2\n3,(0.5)\n"))["y"].tolist() == [2, "(0.5)"]

@@ -29,7 +29,7 @@ LEARNING_RATE = 6e-3
 MAX_EPOCHS = 10
 FLOP_PER_ROW = 300_000  # Wide inputs get fewer epochs, which also keeps them from overfitting.
 MINIBATCH_ROWS = (32, 256)
-STEPS_PER_EPOCH = (16, 128)  # In a group each step is an exchange, so their number is bounded.
+STEPS_PER_EPOCH = (16, 64)  # In a group each step is an exchange, so their number is bounded.
 FIRST_LAYER_SCALE = 0.3  # The network starts nearly linear, and bends only as the data asks.
 
 

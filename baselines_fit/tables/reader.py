@@ -5,10 +5,11 @@ import io
 import math
 import re
 import unicodedata
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -101,9 +102,9 @@ def parse_table(file: Path, text: str, *, is_log: bool = False, exact: bool = Tr
             "where the cells "
             f"do not match the header's {len(names)} columns, or the line is cut off"
         )
-    body, rows = "\n".join(kept.values()), np.array(list(kept), np.int64)
+    body, rows = list(kept.values()), np.array(list(kept), np.int64)
     columns = _columns(
-        file, body, header.delimiter, rows, len(names), exact or len(body) < _EXACT_CHARACTERS
+        file, body, header.delimiter, rows, len(names), exact or len(text) < _EXACT_CHARACTERS
     )
     return Table(file, _named(file, names, columns), rows)
 
@@ -147,8 +148,18 @@ def _looks_cut_off(lines: list[str], delimiter: str) -> bool:
     return last < min(above[1:], default=0) - 2 or (last == 0 < min(above[1:], default=0))
 
 
+class _Blocks(io.TextIOBase):
+    """Records as a stream. Joining them all would take as long as parsing them."""
+
+    def __init__(self, records: list[str]) -> None:
+        self._records = iter(records)
+
+    def read(self, size: int | None = -1) -> str:
+        return "".join(record + "\n" for record in islice(self._records, 256))
+
+
 def _columns(
-    file: Path, body: str, delimiter: str, lines: Array, width: int, exact: bool
+    file: Path, body: list[str], delimiter: str, lines: Array, width: int, exact: bool
 ) -> list[Array]:
     import pandas as pd
 
@@ -157,12 +168,11 @@ def _columns(
 
     def read(**options: Any) -> list[Array]:
         frame = pd.read_csv(
-            io.BytesIO(body.encode()),
+            _Blocks(body),
             sep=delimiter,
             header=None,
             keep_default_na=False,
             skip_blank_lines=False,
-            low_memory=False,
             lineterminator="\n",
             **options,
         )
@@ -171,7 +181,8 @@ def _columns(
     # From 3.1 on, pandas reads floats exactly by default.
     inexact = tuple(map(int, pd.__version__.split(".")[:2])) < (3, 1)
     precision = {"float_precision": "round_trip"} if exact and inexact else {}
-    columns = read(na_values=list(numbers.MISSING), **precision)
+    with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
+        columns = read(na_values=list(numbers.MISSING), **precision)
     if all(column.dtype != object for column in columns):
         return [column.astype(np.int64) if column.dtype == bool else column for column in columns]
     # One decimal comma puts every "1.234" in doubt; otherwise only columns with text need a look.
