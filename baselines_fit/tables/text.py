@@ -21,7 +21,7 @@ _NOT_TEXT = {
     b"\x1f\x8b": "compressed",
     b"\xd0\xcf\x11": "a workbook",
 }
-_SAMPLE_ROWS = 200
+_SAMPLE_ROWS = 60
 _DELIMITERS = ",;\t| "
 
 
@@ -43,7 +43,9 @@ def read_text(file: Path, max_bytes: int) -> str:
         encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
     try:
         # Incrementally, since a file that is being written may end within a character.
-        text = codecs.getincrementaldecoder(encoding or "utf-8-sig")().decode(data)
+        text = (
+            codecs.getincrementaldecoder(encoding or "utf-8")().decode(data).removeprefix("\ufeff")
+        )
     except UnicodeDecodeError as error:
         if encoding is not None:
             raise ValueError(f"{file} is not valid {encoding}: {error.reason}") from None
@@ -73,7 +75,7 @@ def find_header(file: Path, lines: list[str]) -> Header:
     """Under the delimiter that makes the most numbers, the widest row above the data."""
     declared = re.fullmatch(r'"?sep=(.)"?\s*', lines[0], re.IGNORECASE)
     if declared:
-        lines = ["", *lines[1 : _SAMPLE_ROWS * 10]]
+        lines = ["", *lines[1:]]
     candidates = [
         _candidate(lines, delimiter) for delimiter in (declared[1] if declared else _DELIMITERS)
     ]
