@@ -15,7 +15,7 @@ from stable_baselines3 import PPO
 import baselines_fit as bf
 from baselines_fit.sb3 import BaselineCallback
 
-STEPS = {"CartPole-v1": 20_480, "Pendulum-v1": 40_960, "Hopper-v5": 40_960}
+STEPS = {"CartPole-v1": 20_480, "Hopper-v5": 40_960}
 
 
 def run(name: str, ours: bool, seed: int) -> list[float]:
