@@ -143,12 +143,14 @@ print(vectors.VECTOR_BYTES)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 features")
 def test_a_narrower_vector_unit(tmp_path):
     cpu = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+sse2"}
     assert python(OTHER_UNIT.format(change=""), NUMBA_CACHE_DIR=str(tmp_path), **cpu) == "16"
 
 
+@pytest.mark.slow
 def test_the_block_shape_of_avx512(tmp_path):
     # LLVM splits vectors that are too wide, so any CPU can run this shape.
     code = OTHER_UNIT.format(change="vectors.VECTOR_BYTES, vectors.BLOCK_ROWS = 64, 8")

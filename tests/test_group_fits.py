@@ -53,7 +53,7 @@ def full_batch_fits(group=None):
 
 
 @BOTH_KINDS
-@pytest.mark.parametrize("workers", [2, 3, 5])
+@pytest.mark.parametrize("workers", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in (3, 5))])
 def test_full_batch_fits_match_one_process(launch, workers):
     alone, ranks = full_batch_fits(), launch(full_batch_fits, workers)
     for (state, figures), *theirs in zip(alone, *ranks, strict=True):

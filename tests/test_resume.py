@@ -52,6 +52,7 @@ def start(command, folder, more_rows):
     return process
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", ["1", "2"])
 @pytest.mark.parametrize("kind", ["fit", "train"])
 def test_twenty_kills_change_nothing(commands, kind, workers, tmp_path):
@@ -93,6 +94,7 @@ def test_a_signal_leaves_a_run_that_resumes(number, workers, tmp_path, capsys):
     assert bf.read_log(tmp_path)["TotalSteps"].tolist() == [100 * (i + 1) for i in range(total)]
 
 
+@pytest.mark.slow
 @NEEDS_MPI
 @pytest.mark.parametrize("kind", ["fit", "train"])
 def test_mpi_gives_the_run_of_two_workers(commands, kind, tmp_path):
