@@ -47,7 +47,7 @@ def draw(groups: Sequence[RunGroup], keys: Sequence[str], smooth: int, file: Pat
             )
             for group, (style, _) in zip(groups, legend, strict=True):
                 rollbacks |= _curve(axes, group, key, smooth, style)
-            axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
+            axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
             axes.grid(alpha=0.3)
             if "explained" in key.lower() and axes.get_ylim()[0] < -1 < 0 < axes.get_ylim()[1]:
                 axes.set_ylim(-1, 1.05)  # One very bad row would flatten the rest.
