@@ -1,5 +1,6 @@
 import importlib.util
 
+import numpy as np
 import pytensor  # noqa: F401  Its import raises the recursion limit, which Hypothesis must not see.
 import pytest
 from hypothesis import settings
@@ -8,6 +9,12 @@ settings.register_profile("quick", derandomize=True, deadline=None, database=Non
 settings.load_profile("quick")
 
 NO_THEANO = pytest.mark.skipif(not importlib.util.find_spec("theano"), reason="no theano extra")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """Models that are given no seed draw one from here."""
+    np.random.seed(0)
 
 
 @pytest.fixture(params=["fused", "pytensor", pytest.param("theano", marks=NO_THEANO)])

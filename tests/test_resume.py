@@ -15,15 +15,15 @@ import baselines_fit as bf
 from baselines_fit.cli.main import main
 
 PROGRAM = [sys.executable, "-m", "baselines_fit"]
-ITERATIONS = 120
+ITERATIONS = {"fit": 400, "train": 120}  # Enough to outlast all the kills.
 
 
 @pytest.fixture
 def commands(tmp_path):
     bf.write_rollouts(
-        tmp_path / "r.npz", [episodes(5, 100, seed=seed) for seed in range(ITERATIONS)]
+        tmp_path / "r.npz", [episodes(5, 100, seed=seed) for seed in range(ITERATIONS["fit"])]
     )
-    train = ["train", "CartPole-v1", "--steps", "150", "--iterations", str(ITERATIONS)]
+    train = ["train", "CartPole-v1", "--steps", "150", "--iterations", str(ITERATIONS["train"])]
     return {"fit": ["fit", str(tmp_path / "r.npz")], "train": train}
 
 
@@ -70,7 +70,7 @@ def test_twenty_kills_change_nothing(commands, kind, workers, tmp_path):
     with start(command, tmp_path / "broken", 0) as process:
         assert process.wait() == 0
     assert killed >= 10
-    assert rows_in(tmp_path / "broken") == ITERATIONS
+    assert rows_in(tmp_path / "broken") == ITERATIONS[kind]
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
 
 
