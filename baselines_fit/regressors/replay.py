@@ -15,7 +15,7 @@ from ..parallel.threads import one_blas_thread
 from .fit import checked_step
 from .learner import Context, DivergedError, Portion, non_finite_entries
 from .model import Model
-from .rows import Rows, checked_rows
+from .rows import checked_rows
 
 
 def replay(file: Path, model: Model, record: Mapping[str, Array]) -> Iterator[str]:
@@ -36,7 +36,7 @@ def replay(file: Path, model: Model, record: Mapping[str, Array]) -> Iterator[st
         yield (
             f"Repeated: {len(bad)} of the rows are not finite. "
             "The first non-finite value came with "
-            f"the data: {_cell(record, _first_non_finite(rows, int(bad[0])))}"
+            f"the data: {_cell(record, rows.first_non_finite(int(bad[0])))}"
         )
         return
     if record["ranks"].any():
@@ -73,13 +73,6 @@ def _train_again(
         yield f"The largest value in the data: {largest}"
     else:
         yield "Not repeated: these rows train here without a failure."
-
-
-def _first_non_finite(rows: Rows, row: int) -> tuple[Any, ...]:
-    for name, array in (("xs", rows.xs), ("ys", rows.ys)):
-        for column in np.flatnonzero(~np.isfinite(array[row])):
-            return name, row, column
-    return "weights", row
 
 
 def _cell(record: Mapping[str, Array], place: tuple[Any, ...]) -> str:

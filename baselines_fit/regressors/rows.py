@@ -135,10 +135,17 @@ class Rows:
         """Where the first non-finite value of a bad row is."""
         if self.locate is not None:
             return self.locate(row)
+        name, _, *column = self.first_non_finite(row)
+        if not column:
+            return f"weights has a value that is not finite at row {row}"
+        return f"{name} has {getattr(self, name)[row, column[0]]} at row {row}, column {column[0]}"
+
+    def first_non_finite(self, row: int) -> tuple[Any, ...]:
+        """The array's name and the place in it, for a bad row."""
         for name, array in (("xs", self.xs), ("ys", self.ys)):
-            for column in np.flatnonzero(~np.isfinite(array[row]))[:1]:
-                return f"{name} has {array[row, column]} at row {row}, column {column}"
-        return f"weights has a value that is not finite at row {row}"
+            for column in np.flatnonzero(~np.isfinite(array[row])):
+                return name, row, column
+        return "weights", row
 
 
 def _release_pages(array: Any) -> None:
