@@ -50,3 +50,87 @@ def test_a_run_resumes_from_its_checkpoint(tmp_path):
 def test_a_failure_record_replays(capsys):
     assert main(["replay", str(FORMAT1 / "errors-0001.npz")]) == 0
     assert "came with the data: xs has nan at row 3, column 1" in capsys.readouterr().out
+
+
+MODELS = FORMAT1 / "models"
+with np.load(MODELS / "expected.npz") as archive:
+    PREDICTED = dict(archive)
+IMAGES = PREDICTED["images"]
+OPTIMIZERS = {
+    "LbfgsOptimizer": bf.LbfgsOptimizer(5),
+    "PenaltyLbfgsOptimizer": bf.PenaltyLbfgsOptimizer(5),
+    "ConjugateGradientOptimizer": bf.ConjugateGradientOptimizer(4),
+    "AdamOptimizer": bf.AdamOptimizer(0.01, 3, 8, decay="linear"),
+    "FirstOrderOptimizer": bf.FirstOrderOptimizer(0.01, 4),
+}
+
+
+@pytest.fixture(params=["npz", "pickle"])
+def stored(request):
+    def opened(name):
+        file = MODELS / f"{name}.{request.param}"
+        return bf.load(file) if request.param == "npz" else pickle.loads(file.read_bytes())
+
+    return opened
+
+
+def test_optimizers_and_results_unpickle():
+    assert pickle.loads((FORMAT1 / "optimizers.pickle").read_bytes()) == OPTIMIZERS
+    report, gaussian, statistics = pickle.loads((FORMAT1 / "trained.pickle").read_bytes())
+    assert report.rows == 30
+    np.testing.assert_array_equal(gaussian.mean, XS[:2])
+    assert statistics.var.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_a_regressor_with_each_optimizer(stored, optimizer):
+    name = f"GaussianMLPRegressor-{optimizer}"
+    model = stored(name)
+    assert model.optimizer == OPTIMIZERS[optimizer]
+    np.testing.assert_allclose(model.predict(XS), PREDICTED[name], atol=1e-5)
+    assert model.fit(XS, XS[:, 0]).batches
+
+
+def test_the_models_of_images(stored):
+    regressor = stored("GaussianConvRegressor")
+    np.testing.assert_allclose(
+        regressor.predict(IMAGES), PREDICTED["GaussianConvRegressor"], rtol=1e-4
+    )
+    assert regressor.fit(IMAGES, IMAGES[:, 0, 0, 0]).batches
+
+    baseline = stored("GaussianConvBaseline")
+    path = {"observations": IMAGES, "returns": IMAGES[:, 0, 0, 0] / 10}
+    np.testing.assert_allclose(baseline.predict(path), PREDICTED["GaussianConvBaseline"], rtol=1e-4)
+    assert baseline.fit(path).batches
+
+
+@pytest.mark.parametrize(
+    "name", ["ValueBaseline", "GaussianMLPBaseline", "LinearFeatureBaseline", "ZeroBaseline"]
+)
+def test_every_baseline_also_on_steps_that_it_has_not_seen(stored, name):
+    baseline = stored(name)
+    path = {**paths()[0], "steps": 7 * np.arange(10)}
+    np.testing.assert_allclose(baseline.predict(path), PREDICTED[name], rtol=1e-4, atol=1e-5)
+    assert baseline.fit(paths()).batches
+
+
+def test_the_policy(stored):
+    policy = stored("Policy")
+    assert [policy.act(x) for x in np.resize(XS, (30, 4))] == PREDICTED["Policy"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "command", "key", "compared"),
+    [
+        ("unfinished_table", ["fit", FORMAT1 / "table.csv"], "ValidationLoss", 6),
+        ("unfinished_fit", ["fit", FORMAT1 / "iterations.npz"], "vf_LossAfter", 4),
+        # Later rows differ, because the baseline no longer feeds the step number back.
+        ("unfinished_train", ["train", "CartPole-v1"], "vf_TargetMean", 3),
+    ],
+)
+def test_an_interrupted_run_ends_as_it_would_have(name, command, key, compared, tmp_path):
+    run = shutil.copytree(FORMAT1 / name, tmp_path / name)
+    assert main([*map(str, command), "--out", str(run), "--resume"]) == 0
+    logged = bf.read_log(run)[key]
+    assert len(logged) == len(PREDICTED[name])
+    np.testing.assert_allclose(logged[:compared], PREDICTED[name][:compared], rtol=1e-3, atol=1e-4)
