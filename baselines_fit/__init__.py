@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import Any
 
 from .baselines.conv import GaussianConvBaseline
+from .baselines.critic.critic import Critic
 from .baselines.linear import LinearFeatureBaseline
 from .baselines.mlp import GaussianMLPBaseline
 from .baselines.value import ValueBaseline
@@ -51,6 +52,7 @@ __all__ = [
     "Checkpointing",
     "Checkpoints",
     "ConjugateGradientOptimizer",
+    "Critic",
     "DiagonalGaussian",
     "EarlyStopping",
     "FirstOrderOptimizer",

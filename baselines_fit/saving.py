@@ -11,6 +11,7 @@ from .regressors import settings
 from .regressors.model import MODELS, Model
 from .regressors.options import SURROUNDINGS
 from .state_dicts import under
+from .storage.migrations import current_version
 
 
 def save(model: Model, file: PathLike) -> None:
@@ -35,12 +36,12 @@ def load(file: PathLike, *, max_bytes: int = MAX_BYTES, **code: Any) -> Any:
 
 
 def model_from(path: Path, arrays: Mapping[str, Array], code: Mapping[str, Any]) -> Any:
-    check_version(path, arrays, settings.FORMAT_VERSION)
     for key in ("format_version", "model", "settings"):
         if key not in arrays:
             raise ValueError(f"{path} is not a saved model: it lacks the key {key!r}")
     if (kind := str(arrays["model"])) not in MODELS:
         raise ValueError(f"{path} holds a {kind[:80]!r}, which this release does not have")
+    check_version(path, arrays, current_version(kind))
     unused = dict(code)
     surroundings = {name: unused.pop(name, None) for name in SURROUNDINGS}
     try:

@@ -1,18 +1,25 @@
-"""Gives Stable-Baselines3's PPO and A2C a baseline's advantages in place of their critic's."""
+"""Gives Stable-Baselines3's on-policy algorithms a baseline's advantages in place of their own."""
 
+import inspect
+from collections.abc import Mapping
+from pathlib import Path as FilePath
 from typing import Any
 
 import numpy as np
 
+from .baselines.critic.critic import Critic
+from .checks import Array
 from .paths.advantages import add_advantages
 from .paths.path import Path
 from .paths.recorder import PathRecorder, to_grid
 from .paths.spaces import describe
+from .saving import model_arrays, model_from
 
 try:
+    import torch
     from stable_baselines3.common.callbacks import BaseCallback
     from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
-    from stable_baselines3.common.vec_env import VecTransposeImage
+    from stable_baselines3.common.vec_env import VecTransposeImage, unwrap_vec_wrapper
 except ImportError as error:
     raise ImportError(
         "BaselineCallback needs Stable-Baselines3: pip install stable-baselines3"
@@ -22,57 +29,165 @@ __all__ = ["BaselineCallback"]
 
 # A2C's rollouts are five steps long, and each fit renormalises; so short ones are fitted together.
 _MIN_FIT_ROWS = 256
+_ATTRIBUTE = "baselines_fit_state"  # `model.save` stores a model's attributes, and so this one.
+
+
+class _ModelsLogger:
+    """Passes a critic's figures, and the place for its failure records, to a model's logger."""
+
+    def __init__(self) -> None:
+        self.logger: Any = None  # Each `learn` may make a new one.
+
+    @property
+    def directory(self) -> str | None:
+        return self.logger and self.logger.get_dir()
+
+    def record_tabular(self, key: str, value: float) -> None:
+        self.logger.record(key, value)
+
+
+class _ModelState:
+    """What callbacks keep with the model, so that a new callback goes on where the last stopped."""
+
+    def __init__(self, saved: Mapping[str, Array]) -> None:
+        self.logger = _ModelsLogger()
+        self.critic: Critic | None = None
+        if saved:
+            source = FilePath("the critic that was saved with this model")
+            self.critic = model_from(source, saved, {"logger": self.logger})
+        self.recorder: PathRecorder | None = None
+        self.last_observations: Any = None
+        self.unfitted: list[Path] = []
+        self.unfitted_for: Any = None  # The baseline that these paths wait for.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A plain dict of arrays, so that a saved model still loads where this library is absent.
+        return dict, ({} if self.critic is None else model_arrays(self.critic),)
 
 
 class BaselineCallback(BaseCallback):
-    """After each rollout, replaces the buffer's values, advantages and returns; then fits.
+    """After each rollout, replaces the buffer's values, advantages and returns.
 
-    It uses the algorithm's gamma and gae_lambda. The algorithm's own critic still trains, unused.
+    Without an argument it makes a `Critic` from the model's observation space, ``gamma`` and
+    ``gae_lambda``. That critic belongs to the model: it outlives this callback, is saved and loaded
+    with the model, and logs to the model's logger. It is ``baseline`` once training has begun.
+
+    A baseline that you pass stays yours to save, and logs to its own logger. Either way the
+    algorithm's own value network still trains, unused.
     """
 
-    def __init__(self, baseline: Any) -> None:
+    def __init__(self, baseline: Any = None) -> None:
         super().__init__()
-        if not all(callable(getattr(baseline, name, None)) for name in ("fit", "predict")):
+        usable = all(callable(getattr(baseline, name, None)) for name in ("fit", "predict"))
+        if baseline is not None and not usable:
             raise TypeError(f"baseline must have fit and predict methods, got {baseline!r}")
         self.baseline = baseline
-        self._recorder: PathRecorder | None = None
-        self._seen: Any = None
-        self._unfitted: list[Path] = []
+        self._models_critic: Critic | None = None
+
+    @property
+    def _state(self) -> _ModelState:
+        return getattr(self.model, _ATTRIBUTE)
 
     def _on_training_start(self) -> None:
-        if not isinstance(self.model, OnPolicyAlgorithm):
-            raise TypeError(f"BaselineCallback serves PPO and A2C, got {type(self.model).__name__}")
-        # A second `learn` that did not reset the environments goes on counting their steps.
-        if self._recorder is None or self._seen is not self.model._last_obs:
-            self._recorder = PathRecorder(self.training_env)
-            self._recorder.reset(self.model._last_obs)
+        model = self.model
+        if not isinstance(model, OnPolicyAlgorithm):
+            raise TypeError(
+                "BaselineCallback serves on-policy algorithms such as PPO, A2C and TRPO, "
+                f"got {type(model).__name__}"
+            )
+        stored = getattr(model, _ATTRIBUTE, {})
+        if not isinstance(stored, _ModelState):
+            setattr(model, _ATTRIBUTE, _ModelState(stored))
+        state = self._state
+        state.logger.logger = model.logger
+        if self.baseline is self._models_critic:
+            self.baseline = self._models_critic = state.critic = self._critic_for_model()
+        if state.unfitted_for is not self.baseline:
+            state.unfitted = []
+            state.unfitted_for = self.baseline
+        # A `learn` that did not reset the environments goes on counting their steps.
+        if state.recorder is None or state.last_observations is not model._last_obs:
+            state.recorder = PathRecorder(self.training_env)
+            state.recorder.reset(model._last_obs)
+
+    def _critic_for_model(self) -> Critic:
+        """The model's critic, made anew where the model's gamma or gae_lambda has been changed."""
+        model = self.model
+        old = self._state.critic
+        if old is not None and (old.discount, old.gae_lambda) == (model.gamma, model.gae_lambda):
+            return old
+        critic = Critic(
+            model.observation_space,
+            discount=model.gamma,
+            gae_lambda=model.gae_lambda,
+            seed=model.seed,
+            logger=self._state.logger,
+        )
+        if old is not None:
+            critic.load_state_dict(old.state_dict())
+        return critic
 
     def _on_rollout_start(self) -> None:
         self._paths()  # What an interrupted rollout left.
 
     def _on_step(self) -> bool:
         # The recorder copies the rewards now; next, the algorithm adds its own bootstrap to them.
-        step = [self.locals[name] for name in ("actions", "new_obs", "rewards", "dones", "infos")]
-        if self._recorder is not None:
-            self._recorder.add(*step)
-        self._seen = self.locals["new_obs"]
+        results = [self.locals[name] for name in ("new_obs", "rewards", "dones", "infos")]
+        actions = self.locals["actions"]
+        masks = self.locals.get("action_masks")
+        extras = {} if masks is None else {"action_masks": masks}
+        state = self._state
+        if state.recorder is not None:
+            state.recorder.add(actions, *results, **extras)
+        state.last_observations = self.locals["new_obs"]
         return True
 
     def _on_rollout_end(self) -> None:
-        paths, model = self._paths(), self.model
+        paths = self._paths()
+        model = self.model
+        if self.baseline is self._models_critic:  # A schedule may have changed gamma.
+            self.baseline = self._models_critic = self._state.critic = self._critic_for_model()
+        if isinstance(self.baseline, Critic):
+            self._fit_critic(paths)
         add_advantages(paths, self.baseline, model.gamma, model.gae_lambda, lambda_returns=True)
+
         buffer = model.rollout_buffer
         values, valid = to_grid(paths, "values")
         buffer.values[:] = np.where(valid, values, 0)
         buffer.advantages[:] = to_grid(paths, "advantages")[0]
         buffer.returns[:] = buffer.values + buffer.advantages
-        self._unfitted += paths
-        if sum(len(path["rewards"]) for path in self._unfitted) >= _MIN_FIT_ROWS:
-            unfitted, self._unfitted = self._unfitted, []
+        if not isinstance(self.baseline, Critic):
+            self._fit_to_returns(paths)
+
+    def _fit_to_returns(self, paths: list[Path]) -> None:
+        state = self._state
+        state.unfitted += paths
+        if sum(len(path["rewards"]) for path in state.unfitted) >= _MIN_FIT_ROWS:
+            unfitted = state.unfitted
+            state.unfitted = []
             self.baseline.fit(unfitted)
 
+    def _fit_critic(self, paths: list[Path]) -> None:
+        if not _scores_single_steps(self.model.policy):
+            self.baseline.fit(paths)
+            return
+        # An action's probability depends on its mask, so the critic remembers the two together.
+        remembered = [
+            {**path, "actions": {k: path[k] for k in ("actions", "action_masks") if k in path}}
+            for path in paths
+        ]
+        self.baseline.fit(remembered, log_prob=self._log_prob)
+
+    def _log_prob(self, observations: Any, actions: Mapping[str, Array]) -> Any:
+        policy = self.model.policy
+        tensors = {key: torch.as_tensor(a, device=policy.device) for key, a in actions.items()}
+        with torch.no_grad():
+            inputs = policy.obs_to_tensor(observations)[0]
+            return policy.evaluate_actions(inputs, tensors.pop("actions"), **tensors)[1]
+
     def _paths(self) -> list[Path]:
-        paths = self._recorder.take() if self._recorder else []
+        recorder = self._state.recorder
+        paths = recorder.take() if recorder else []
         for path in paths:
             for key in ("observations", "final_observation"):
                 path[key] = self._as_the_baseline_expects(path[key])
@@ -80,12 +195,22 @@ class BaselineCallback(BaseCallback):
 
     def _as_the_baseline_expects(self, observations: Any) -> Any:
         """Undo the move of an image's channels, unless the baseline was made for the moved ones."""
-        env, features = self.training_env, getattr(self.baseline, "_features", None)
-        if not isinstance(env, VecTransposeImage) or env.skip:
+        transposing = unwrap_vec_wrapper(self.training_env, VecTransposeImage)
+        if transposing is None or transposing.skip:
             return observations
-        if features is not None and features.space == describe(env.observation_space):
+        features = getattr(self.baseline, "_features", None)
+        if features is not None and features.space == describe(self.training_env.observation_space):
             return observations
         if isinstance(observations, dict):
-            moved = {key: np.moveaxis(observations[key], -3, -1) for key in env.image_space_keys}
-            return observations | moved
+            images = transposing.image_space_keys
+            return observations | {key: np.moveaxis(observations[key], -3, -1) for key in images}
         return np.moveaxis(observations, -3, -1)
+
+
+def _scores_single_steps(policy: Any) -> bool:
+    """Whether the policy gives the probability of any step. A recurrent one needs its past."""
+    try:
+        inspect.signature(policy.evaluate_actions).bind("observations", "actions")
+    except TypeError:
+        return False
+    return True

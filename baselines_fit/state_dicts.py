@@ -9,16 +9,19 @@ from . import checks
 from .checks import Array
 
 
-def checked_state(given: Any, template: Mapping[str, Array]) -> dict[str, Array]:
-    """Finite copies of ``given``, with the template's names, shapes and dtypes."""
+def checked_mapping(given: Any) -> dict[str, Any]:
     if not isinstance(given, Mapping):
         raise TypeError(
             f"state must be a dict as state_dict() gives it, got {type(given).__name__}"
         )
-    missing, extra = (
-        sorted(template.keys() - set(given)),
-        sorted(map(str, set(given) - template.keys())),
-    )
+    return {str(name): value for name, value in given.items()}
+
+
+def checked_state(given: Any, template: Mapping[str, Array]) -> dict[str, Array]:
+    """Finite copies of ``given``, with the template's names, shapes and dtypes."""
+    given = checked_mapping(given)
+    missing = sorted(template.keys() - given.keys())
+    extra = sorted(given.keys() - template.keys())
     if missing or extra:
         found = [
             f"{what} {names}"

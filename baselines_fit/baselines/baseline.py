@@ -1,26 +1,29 @@
 """What all baselines share: fitting on paths, and the figures that they log."""
 
-import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from ..checks import Array
-from ..parallel.group import gather
+from ..paths.advantages import usual_settings
 from ..paths.path import Path
+from ..regressors.fit import Fit, Screened
 from ..regressors.learner import Context, Learner, State
 from ..regressors.model import Model
 from ..regressors.options import Options
 from ..regressors.report import FitReport
 from ..regressors.rows import Rows
 from ..stats.moments import column_moments
-from .features import Features
+from .features import Features, PathRows
+from .figures import Extremes, batch_figures, max_abs
 
 _JOINED_VALUES = 2**20
 
 
 class Baseline(Model):
+    _discount: float | None = None  # Of the advantages that it last served.
+
     def __init__(
         self, learner: Learner, features: Features, options: Options, arguments: Mapping[str, Any]
     ) -> None:
@@ -34,7 +37,24 @@ class Baseline(Model):
 
     def predict(self, path: Path) -> Array:
         """The value of each step, of shape (T,), in float64."""
-        return self._predict(self._features.of_path(path), what="path['observations']").mean[:, 0]
+        return self._values(self._inputs(path, "path"), what="path['observations']")
+
+    def advantage_settings(
+        self, discount: float | None, gae_lambda: float | None
+    ) -> tuple[float | Array, float]:
+        """For `add_advantages`: the discount and λ to use, given its arguments.
+
+        The baseline notes the discount, to log how large a value the rewards allow.
+        """
+        self._discount, gae_lambda = usual_settings(discount, gae_lambda)
+        return self._discount, gae_lambda
+
+    def _inputs(self, path: Path, name: str) -> Array:
+        """The rows from which a path's values are predicted."""
+        return self._features.of_path(path, name)
+
+    def _values(self, xs: Array, what: str) -> Array:
+        return self._predict(xs, what=what).mean[:, 0]
 
     def _predict_paths(self, paths: list[Path], names: list[str]) -> list[Array]:
         """`predict` for many paths in few calls. The caller reports what is not finite."""
@@ -43,10 +63,10 @@ class Baseline(Model):
         predictions: list[Array] = []
         waiting, values = [], 0
         for number, (path, name) in enumerate(zip(paths, names, strict=True), start=1):
-            waiting.append(self._features.of_path(path, name))
+            waiting.append(self._inputs(path, name))
             values += waiting[-1].size
             if values > _JOINED_VALUES or number == len(paths):
-                means = self._predict(np.concatenate(waiting), what="").mean[:, 0]
+                means = self._values(np.concatenate(waiting), what="")
                 predictions += np.split(
                     means, np.cumsum([len(xs) for xs in waiting[:-1]], dtype=int)
                 )
@@ -59,33 +79,32 @@ class Baseline(Model):
     def _widths(self) -> tuple[int, int]:
         return self._features.width, 1
 
+    def _train(
+        self, fit: Fit, state: State, screened: Screened
+    ) -> tuple[State | None, dict[str, float]]:
+        rows = cast(PathRows, screened.good)
+        assessed, entries = self._assess(state, rows, fit.context)
+        if self._features.uses_step and fit.context.group.allreduce(int(rows.bootstrapped)):
+            # A model that has seen only step 0 gives every step that step's value.
+            steps = rows.xs[:, -1]
+            steps[np.isfinite(steps)] = 0
+        return fit.run(assessed, screened), entries
+
     def _assess(self, state: State, rows: Rows, context: Context) -> tuple[State, dict[str, float]]:
         predict = self._learner.candidates(state, context.threads)
-        largest, parts = np.zeros(2), []
+        largest = np.zeros(3)
+        parts = []
         for chunk in rows.chunks():
-            extremes = [_max_abs(chunk.ys), _max_abs(chunk.xs[:, : self._features.observed])]
-            largest = np.maximum(largest, extremes)
-            parts.append(((chunk.ys, chunk.ys - predict(chunk.xs)), None))
-        width = 1 + self._learner.candidate_count
-        mean, var, count = column_moments(lambda: parts, width, context.group)
-        figures = {
-            "ExplainedVariance": 1 - var[1] / var[0] if var[0] > 0 else math.nan,
-            "TargetMean": mean[0],
-            "TargetStd": math.sqrt(var[0]),
-            **dict(
-                zip(
-                    ("TargetMaxAbs", "InputMaxAbs"),
-                    gather(context.group, largest).max(axis=0),
-                    strict=True,
-                )
-            ),
-        }
-        if count == 0:
-            return state, dict.fromkeys(figures, math.nan)
-        return self._learner.scored(state, mean[1:], var[1:]), {
-            k: float(v) for k, v in figures.items()
-        }
+            predictions = predict(chunk.xs)
+            sized = (chunk.ys, predictions[:, 0], chunk.xs[:, : self._features.observed])
+            largest = np.maximum(largest, [max_abs(array) for array in sized])
+            parts.append(((chunk.ys, chunk.ys - predictions), None))
+        moments = column_moments(lambda: parts, 1 + self._learner.candidate_count, context.group)
 
-
-def _max_abs(values: Array) -> float:
-    return max(float(values.max(initial=0)), -float(values.min(initial=0)))
+        reward = 0.0 if self._discount is None else cast(PathRows, rows).largest_reward()
+        target, value, observation = largest
+        extremes = Extremes(target, value, observation, reward)
+        figures = batch_figures(moments, extremes, self._discount, context.group)
+        if moments.weight:
+            state = self._learner.scored(state, moments.mean[1:], moments.var[1:])
+        return state, figures

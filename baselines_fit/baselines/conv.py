@@ -22,6 +22,7 @@ class GaussianConvBaseline(RegressorBaseline):
         subsample_factor: float = 1.0,
         regressor_args: Mapping[str, Any] | None = None,
         *,
+        name: str = "vf",
         seed: int | None = None,
         group: Group | None = None,
         logger: Any = None,
@@ -38,7 +39,7 @@ class GaussianConvBaseline(RegressorBaseline):
         filters = checks.integers("conv_filters", given.get("conv_filters", (16, 16)))
         layers = {"conv_filter_sizes": 3, "conv_strides": 2, "conv_pads": "same"}
         defaults: dict[str, Any] = {name: (value,) * len(filters) for name, value in layers.items()}
-        defaults |= {"name": None, "hidden_sizes": (32,), "conv_filters": filters}
+        defaults |= {"hidden_sizes": (32,), "conv_filters": filters}
         regressor = GaussianConvRegressor(
             input_shape=space["box"], output_dim=1, **defaults | given
         )

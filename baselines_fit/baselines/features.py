@@ -1,15 +1,32 @@
 """From paths to the rows that a baseline's learner sees."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 
+from .. import checks
 from ..checks import Array, frozen
 from ..paths import spaces
 from ..paths.path import Path, entry, listed, series, steps_of
 from ..regressors.rows import Rows, rounding_of
+from .steps import is_bootstrapped
+
+
+@dataclass(frozen=True)
+class PathRows(Rows):
+    """The rows of paths laid end to end."""
+
+    paths: Sequence[Path] = ()
+    bootstrapped: bool = False  # It is only looked for where the step number is used.
+
+    def largest_reward(self) -> float:
+        """The largest magnitude among the finite rewards."""
+        parts = [checks.numeric("rewards", p["rewards"]) for p in self.paths if "rewards" in p]
+        rewards = np.concatenate([[0.0], *parts], axis=None)
+        return float(np.abs(rewards[np.isfinite(rewards)]).max())
 
 
 @cache
@@ -41,15 +58,17 @@ class Features:
             return observations
         return self._join([observations], [steps_of(path, name, len(observations))])
 
-    def rows(self, paths: Any) -> Rows:
+    def rows(self, paths: Any) -> PathRows:
         paths = listed(paths)
         observations, steps, returns = [], [], []
+        bootstrapped = False
         for number, path in enumerate(paths):
             name = f"paths[{number}]"
             observations.append(own := self._observations(path, name))
             returns.append(series(path, "returns", name, len(own)))
             if self.uses_step:
                 steps.append(steps_of(path, name, len(own)))
+                bootstrapped = bootstrapped or is_bootstrapped(path, name, returns[-1])
         xs = self._join(observations, steps) if paths else np.zeros((0, self.width))
         ys = np.concatenate(returns or [np.zeros(0)])[:, None]
         starts = np.cumsum([0, *map(len, returns)])
@@ -59,9 +78,8 @@ class Features:
             return self._origin(paths[number], number, observations[number])
 
         dtypes = {part.dtype for part in observations if len(part)}
-        return Rows(
-            xs, ys, None, range(len(xs)), max(map(rounding_of, dtypes), default=0.0), locate
-        )
+        epsilon = max(map(rounding_of, dtypes), default=0.0)
+        return PathRows(xs, ys, None, range(len(xs)), epsilon, locate, paths, bootstrapped)
 
     def _observations(self, path: Path, name: str) -> Array:
         if self.space is None:

@@ -11,12 +11,14 @@ from ..engines.base import Predictor
 from ..files import PathLike
 from ..parallel.group import Group
 from ..paths import spaces
+from ..paths.path import Path
 from ..regressors.learner import Context, Learner, Portion, State, Step
 from ..regressors.options import arguments_of, checked_options
 from ..regressors.rows import Chunk
 from .baseline import Baseline
 from .features import Features
 from .least_squares import predict_in_chunks, solve, unit_loss
+from .steps import UNLIMITED, step_range, with_steps_within
 
 
 def _design(xs: Array) -> Array:
@@ -31,7 +33,10 @@ class LinearLearner(Learner):
     reg_coeff: float
 
     def initial_state(self, rng: np.random.Generator | None) -> State:
-        return {"coefficients": np.zeros(self.size)}
+        return {"coefficients": np.zeros(self.size), "step_range": np.array(UNLIMITED)}
+
+    def param_sizes(self, state: State, trainable: bool) -> dict[str, int]:
+        return {"coefficients": self.size}
 
     def predictor(self, state: State, threads: int) -> Predictor:
         def values(xs: Array) -> Array:
@@ -56,7 +61,8 @@ class LinearLearner(Learner):
 
         variance = rows.target_moments(group).var[0]
         before, after = (unit_loss(e, variance) for e in rows.average(squared_errors, 2, group))
-        return Step({"coefficients": coefficients}, before, after)
+        fitted = {"coefficients": coefficients, "step_range": step_range(rows, group)}
+        return Step(fitted, before, after)
 
 
 class LinearFeatureBaseline(Baseline):
@@ -67,6 +73,7 @@ class LinearFeatureBaseline(Baseline):
         env_spec: Any,
         reg_coeff: float = 1e-5,
         *,
+        name: str = "vf",
         seed: int | None = None,
         group: Group | None = None,
         logger: Any = None,
@@ -78,3 +85,9 @@ class LinearFeatureBaseline(Baseline):
         penalty = checks.number("reg_coeff", reg_coeff, closed="[")
         learner = LinearLearner(2 * features.observed + 4, penalty)
         super().__init__(learner, features, checked_options(arguments), arguments)
+
+    def _inputs(self, path: Path, name: str) -> Array:
+        xs = super()._inputs(path, name)
+        if not path.get("cut", False) and np.array_equal(xs[:, -1], np.arange(len(xs))):
+            return xs  # A whole episode gets rllab's values, however long it is.
+        return with_steps_within(xs, self._state["step_range"])

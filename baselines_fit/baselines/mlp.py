@@ -15,6 +15,7 @@ from .features import Features
 
 _SHARED = {
     "subsample_factor": 1.0,
+    "name": "vf",
     "seed": None,
     "on_nonfinite": "drop",
     **dict.fromkeys(SURROUNDINGS),
@@ -60,6 +61,7 @@ class GaussianMLPBaseline(RegressorBaseline):
         num_seq_inputs: int = 1,
         regressor_args: Mapping[str, Any] | None = None,
         *,
+        name: str = "vf",
         seed: int | None = None,
         group: Group | None = None,
         logger: Any = None,

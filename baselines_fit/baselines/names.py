@@ -4,12 +4,14 @@ from collections.abc import Callable
 
 from .baseline import Baseline
 from .conv import GaussianConvBaseline
+from .critic.critic import Critic
 from .linear import LinearFeatureBaseline
 from .mlp import GaussianMLPBaseline
 from .value import ValueBaseline
 from .zero import ZeroBaseline
 
 BASELINES: dict[str, Callable[..., Baseline]] = {
+    "critic": Critic,
     "value": ValueBaseline,
     "mlp": GaussianMLPBaseline,
     "conv": GaussianConvBaseline,

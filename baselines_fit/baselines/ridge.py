@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..checks import Array
-from ..parallel.group import Group, gather
+from ..parallel.group import Group
 from ..regressors.learner import Portion, State
 from ..stats.normalization import normalize_into
 from .least_squares import solve
@@ -63,10 +63,9 @@ class Ridge:
         return standardised * state["y_std"][0] + state["y_mean"][0]
 
     def fit(self, state: State, portion: Portion, group: Group) -> State:
-        rows, last_step = portion.rows, 0.0
-        if self.uses_step:
-            last_step = float(rows.xs[rows.numbers(), -1].max(initial=0))
-        state = {**state, "ridge.last_step": np.array(gather(group, last_step).max())}
+        rows = portion.rows
+        last_step = max(state["step_range"][1], 0.0) if self.uses_step else 0.0
+        state = {**state, "ridge.last_step": np.array(last_step)}
         sums = np.zeros((self._size + 1,) * 2)
         for chunk in rows.chunks():
             y = ((chunk.ys - state["y_mean"]) / state["y_std"]).astype(np.float32)

@@ -1,4 +1,4 @@
-"""The baseline to use: a small network and a ridge model, blended by how well each predicts."""
+"""The baseline for given returns: a network and a ridge model, blended by their errors."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,6 +23,7 @@ from .baseline import Baseline
 from .features import Features
 from .least_squares import predict_in_chunks
 from .ridge import CLIP, Ridge
+from .steps import UNLIMITED, step_range, with_steps_within
 
 HIDDEN_SIZES = (64, 64)
 LEARNING_RATE = 6e-3
@@ -44,12 +45,13 @@ class ValueLearner(Learner):
         state = self.mlp.initial_state(rng)
         if rng is not None:
             self.mlp.network.split(state["params"])[0] *= FIRST_LAYER_SCALE
-        return {**state, **self.ridge.initial_state(), **blend.initial_state()}
+        steps = {"step_range": np.array(UNLIMITED)}
+        return {**state, **self.ridge.initial_state(), **blend.initial_state(), **steps}
 
     def param_sizes(self, state: State, trainable: bool) -> dict[str, int]:
-        """All that predictions depend on."""
-        for_fitting = (OPTIMIZER_PREFIX, "ridge.equations")
-        sizes = {name: a.size for name, a in state.items() if not name.startswith(for_fitting)}
+        """All that predictions depend on. The ridge model's last step stands for the range."""
+        left_out = (OPTIMIZER_PREFIX, "ridge.equations", "step_range")
+        sizes = {name: a.size for name, a in state.items() if not name.startswith(left_out)}
         return sizes | self.mlp.param_sizes(state, trainable)
 
     def candidates(self, state: State, threads: int) -> Callable[[Array], Array]:
@@ -57,6 +59,8 @@ class ValueLearner(Learner):
         bias = blend.expected_bias(state)
 
         def columns(xs: Array) -> Array:
+            if self.ridge.uses_step:
+                xs = with_steps_within(xs, state["step_range"])
             first, second = mlp(xs, False).mean[:, 0], self.ridge.predict(state, xs)
             return np.array([of_mlp * first + of_ridge * second + bias, first, second]).T
 
@@ -82,16 +86,17 @@ class ValueLearner(Learner):
         epochs = min(max(FLOP_PER_ROW // (6 * self.mlp.network.size), 1), MAX_EPOCHS)
         adam = AdamOptimizer(LEARNING_RATE, epochs, size, decay="linear")
         step = optimize(adam, self.mlp.objective(state, portion, context), state)
-        return step._replace(
-            state=blend.started(self.ridge.fit(step.state, portion, context.group))
-        )
+        fitted = dict(step.state)
+        if self.ridge.uses_step:
+            fitted["step_range"] = step_range(portion.rows, context.group)
+        return step._replace(state=blend.started(self.ridge.fit(fitted, portion, context.group)))
 
 
 class ValueBaseline(Baseline):
     """A 64×64 tanh network and a ridge model, blended by their errors on each new batch.
 
-    With ``time_feature`` both see the step number, which matters wherever episodes have a time
-    limit. There is nothing to tune.
+    With ``time_feature`` both see the step number, which matters for the returns of whole episodes
+    with a time limit. A fit to bootstrapped returns does without it. There is nothing to tune.
     """
 
     def __init__(
@@ -99,6 +104,7 @@ class ValueBaseline(Baseline):
         env_spec: Any,
         *,
         time_feature: bool = True,
+        name: str = "vf",
         seed: int | None = None,
         group: Group | None = None,
         logger: Any = None,
@@ -112,3 +118,9 @@ class ValueBaseline(Baseline):
         mlp = GaussianLearner(network, "fused", "float32", AdamOptimizer(), None, clip_inputs=CLIP)
         learner = ValueLearner(mlp, Ridge(features.width, features.uses_step))
         super().__init__(learner, features, checked_options(arguments), arguments)
+
+    def set_param_values(self, flat: Any, trainable: bool = False) -> None:
+        """Replace the parameters with a vector like that of `get_param_values`."""
+        super().set_param_values(flat, trainable)
+        steps = np.array([0.0, self._state["ridge.last_step"]])
+        self._commit({**self._state, "step_range": steps})

@@ -36,6 +36,7 @@ class ZeroBaseline(Baseline):
         self,
         env_spec: Any,
         *,
+        name: str = "vf",
         seed: int | None = None,
         group: Group | None = None,
         logger: Any = None,

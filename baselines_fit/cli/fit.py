@@ -12,7 +12,7 @@ from . import fit_rollouts, fit_table, runs
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, metavar="FILE", help="an .npz of rollouts, or a table")
-    runs.add_writing_flags(parser)
+    runs.add_writing_flags(parser, fit_rollouts.DEFAULTS["baseline"])
     runs.add_limit(parser)
     add = parser.add_argument_group("for a table").add_argument
     add("--target", action="append", metavar="COLUMN", help="a column to predict; may be repeated")

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from ..baselines.critic.critic import Critic
 from ..baselines.names import BASELINES
 from ..logs.episodes import record_episodes, record_explained_variance
 from ..parallel.group import Group, announcing_errors
@@ -10,7 +11,7 @@ from ..paths.returns import add_returns
 from ..paths.rollouts import read_rollouts
 from ..training.run import RunOptions, open_run
 
-DEFAULTS = {"baseline": "value", "discount": 0.99}
+DEFAULTS: dict[str, Any] = {"baseline": "value", "discount": 0.99}
 SHOWN = ("AverageReturn", "ExplainedVariance", "vf_RolledBack", "vf_FitTime")
 
 
@@ -32,12 +33,16 @@ def _shape(iterations: list[list[Any]]) -> tuple[int, ...]:
 def fit(group: Group, options: RunOptions, iterations: list[list[Any]]) -> list[Any]:
     settings = options.settings
     with open_run(options, group) as run, announcing_errors(group):
-        surroundings = {"seed": settings["seed"], "group": group, "logger": run.logger}
-        baseline = BASELINES[settings["baseline"]](_shape(iterations), **surroundings)
+        kind = BASELINES[settings["baseline"]]
+        arguments = {"seed": settings["seed"], "group": group, "logger": run.logger}
+        if kind is Critic:
+            arguments["discount"] = settings["discount"]
+        baseline = kind(_shape(iterations), **arguments)
 
         def iteration(number: int) -> None:
             paths = iterations[number][group.rank :: group.size]
-            add_returns(paths, settings["discount"])
+            if kind is not Critic:  # A critic makes its own targets from the rewards.
+                add_returns(paths, settings["discount"])
             episodes = [(float(p["rewards"].sum(dtype=float)), len(p["rewards"])) for p in paths]
             record_episodes(run.logger, episodes, group)
             baseline.fit(paths)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..baselines.baseline import Baseline
+from ..baselines.critic.critic import Critic
 from ..checks import Array, printable
 from ..errors import NonFiniteWarning, warn
 from ..files import atomic_write, read_npz
@@ -61,16 +62,19 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _values(baseline: Baseline, iterations: list[list[Any]]) -> dict[str, Array]:
+    heads = baseline.heads if isinstance(baseline, Critic) else 1
+    value_names = ["value"] if heads == 1 else [f"value{head}" for head in range(heads)]
+    names = ["iteration", "episode", "step", *value_names]
     parts = []
     for iteration, paths in enumerate(iterations):
         for episode, path in enumerate(paths):
-            values = baseline.predict(path)
-            steps = steps_of(path, "path", len(values))
-            parts.append(
-                (np.full(len(values), iteration), np.full(len(values), episode), steps, values)
-            )
-    joined = [np.concatenate(column) for column in zip(*parts, strict=True)] or [np.zeros(0)] * 4
-    return dict(zip(("iteration", "episode", "step", "value"), joined, strict=True))
+            values = baseline.predict(path).reshape(-1, heads)
+            rows = len(values)
+            steps = steps_of(path, "path", rows)
+            parts.append((np.full(rows, iteration), np.full(rows, episode), steps, *values.T))
+    if not parts:
+        return dict.fromkeys(names, np.zeros(0))
+    return dict(zip(names, map(np.concatenate, zip(*parts, strict=True)), strict=True))
 
 
 def _names(

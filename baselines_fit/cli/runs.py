@@ -37,10 +37,10 @@ def add_limit(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_writing_flags(parser: argparse.ArgumentParser) -> None:
+def add_writing_flags(parser: argparse.ArgumentParser, default_baseline: str) -> None:
     add = parser.add_argument
     add("--out", type=Path, required=True, metavar="DIR", help="where the log and the model go")
-    add("--baseline", choices=BASELINES, help="default: value")
+    add("--baseline", choices=BASELINES, help=f"default: {default_baseline}")
     add("--seed", type=int, metavar="N", help="default: 0")
     add("--discount", type=float, metavar="X", help="default: 0.99")
     processes = parser.add_mutually_exclusive_group()

@@ -3,7 +3,7 @@
 import argparse
 
 from ..policy_gradient.policy import ALGORITHMS
-from ..policy_gradient.train import train
+from ..policy_gradient.train import DEFAULT_BASELINE, train
 from . import runs
 
 _SETTINGS = ("algo", "iterations", "steps", "baseline", "discount", "gae_lambda")
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--iterations", type=int, metavar="N", help="default: 100")
     add("--steps", type=int, metavar="N", help="per iteration, over all workers; default: 4000")
     add("--gae-lambda", type=float, metavar="X", help="default: 0.95")
-    runs.add_writing_flags(parser)
+    runs.add_writing_flags(parser, DEFAULT_BASELINE)
 
 
 def run(options: argparse.Namespace) -> None:

@@ -1,6 +1,7 @@
 """What went wrong in a run, in plain words."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from ..files import MAX_BYTES
 from ..tables.reader import listed_numbers, name_key
 from ..tables.text import read_text
 from .reader import RunLog, json_lines
+from .runaway import excess
 
 VARIANCE_KEYS = ("ExplainedVariance", "vf_ExplainedVariance", "train/explained_variance")
 _COLLAPSED_LOSS = -5.0  # A std of 0.2% of the targets'.
@@ -33,6 +35,7 @@ def diagnose(run: RunLog) -> list[Finding]:
         checks = (
             _rollbacks,
             _lost_losses,
+            _runaway_values,
             _stalls,
             _held_back,
             _variance,
@@ -114,6 +117,29 @@ def _lost_losses(run: RunLog) -> Iterator[Finding]:
             )
 
 
+def _runaway_values(run: RunLog) -> Iterator[Finding]:
+    discount = run.settings.get("discount")
+    if not (isinstance(discount, int | float) and 0 <= discount < 1):
+        discount = None
+    for key, _ in ending_in(run, "TargetMaxAbs"):
+        found = excess(partial(_sibling, run, key, "TargetMaxAbs"), run.series.get, discount)
+        if found is None or (found.estimated and run.settings.get("command") == "fit"):
+            continue
+        # A single row can be a new network's first guess.
+        rows = found.rows if found.rows.sum() >= 3 else np.zeros_like(found.rows)
+        worst = np.where(rows, found.sizes / found.allowed, 0).argmax()
+        limit = "the first batch and the episodes suggest" if found.estimated else "the limit is"
+        text = (
+            "the values exceed what the rewards allow in {at}: they reach "
+            f"{found.sizes[worst]:.3g} in size, where {limit} {found.allowed[worst]:.3g}."
+        )
+        advice = (
+            "Bootstrapping feeds such values back into their own targets, so explained variance "
+            "can look fine. Look for an outlier among the rewards, and use the Critic."
+        )
+        yield from _found(run, "runaway_values", key, rows, text, advice)
+
+
 def _stalls(run: RunLog) -> Iterator[Finding]:
     for key, counts in ending_in(run, "Stalled"):
         # Now and then a policy's line search finds no better step; only a series is a fault.
@@ -166,7 +192,10 @@ def _variance(run: RunLog) -> Iterator[Finding]:
         worse &= spread > 0.25 * np.fmax.accumulate(spread)
     rows = stretches(worse, 3) | (worse if worse.sum() > max(2, len(worse) / 3) else False)
     text = "explained variance is negative in {at}: the baseline predicted worse than a constant."
-    advice = "Collect more steps per iteration, or use ValueBaseline, which has the step number."
+    advice = (
+        "Collect more steps per iteration. For the returns of whole episodes use ValueBaseline, "
+        "which has the step number; for bootstrapped ones use the Critic."
+    )
     yield from _found(run, "negative_variance", key, rows, text, advice)
 
 

@@ -5,6 +5,8 @@ import threading
 import time
 from pathlib import Path
 
+LOCK_NAME = ".lock"
+
 _guard = threading.Lock()
 # POSIX locks belong to a process and end with it, but closing any handle of the file frees them.
 _held: dict[tuple[int, int, int], list[int]] = {}
@@ -29,7 +31,7 @@ class DirectoryLock:
     """A process may hold the same directory several times."""
 
     def __init__(self, directory: Path) -> None:
-        file = directory / ".lock"
+        file = directory / LOCK_NAME
         with _guard:
             if not file.exists():
                 file.touch()

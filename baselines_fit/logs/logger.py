@@ -4,7 +4,7 @@ import json
 import math
 import os
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from typing import Any, Self
@@ -41,6 +41,8 @@ class TabularLogger:
         self.directory = None if directory is None else as_path("directory", directory).absolute()
         self._writes = checked_group(group).rank == 0
         self._row: dict[str, Cell] = {}
+        self._writers: dict[str, int] = {}
+        self._overwritten: str | None = None
         self._prefix = ""
         self._outputs: dict[Any, Any] = {}
         self._rows_written = 0
@@ -57,6 +59,25 @@ class TabularLogger:
         """Put a number or text in the current row."""
         key = self._prefix + str(key)
         self._row[key] = plain(key, value)
+
+    def claim_keys(self, keys: Iterable[str], writer: int) -> None:
+        """For models: note who records these keys, so that two with one name get a warning."""
+        for key in (self._prefix + key for key in keys):
+            if key in self._row and self._writers.get(key, writer) != writer:
+                self._overwritten = self._overwritten or key
+            self._writers[key] = writer
+        # Unrelated models share the default logger, whose row matters only if it is dumped.
+        if self._outputs:
+            self._warn_of_overwriting()
+
+    def _warn_of_overwriting(self) -> None:
+        key = self._overwritten
+        self._overwritten = None
+        if key is not None and self._row:
+            warn(
+                f"two models logged {key} in one row, so the first one's figures are lost; "
+                'set name to tell them apart, as in name="cost"'
+            )
 
     def record_tabular_misc_stat(self, key: str, values: Any) -> None:
         """Record key + Average, Std, Median, Min and Max, which are NaN for no values."""
@@ -77,6 +98,7 @@ class TabularLogger:
     def dump_tabular(self) -> None:
         """Write the current row and start the next."""
         self._require_open()
+        self._warn_of_overwriting()
         if self._writes and self._row:
             for output in self._outputs.values():
                 output.write(self._row)
@@ -162,7 +184,11 @@ class TabularLogger:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_unlock": None}
+        return {**vars(self), "_unlock": None, "_writers": {}}
+
+    def __setstate__(self, attributes: Mapping[str, Any]) -> None:
+        # A pickle from an earlier release lacks the attributes that were added since.
+        vars(self).update(vars(TabularLogger()) | dict(attributes))
 
     def _require_open(self) -> None:
         if self._closed:

@@ -12,16 +12,20 @@ from ..files import append_whole
 from .cells import Cell
 
 
+def require_tensorboard() -> None:
+    try:
+        import tensorboard.compat.proto.event_pb2  # noqa: F401
+    except ImportError as error:
+        raise ValueError(
+            'TensorBoard needs the tensorboard extra (pip install ".[tensorboard]" in a clone)'
+        ) from error
+
+
 class TensorBoardOutput:
     """The step is the row's number. Like the CSV file, it holds no handle and no thread."""
 
     def __init__(self, directory: Path, keys: Sequence[str], every: int, step: int) -> None:
-        try:
-            import tensorboard.compat.proto.event_pb2  # noqa: F401
-        except ImportError as error:
-            raise ValueError(
-                'TensorBoard needs the tensorboard extra (pip install ".[tensorboard]" in a clone)'
-            ) from error
+        require_tensorboard()
         directory.mkdir(parents=True, exist_ok=True)
         # TensorBoard reads a folder's files in the order of their names.
         self._file = directory / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"

@@ -90,11 +90,8 @@ class AdamOptimizer(Optimizer):
             rate = np.full(len(step), self.learning_rate)
             if self.decay == "linear":
                 rate *= 1 - begin - (end - begin) * (number + step / steps) / self.max_epochs
-            first, second = (1 - beta ** (taken + step + 1.0) for beta in ADAM_BETAS)
             sizes = rows // steps + (step < rows % steps)
-            schedule = np.stack(
-                [sizes, rate * np.sqrt(second) / first, EPSILON * np.sqrt(second)], 1
-            )
+            schedule = step_schedule(sizes, rate, taken + step)
             reduce = group.allreduce if group.size > 1 else None
             descent.run(Minibatches(block, order, edges, schedule), reduce)
         objective.evaluations += steps
@@ -109,6 +106,12 @@ class FirstOrderOptimizer(AdamOptimizer):
     batch_size: int | None = 32
     _: KW_ONLY
     tolerance: float = 1e-6
+
+
+def step_schedule(sizes: Array, rates: Array, earlier_steps: Array) -> Array:
+    """The schedule of `Minibatches`, from each step's rows, rate and count of steps before it."""
+    first, second = (1 - beta ** (earlier_steps + 1.0) for beta in ADAM_BETAS)
+    return np.stack([sizes, rates * np.sqrt(second) / first, EPSILON * np.sqrt(second)], axis=1)
 
 
 def _back_off(objective: Objective, inside: Array, outside: Array, limit: float) -> Array:

@@ -14,6 +14,7 @@ from typing import Any
 
 from .. import checks
 from ..errors import WorkerError
+from .portable import Portable
 from .shared_memory import Meeting, SharedMemoryGroup
 from .waiting import parting_words
 
@@ -50,7 +51,7 @@ def run_workers(
             pipes.append(receiver)
             with sender:
                 process = context.Process(
-                    target=_work, args=(meeting, rank, sender, function, args)
+                    target=_work, args=(meeting, rank, sender, Portable(function), args)
                 )
                 process.start()
             processes.append(process)
@@ -63,14 +64,14 @@ def run_workers(
             pipe.close()
 
 
-def _work(meeting: Meeting, rank: int, pipe: Any, function: Callable[..., Any], args: Any) -> None:
+def _work(meeting: Meeting, rank: int, pipe: Any, function: Portable, args: Any) -> None:
     # Ctrl-C reaches all processes of a terminal; the parent answers it for them.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, args=(meeting,), daemon=True).start()
     group = SharedMemoryGroup(meeting, rank)
     try:
-        outcome = pickle.dumps((True, function(group, *args)))
+        outcome = pickle.dumps((True, function.value(group, *args)))
         meeting.post(rank, f"rank {rank} has returned, and takes part in no more exchanges")
     except BaseException as error:
         group._abandon(error)

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from .. import checks
+
 
 def map_nested(function: Callable[..., Any], first: Any, *others: Any) -> Any:
     """Apply a function to the corresponding arrays of values with one structure."""
@@ -11,3 +13,34 @@ def map_nested(function: Callable[..., Any], first: Any, *others: Any) -> Any:
     if isinstance(first, tuple):
         return tuple(map_nested(function, *parts) for parts in zip(first, *others, strict=True))
     return function(first, *others)
+
+
+def stacked(name: str, value: Any) -> Any:
+    """The value with an array at each leaf. A list of dicts or tuples becomes one of arrays."""
+    if isinstance(value, list) and value and isinstance(value[0], Mapping | tuple):
+        try:
+            value = map_nested(lambda *steps: list(steps), *value)
+        except (KeyError, IndexError, TypeError, ValueError):
+            raise ValueError(f"{name} must have the same parts at every step") from None
+    return map_nested(lambda leaf: checks.numeric(name, leaf), value)
+
+
+def leaf_names(value: Any, name: str) -> Any:
+    """The value's structure, with a name such as ``name/key/0`` in the place of each array."""
+    if isinstance(value, Mapping):
+        return {key: leaf_names(part, f"{name}/{key}") for key, part in value.items()}
+    if isinstance(value, tuple):
+        return tuple(leaf_names(part, f"{name}/{i}") for i, part in enumerate(value))
+    return name
+
+
+def named_leaves(value: Any, name: str) -> dict[str, Any]:
+    """The value's arrays, under their `leaf_names`."""
+    leaves: dict[str, Any] = {}
+    map_nested(leaves.__setitem__, leaf_names(value, name), value)
+    return leaves
+
+
+def with_leaves(like: Any, name: str, leaves: Mapping[str, Any]) -> Any:
+    """The inverse of `named_leaves`, for a value with the structure of ``like``."""
+    return map_nested(leaves.__getitem__, leaf_names(like, name))

@@ -40,6 +40,19 @@ def series(path: Any, key: str, name: str, length: int | None = None) -> Array:
     return values
 
 
+def rewards_of(path: Any, name: str, heads: int) -> Array:
+    """The rewards, with a column for each head."""
+    if heads == 1:
+        return series(path, "rewards", name)[:, None]
+    rewards = checks.numeric(f"{name}['rewards']", entry(path, "rewards", name))
+    if rewards.shape[1:] != (heads,) and rewards.shape != (0,):
+        raise ValueError(
+            f"{name}['rewards'] must have shape (steps, {heads}), with a column for each head, "
+            f"got {rewards.shape}"
+        )
+    return rewards.reshape(-1, heads)
+
+
 def steps_of(path: Path, name: str, length: int) -> Array:
     if "steps" in path:
         return series(path, "steps", name, length)

@@ -7,6 +7,8 @@ import numpy as np
 
 from .. import checks
 from ..checks import Array
+from ..errors import warn
+from .autoreset import final_observation, mode_of
 from .nested import map_nested
 from .path import Path, entry, listed
 
@@ -34,32 +36,18 @@ class _Piece(NamedTuple):
     final_observation: Any
 
 
-def _mode_of(envs: Any) -> str:
-    if hasattr(envs, "step_wait") and not hasattr(envs, "single_observation_space"):
-        return "StableBaselines"
-    if not hasattr(envs, "num_envs"):
-        if not hasattr(envs, "step"):
-            raise TypeError(f"envs must be a Gymnasium environment or a VecEnv, got {envs!r}")
-        wrapper = envs
-        while wrapper is not None and type(wrapper).__name__ != "Autoreset":
-            wrapper = getattr(wrapper, "env", None)
-        return "Disabled" if wrapper is None else "NextStep"
-    # The attribute first: vector environments of one class can share one metadata dict.
-    mode = getattr(getattr(envs, "unwrapped", envs), "autoreset_mode", None)
-    mode = mode or getattr(envs, "metadata", {}).get("autoreset_mode", "NextStep")
-    return checks.choice(
-        "autoreset_mode", getattr(mode, "value", mode), ("NextStep", "SameStep", "Disabled")
-    )
-
-
 class PathRecorder:
     """Records a Gymnasium environment, single or vector, or a Stable-Baselines3 VecEnv.
 
     Where the environment does not reset itself, pass what ``envs.reset`` gives to `reset`.
+    ``autoreset_mode`` is "NextStep", "SameStep" or "Disabled", for one that does not declare it.
     """
 
-    def __init__(self, envs: Any) -> None:
-        self._mode, self._single = _mode_of(envs), not hasattr(envs, "num_envs")
+    _warned_of_finals = False
+
+    def __init__(self, envs: Any, *, autoreset_mode: Any = None) -> None:
+        self._mode = mode_of(envs, autoreset_mode)
+        self._single = not hasattr(envs, "num_envs")
         self._count = 1 if self._single else int(envs.num_envs)
         space = getattr(envs, "observation_space", ())
         self._space_is_no_tuple = not isinstance(getattr(space, "spaces", space), tuple)
@@ -157,14 +145,20 @@ class PathRecorder:
         return observations, rewards, terminated, ends.tolist(), info
 
     def _final(self, env: int, following: Any, info: Any) -> Any:
-        try:
-            if self._mode == "StableBaselines":
-                return map_nested(np.array, info[env]["terminal_observation"])
-            if self._mode == "SameStep":
-                return map_nested(np.array, info["final_obs"][env])
-        except KeyError as error:
-            raise ValueError(f"an episode ended, but the step's info lacks {error}") from None
-        return _of(following, env)
+        """The observation that ended an episode."""
+        if self._mode in ("NextStep", "Disabled"):
+            return _of(following, env)
+        last = _of(self._current, env)
+        final = final_observation(info, None if self._single else env, last)
+        if final is not None:
+            return final
+        if not self._warned_of_finals:
+            self._warned_of_finals = True
+            warn(
+                "an episode ended, but the step's info has no final observation (final_obs), so "
+                "the last observation stands in for it, here and from now on"
+            )
+        return last
 
     def _copied(self, name: str, value: Any) -> Any:
         """A copy with the environments first."""

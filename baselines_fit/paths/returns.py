@@ -11,16 +11,31 @@ from ..errors import warn
 from .path import listed, series
 
 
-def discounted(terms: Array, factor: float, ends: Array | None = None) -> Array:
-    """Discounted sums to each episode's end, along the first axis, in float64."""
+def discounted(
+    terms: Array, factor: float, ends: Array | None = None, ratios: Array | None = None
+) -> Array:
+    """Discounted sums to each episode's end, along the first axis, in float64.
+
+    Each step's sum is multiplied by its entry of ``ratios``, before earlier steps build on it.
+    """
     from .kernels import discounted_sums
 
     shape = (len(terms), math.prod(terms.shape[1:]))
     matrix = frozen(np.ascontiguousarray(terms, np.float64).reshape(shape))
     ends = np.zeros(shape, bool) if ends is None else np.ascontiguousarray(ends).reshape(shape)
     sums = np.empty(shape)
-    discounted_sums(matrix, frozen(ends), factor, sums)
+    ratios = np.zeros(0) if ratios is None else np.ascontiguousarray(ratios, np.float64)
+    discounted_sums(matrix, frozen(ends), frozen(ratios), factor, sums)
     return sums.reshape(terms.shape)
+
+
+def discounted_by_head(
+    terms: Array, factors: Array, ends: Array, ratios: Array | None = None
+) -> Array:
+    """`discounted` for each column of ``terms``, with that column's factor."""
+    columns = zip(terms.T, factors.tolist(), strict=True)
+    sums = [discounted(column, factor, ends, ratios) for column, factor in columns]
+    return np.stack(sums, axis=1)
 
 
 def add_returns(paths: Any, discount: float = 0.99) -> None:

@@ -9,9 +9,11 @@ import numpy as np
 
 from .. import checks
 from ..checks import Array
+from .nested import map_nested, stacked
 
 # A space is kept as JSON, so that a saved model needs no Gymnasium:
 # {"box": shape}, {"discrete": sizes, "start": starts}, {"tuple": spaces} or {"dict": {key: space}}.
+# A MultiDiscrete space also has its "shape". JSON's keys are text, so keys are matched as text.
 Space = dict[str, Any]
 
 
@@ -33,11 +35,15 @@ def describe(env_spec: Any) -> Space:
     if kinds & {"Discrete", "MultiDiscrete"}:
         sizes = np.ravel(spec.nvec if "MultiDiscrete" in kinds else spec.n)
         starts = np.broadcast_to(np.ravel(getattr(spec, "start", 0)), sizes.shape)
-        return {"discrete": sizes.tolist(), "start": starts.tolist()}
+        shape = {"shape": list(np.shape(spec.nvec))} if "MultiDiscrete" in kinds else {}
+        return {"discrete": sizes.tolist(), "start": starts.tolist(), **shape}
     if "Tuple" in kinds:
         return {"tuple": [describe(part) for part in spec.spaces]}
     if "Dict" in kinds:
-        return {"dict": {key: describe(part) for key, part in spec.spaces.items()}}
+        parts = {str(key): describe(part) for key, part in spec.spaces.items()}
+        if len(parts) < len(spec.spaces):
+            raise ValueError(f"env_spec's keys must differ as text, got {list(spec.spaces)}")
+        return {"dict": parts}
     raise TypeError(
         "env_spec must be an environment, a Box, Discrete, MultiDiscrete, MultiBinary, Tuple or "
         f"Dict space, a width or a shape, got {spec!r}"
@@ -56,12 +62,64 @@ def _parts(space: Space) -> dict[Any, Space]:
     return space["dict"] if "dict" in space else dict(enumerate(space["tuple"]))
 
 
+def _is_nested(space: Space) -> bool:
+    return "dict" in space or "tuple" in space
+
+
+def as_arrays(space: Space, observations: Any, name: str) -> Any:
+    """The observations as an array, or as the dict or tuple of arrays that the space calls for."""
+    return stacked(name, observations) if _is_nested(space) else checks.numeric(name, observations)
+
+
+def flatten_leading(space: Space, observations: Any, name: str) -> tuple[Array, tuple[int, ...]]:
+    """`flatten` for observations with any leading axes; and the shape of those axes."""
+    arrays = as_arrays(space, observations, name)
+    leading = _leading_axes(space, arrays, name)
+
+    def as_rows(array: Array) -> Array:
+        if array.shape[: len(leading)] != leading:
+            raise ValueError(
+                f"all parts of {name} must begin with the axes {leading}, got shape {array.shape}"
+            )
+        return array.reshape(math.prod(leading), *array.shape[len(leading) :])
+
+    return flatten(space, map_nested(as_rows, arrays), name), leading
+
+
+def _leading_axes(space: Space, arrays: Any, name: str) -> tuple[int, ...]:
+    if not isinstance(arrays, np.ndarray):
+        key, part = next(iter(_parts(space).items()))
+        if not isinstance(arrays, Mapping if "dict" in space else tuple):
+            raise TypeError(f"{name} must be nested as its space is, got {type(arrays).__name__}")
+        first = _columns(space, arrays, name)[key]
+        return _leading_axes(part, as_arrays(part, first, name), f"{name}[{key!r}]")
+    width = width_of(space)
+    looks_flat = arrays.shape[-1:] == (width,)
+    if "discrete" in space and looks_flat and _is_one_hot(arrays, len(space["discrete"])):
+        return arrays.shape[:-1]
+    own_shape = (width,) if _is_nested(space) else tuple(space.get("box") or space.get("shape", ()))
+    split = arrays.ndim - len(own_shape)
+    if split >= 0 and arrays.shape[split:] == own_shape:
+        return arrays.shape[:split]
+    if looks_flat:
+        return arrays.shape[:-1]
+    if width == 1:
+        return arrays.shape
+    raise ValueError(f"{name} must end with the axes {own_shape}, got shape {arrays.shape}")
+
+
+def _is_one_hot(rows: Array, ones: int) -> bool:
+    """Integers are always taken for a discrete space's own values, and floats unless one-hot."""
+    binary = rows.dtype.kind == "f" and ((rows == 0) | (rows == 1)).all()
+    return bool(binary and (rows.sum(axis=-1) == ones).all())
+
+
 def flatten(space: Space, observations: Any, name: str, widths: tuple[int, ...] = ()) -> Array:
     """A matrix with a row per step, in the observations' own dtype where they have one.
 
     Rows that are already flat pass as they are; so do rows of any of the other ``widths``.
     """
-    if "box" not in space and "discrete" not in space:
+    if _is_nested(space):
         columns = _columns(space, observations, name)
         if columns is not None:
             parts = [
@@ -96,14 +154,20 @@ def _columns(space: Space, observations: Any, name: str) -> Any:
     keys, kind = list(_parts(space)), Mapping if "dict" in space else tuple
     try:
         if isinstance(observations, kind):
-            return {key: observations[key] for key in keys}
+            return {key: _part(observations, key) for key in keys}
         if len(observations) and isinstance(observations[0], kind):
-            return {key: [step[key] for step in observations] for key in keys}
+            return {key: [_part(step, key) for step in observations] for key in keys}
     except (KeyError, IndexError, TypeError):
         raise ValueError(f"{name} must have the parts {keys} at every step") from None
     if "tuple" in space and np.shape(observations)[1:] == (len(keys),) != (width_of(space),):
         return dict(enumerate(np.asarray(observations).T))  # Tuples of scalars, stacked by NumPy.
     return None
+
+
+def _part(container: Any, key: Any) -> Any:
+    if isinstance(container, Mapping) and key not in container:
+        return {str(own): part for own, part in container.items()}[str(key)]
+    return container[key]
 
 
 def _one_hot(space: Space, values: Array, name: str) -> Array:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..checks import Array
+from ..gaussian import log_density
 
 _LARGEST_BOUND = 1e6  # A Box that is wider stands for an unbounded one.
 
@@ -45,8 +46,15 @@ class Choices:
         return self.start + int(action.argmax())
 
     def entropy(self, logits: Array, log_std: Array) -> Array:
-        log_p = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+        log_p = _log_softmax(logits)
         return -(np.exp(log_p) * log_p).sum(axis=1)
+
+    def log_prob(self, logits: Array, log_std: Array, actions: Array) -> Array:
+        return (_log_softmax(logits) * actions).sum(axis=1)
+
+
+def _log_softmax(logits: Array) -> Array:
+    return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
 
 
 class Amounts:
@@ -72,6 +80,9 @@ class Amounts:
 
     def entropy(self, mean: Array, log_std: Array) -> Array:
         return (log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(axis=1)
+
+    def log_prob(self, mean: Array, log_std: Array, actions: Array) -> Array:
+        return log_density(actions, mean, log_std).sum(axis=1)
 
 
 def actions_for(space: dict[str, Any]) -> Choices | Amounts:

@@ -91,6 +91,12 @@ class Policy(Model):
             *outputs, 0.0 if rng is None else self._actions.noise(rng)
         ), not bad
 
+    def _log_prob(self, observations: Any, actions: Array) -> Array:
+        """The log-probability of each row's action, which is as the policy keeps it."""
+        rows = self._features.of_path({"observations": observations})
+        mean, log_std, _ = self._predict(rows, True, what="")
+        return self._actions.log_prob(mean, log_std, actions)
+
     def _update(self, paths: list[Path]) -> FitReport:
         """One step on paths with advantages. Steps that are not valid are dropped and recorded."""
 

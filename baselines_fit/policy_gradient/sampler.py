@@ -17,29 +17,6 @@ from .policy import Policy
 _MAX_REPLAYED_STEPS = 100_000
 
 
-def make_environment(env: Any) -> Any:
-    import gymnasium
-
-    if callable(env):
-        return env()
-    if not isinstance(env, str):
-        raise TypeError(f"env must be a Gymnasium id, or a function that makes one, got {env!r}")
-    try:
-        return gymnasium.make(env)
-    except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
-        extra = '; for MuJoCo, pip install ".[mujoco]" in a clone' * (
-            "mujoco" in str(error).lower()
-        )
-        raise ValueError(
-            f"the environment {env!r} needs a package that is missing: {error}{extra}"
-        ) from None
-    except (gymnasium.error.Error, ValueError) as error:
-        raise ValueError(
-            f"the environment {env!r} is unknown: {error} Give a Gymnasium id such as CartPole-v1, "
-            "or module:id for one that a module registers"
-        ) from None
-
-
 class Sampler:
     """Episodes go on from one call to the next.
 
@@ -59,9 +36,19 @@ class Sampler:
             action, finite = self._policy._draw(self._observation, self._rng)
             if self._step(action, finite):
                 if math.isfinite(self._return):
-                    episodes.append((self._return, self._length))
+                    episodes.append((self._reported_return(), self._length))
                 self._begin(self._new_seed())
         return self._recorder.take(), episodes
+
+    def _reported_return(self) -> float:
+        """The return of the episode that has just ended, in the environment's own units.
+
+        Gymnasium's RecordEpisodeStatistics sees the rewards before an outer wrapper rescales them.
+        """
+        statistics = self._info.get("episode")
+        if isinstance(statistics, Mapping) and np.size(statistics.get("r", ())) == 1:
+            return float(np.sum(statistics["r"]))
+        return self._return
 
     def _new_seed(self) -> int:
         return int(self._rng.integers(2**31))
@@ -69,6 +56,7 @@ class Sampler:
     def _begin(self, seed: int) -> None:
         self._seed, self._return, self._length = seed, 0.0, 0
         self._actions: list[Array] = []
+        self._info: Mapping[str, Any] = {}
         self._observation = self._env.reset(seed=seed)[0]
         self._recorder.reset(self._observation, [True])
 
@@ -77,6 +65,7 @@ class Sampler:
         observation, reward, terminated, truncated, info = self._env.step(
             self._policy._actions.for_environment(action)
         )
+        self._info = info if isinstance(info, Mapping) else {}
         reward = float(reward)
         truncated = truncated or not (finite and math.isfinite(reward))
         self._recorder.add(action, observation, reward, terminated, truncated, info)

@@ -54,8 +54,7 @@ class Fit:
         sizes = gather(group, [len(used), len(bad)])
         any_bad = bool(sizes[:, 1].any())
         if any_bad and self.on_nonfinite == "drop":
-            dropped = Portion(replace(good, index=bad), sizes[:, 1])
-            self._fail(dropped, state, "data", _describe(good, bad, group), "dropped")
+            self._drop(state, screened, sizes[:, 1])
             bad, any_bad, sizes[:, 1] = bad[:0], False, 0
         begun = self.learner.begin(state, used, self.context) if sizes[:, 0].any() else state
         overflow = non_finite_entries(begun)
@@ -81,6 +80,28 @@ class Fit:
             used = replace(used, index=np.concatenate([r.numbers() for r in trained]))
         self.total_kl = self.learner.divergence(state, current, used, self.context)
         return current
+
+    def admit(self, state: State, screened: Screened) -> bool:
+        """Record the rows that are not finite, and say whether the others may still train.
+
+        This is for a model that adds rows of its own between the screening and `run`.
+        """
+        good, bad = screened
+        group = self.context.group
+        good_counts, bad_counts = gather(group, [len(good), len(bad)]).T
+        if not bad_counts.any():
+            return True
+        if self.on_nonfinite == "drop":
+            self._drop(state, screened, bad_counts)
+            return True
+        whole = Portion(replace(good, index=range(len(good.xs))), good_counts + bad_counts)
+        self._fail(whole, state, "data", _describe(good, bad, group))
+        return False
+
+    def _drop(self, state: State, screened: Screened, counts: Array) -> None:
+        good, bad = screened
+        reason = _describe(good, bad, self.context.group)
+        self._fail(Portion(replace(good, index=bad), counts), state, "data", reason, "dropped")
 
     def report(self, seconds: float) -> FitReport:
         def mean(name: str) -> float:

@@ -14,6 +14,16 @@ from .rows import Rows
 
 # Replaced as a whole, never edited: rolling back is keeping the old one.
 State = Mapping[str, Array]
+# The ranks of a group share a state, except for the entries whose names begin with this.
+OWN_PREFIX = "own."
+
+
+def shared_part(state: State) -> dict[str, Array]:
+    return {name: array for name, array in state.items() if not name.startswith(OWN_PREFIX)}
+
+
+def own_part(state: State) -> dict[str, Array]:
+    return {name: array for name, array in state.items() if name.startswith(OWN_PREFIX)}
 
 
 class Context(NamedTuple):

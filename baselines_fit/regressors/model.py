@@ -21,12 +21,13 @@ from ..parallel.group import ALONE, announcing_errors
 from ..parallel.shared_memory import Meeting, SharedMemoryGroup
 from ..parallel.threads import available_threads, one_blas_thread
 from ..randomness import generator_state, restored_generator
-from ..state_dicts import checked_state
+from ..state_dicts import checked_mapping, checked_state
+from ..storage.migrations import migrated_state, versioned_state
 from . import settings
 from .agreement import agree
 from .failures import Recorder
-from .fit import Fit, Incident, screen
-from .learner import Context, Learner, State
+from .fit import Fit, Incident, Screened, screen
+from .learner import Context, Learner, State, own_part, shared_part
 from .options import SURROUNDINGS, Options
 from .report import FitReport, log_entries
 from .rows import Rows, checked_rows
@@ -83,9 +84,17 @@ class Model:
         """See the finite rows before they are fitted; gives a state and more entries to log."""
         return state, {}
 
+    def _train(
+        self, fit: Fit, state: State, screened: Screened
+    ) -> tuple[State | None, dict[str, float]]:
+        """The state after a fit, or None if it stays; and more entries to log."""
+        assessed, entries = self._assess(state, screened.good, fit.context)
+        return fit.run(assessed, screened), entries
+
     def _fit(self, prepare: Callable[[], Rows], log: bool) -> FitReport:
         started, before, options = time.perf_counter(), self._state, self._options
-        screened, start = agree(options.group, prepare, self._description, before)
+        screened, shared = agree(options.group, prepare, self._description, shared_part(before))
+        start = {**shared, **own_part(before)}
         context = Context(options.group, self._rng, self._threads())
         recorder = Recorder(
             self._error_file(),
@@ -96,8 +105,7 @@ class Model:
         )
         fit = Fit(self._learner, context, options.on_nonfinite, recorder)
         with announcing_errors(options.group), one_blas_thread(), np.errstate(all="ignore"):
-            assessed, entries = self._assess(start, screened.good, context)
-            fitted = fit.run(assessed, screened)
+            fitted, entries = self._train(fit, start, screened)
         if fit.failures and options.on_nonfinite == "raise":
             raise NonFiniteError(recorder.message())
         try:
@@ -113,11 +121,13 @@ class Model:
         return report
 
     def _log(self, entries: Mapping[str, float]) -> None:
-        name, logger = self._options.name, self._options.logger
-        for key, value in entries.items():
-            (default_logger if logger is None else logger).record_tabular(
-                f"{name}_{key}" if name else key, value
-            )
+        name = self._options.name
+        logger = default_logger if self._options.logger is None else self._options.logger
+        named = {f"{name}_{key}" if name else key: value for key, value in entries.items()}
+        if isinstance(logger, TabularLogger):
+            logger.claim_keys(named, id(self))
+        for key, value in named.items():
+            logger.record_tabular(key, value)
 
     def _error_file(self) -> Path | None:
         directory = getattr(self._options.logger, "directory", None)
@@ -127,14 +137,15 @@ class Model:
         return self._options.error_file or beside_log
 
     def _record_arrays(self, incident: Incident) -> dict[str, Array]:
-        state = {**incident.state, "generator": incident.generator}
+        state = versioned_state(self._kind, {**incident.state, "generator": incident.generator})
         return settings.file_arrays(self._kind, self._settings, state)
 
     def _description(self) -> dict[str, Any]:
         """What must be the same on every rank."""
         described = settings.encode(self._settings)
         described |= described.pop("regressor_args", None) or {}
-        shapes = {f"the shape of {name}": list(array.shape) for name, array in self._state.items()}
+        shared = shared_part(self._state)
+        shapes = {f"the shape of {name}": list(array.shape) for name, array in shared.items()}
         return {
             **described,
             **shapes,
@@ -206,7 +217,7 @@ class Model:
 
     def set_param_values(self, flat: Any, trainable: bool = False) -> None:
         """Replace the parameters with a vector like that of `get_param_values`."""
-        flat, state = checks.numeric("flat", flat), dict(self._state)
+        flat, state = checks.numeric("flat", flat), shared_part(self._state)
         sizes, start = self._learner.param_sizes(state, trainable), 0
         if flat.shape != (sum(sizes.values()),):
             raise ValueError(f"flat must have shape ({sum(sizes.values())},), got {flat.shape}")
@@ -215,19 +226,25 @@ class Model:
         for name, size in sizes.items():
             state[name] = state[name].astype(np.float64)
             state[name].flat[:size] = flat[start : (start := start + size)]
-        self._commit(_checked(state, self._state))
+        self._commit({**_checked(state, shared_part(self._state)), **own_part(self._state)})
 
     def state_dict(self) -> dict[str, Array]:
         """Copies of all that a fit changes: parameters, constants, optimiser and generator."""
         copies = {name: array.copy() for name, array in self._state.items()}
-        return {**copies, "generator": generator_state(self._rng)}
+        return versioned_state(self._kind, {**copies, "generator": generator_state(self._rng)})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take over the `state_dict` of a model with the same shapes and kind of optimiser."""
         template = {**self._learner.initial_state(None), "generator": generator_state(self._rng)}
-        checked = _checked(state, template)
-        self._rng = restored_generator(checked.pop("generator"))
-        self._commit(checked)
+        entries = migrated_state(self._kind, checked_mapping(state))
+        shared = _checked(shared_part(entries), template)
+        own = self._checked_own_part(own_part(entries))
+        self._rng = restored_generator(shared.pop("generator"))
+        self._commit({**shared, **own})
+
+    def _checked_own_part(self, entries: Mapping[str, Any]) -> State:
+        """Copies of the entries that are this rank's own. Most models have none."""
+        return checked_state(entries, {})
 
     def __getstate__(self) -> dict[str, Any]:
         """Arguments and arrays alone, so that a pickle outlives changes to the library's inside."""

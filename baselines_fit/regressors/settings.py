@@ -14,8 +14,8 @@ from ..optimizers.conjugate_gradient import ConjugateGradientOptimizer
 from ..optimizers.lbfgs import LbfgsOptimizer
 from ..optimizers.penalty_lbfgs import PenaltyLbfgsOptimizer
 from ..state_dicts import prefixed
+from ..storage.migrations import current_version
 
-FORMAT_VERSION = 1
 STATE_PREFIX = "state."
 _OPTIMIZERS = {
     kind.__name__: kind
@@ -69,7 +69,7 @@ def file_arrays(
     kind: str, settings: Mapping[str, Any], state: Mapping[str, Array]
 ) -> dict[str, Array]:
     return {
-        "format_version": np.array(FORMAT_VERSION),
+        "format_version": np.array(current_version(kind)),
         "model": np.array(kind),
         "settings": np.array(json.dumps(encode(settings))),
         **prefixed(STATE_PREFIX, state),

@@ -58,9 +58,9 @@ def pooled(own: Moments, group: Group) -> Moments:
     return Moments(mean.reshape(np.shape(own.mean)), var.reshape(np.shape(own.mean)), weight)
 
 
-def moments_of(rows: Array) -> Moments:
-    """The moments of the columns of one unweighted matrix."""
-    return column_moments(lambda: [((rows,), None)], rows.shape[1])
+def moments_of(rows: Array, group: Group = ALONE) -> Moments:
+    """The moments of the columns of each rank's one unweighted matrix."""
+    return column_moments(lambda: [((rows,), None)], rows.shape[1], group)
 
 
 def _sums_about(centre: Array, chunks: Chunks) -> Array:

@@ -77,6 +77,9 @@ class Checkpoints:
             differing = {k: array for k, array in own.items() if digests[k] != first.get(k)}
             for rank, part in enumerate(gather_bytes(group, pack(differing))):
                 arrays |= prefixed(f"{rank}/", unpack(part))
+            for rank, names in enumerate(gather_json(group, sorted(first.keys() - own.keys()))):
+                if names:
+                    arrays[f"absent/{rank}"] = np.array(names)
         contents = {"objects": list(self._objects), "ranks": group.size}
         arrays |= {
             "format_version": np.array(FORMAT_VERSION),
@@ -97,7 +100,10 @@ class Checkpoints:
             found = unpack(gather_bytes(group, pack(found))[0])
         if not found:
             return None
-        together(group, lambda: self._load(under("0/", found) | under(f"{group.rank}/", found)))
+        own = under("0/", found) | under(f"{group.rank}/", found)
+        for name in found.get(f"absent/{group.rank}", ()):
+            own.pop(str(name), None)
+        together(group, lambda: self._load(own))
         return int(found["step"])
 
     def _file(self, step: int) -> Path:

@@ -8,14 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import NonFiniteWarning, WorkerError
+from ..errors import NonFiniteWarning, WorkerError, warn
 from ..logs.cells import Cell
+from ..logs.lock import LOCK_NAME
 from ..logs.logger import TabularLogger
+from ..logs.tensorboard import require_tensorboard
 from ..parallel.group import ALONE, Group, together
 from ..parallel.launch import run_workers
 from ..progress import progress_bar
 from ..regressors.model import Model
 from ..saving import save
+from ..storage.migrations import migrated_settings
 from .checkpoints import Checkpoints
 from .hooks import Checkpointing, Logging
 from .loop import Hook, TrainingLoop
@@ -56,24 +59,19 @@ class Run:
         self.options, self.group, self.rows = options, group, _Rows()
         self.logger = TabularLogger(options.out, group=group)
         self.logger._outputs["rows"] = self.rows
+        self.started = False
 
     def _begin(self) -> None:
-        out, settings = self.options.out, self.options.settings
+        out = self.options.out
         if out is None or self.group.rank:
             return
-        if any((out / name).exists() for name in _RUN_FILES):
-            if not self.options.resume:
-                raise ValueError(
-                    f"{out} already holds a run; choose another --out, or pass --resume"
-                )
-            saved = saved_settings(out)
-            for name, value in json.loads(json.dumps(settings)).items():
-                if name not in _MAY_CHANGE and saved.get(name) != value:
-                    raise ValueError(
-                        f"the run in {out} has {name} = {saved.get(name)!r}, "
-                        f"so it cannot resume with {value!r}"
-                    )
-        self.logger.log_variant(settings)
+        if not any((out / name).exists() for name in _RUN_FILES):
+            # These come before the first checkpoint, which could not resume without them.
+            self.logger.log_variant(self.options.settings)
+        elif self.options.resume:
+            _require_same_settings(out, self.options.settings)
+        else:
+            raise ValueError(f"{out} already holds a run; choose another --out, or pass --resume")
 
     def execute(
         self,
@@ -91,6 +89,8 @@ class Run:
             if checkpoints.restore(missing="fresh") is None:
                 together(group, self._require_empty_log)
                 checkpoints.save(0)
+            self.started = True
+            together(group, lambda: self.logger.log_variant(options.settings))
             loop.hooks.append(Checkpointing(checkpoints))
             if options.tensorboard:
                 folder = options.out / "tensorboard"
@@ -114,18 +114,47 @@ class Run:
 @contextmanager
 def open_run(options: RunOptions, group: Group) -> Iterator[Run]:
     """Nothing in the directory changes unless the run is new, or may resume."""
+    if options.tensorboard:
+        together(group, lambda: None if group.rank else require_tensorboard())
+    lock = None if options.out is None or group.rank else options.out / LOCK_NAME
+    had_lock = lock is not None and lock.exists()
     run = together(group, lambda: Run(options, group))
     with run.logger, warnings.catch_warnings():
         if group.rank:  # Rank 0 gives the same warnings.
             warnings.simplefilter("ignore", NonFiniteWarning)
-        together(group, run._begin)
-        yield run
+        try:
+            together(group, run._begin)
+            yield run
+        finally:
+            if lock is not None and not (had_lock or run.started):
+                lock.unlink(missing_ok=True)
+
+
+def _require_same_settings(out: Path, settings: Mapping[str, Any]) -> None:
+    saved = saved_settings(out)
+    for name, value in json.loads(json.dumps(settings)).items():
+        before = saved.get(name)
+        if name in _MAY_CHANGE or before == value:
+            continue
+        difference = f"the run in {out} has {name} = {before!r}"
+        if name != "environment":
+            raise ValueError(f"{difference}, so it cannot resume with {value!r}")
+        if not isinstance(before, dict):  # Earlier releases did not describe the environment.
+            continue
+        if _dynamics(before) != _dynamics(value):
+            raise ValueError(f"{difference}, so it cannot resume with {value!r}")
+        warn(f"{difference}, and goes on with {value!r}")
+
+
+def _dynamics(environment: Mapping[str, Any]) -> dict[str, Any]:
+    """An environment's id and numbers. Its text may be a path that differs at each launch."""
+    return {k: v for k, v in environment.items() if k == "id" or isinstance(v, int | float)}
 
 
 def saved_settings(out: Path) -> dict[str, Any]:
     file = out / "variant.json"
     try:
-        return dict(json.loads(file.read_bytes()))
+        return migrated_settings(dict(json.loads(file.read_bytes())))
     except (ValueError, TypeError, FileNotFoundError) as error:
         raise ValueError(
             f"{file} does not hold a run's settings, so it cannot resume: {error}"

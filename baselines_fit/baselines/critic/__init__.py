@@ -1,0 +1,1 @@
+"""The baseline that is given rewards, and makes its own targets."""

@@ -1,0 +1,279 @@
+"""The critic's public face: its arguments, and its way through a fit."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, cast
+
+import numpy as np
+
+from ... import checks
+from ...checks import Array
+from ...files import PathLike
+from ...logs.logger import TabularLogger
+from ...networks import MLP, Network
+from ...parallel.group import Group
+from ...paths import spaces
+from ...regressors.fit import Fit, Screened
+from ...regressors.learner import Context, State, shared_part
+from ...regressors.options import arguments_of, checked_options
+from ...regressors.report import FitReport
+from ...regressors.rows import Rows, rounding_of
+from ...stats.moments import moments_of
+from ..baseline import Baseline
+from ..features import Features
+from ..figures import Extremes, batch_figures, max_abs
+from . import memory
+from .batches import Batch, BatchReader, Grid
+from .learner import CriticLearner
+from .memory import LogProb
+from .transitions import ROW_FLAGS, Transitions
+
+MIN_FIT_ROWS = 256  # Smaller batches are gathered, since each fit goes over the whole memory.
+
+
+@dataclass(frozen=True, kw_only=True)
+class _BatchRows(Rows):
+    """A call's rows, as the screening and the records see them."""
+
+    batch: Batch
+    steps: Transitions  # The remembered steps, and then the batch's usable ones.
+
+    def screen(self) -> tuple[Array, Array]:
+        return np.flatnonzero(self.batch.spoiled), np.zeros(0, np.int64)
+
+
+class Critic(Baseline):
+    """A value function that learns from rewards, for any trainer that bootstraps.
+
+    Call `update` on each batch of a trainer's arrays to get its advantages; or, with paths, `fit`
+    and then `add_advantages`. Given the policy's ``log_prob``, it also learns from earlier batches.
+
+    ``env_spec`` is an environment, an observation space, a width or a shape. With ``heads=k``,
+    rewards, values and advantages have a last axis of ``k``, and ``discount`` may be ``k`` numbers.
+    The log's keys begin with ``name``. The other arguments are those of every baseline.
+    """
+
+    _learner: CriticLearner
+
+    def __init__(
+        self,
+        env_spec: Any,
+        *,
+        discount: float | Sequence[float] = 0.99,
+        gae_lambda: float = 0.9,
+        heads: int = 1,
+        hidden_sizes: Sequence[int] = (64, 64),
+        name: str = "vf",
+        seed: int | None = None,
+        group: Group | None = None,
+        logger: Any = None,
+        error_file: PathLike | None = None,
+        on_nonfinite: str = "drop",
+    ) -> None:
+        arguments = arguments_of(locals())
+        features = Features(spaces.describe(env_spec))
+        heads = checks.integer("heads", heads)
+        hidden = checks.integers("hidden_sizes", arguments["hidden_sizes"])
+        tower = MLP((features.width, *hidden, heads), "tanh")
+        learner = CriticLearner(
+            Network(features.width, heads, tower, "vector", learn_std=False),
+            _checked_discounts(arguments["discount"], heads),
+            checks.fraction("gae_lambda", gae_lambda),
+        )
+        super().__init__(learner, features, checked_options(arguments), arguments)
+
+    @property
+    def discount(self) -> float | tuple[float, ...]:
+        """The discount: one number, or one for each head if it was given so."""
+        discounts = self._learner.discounts
+        one_each = self.heads > 1 and np.ndim(self._settings["discount"]) > 0
+        return discounts if one_each else discounts[0]
+
+    @property
+    def gae_lambda(self) -> float:
+        """The λ of its targets, and of the advantages that `update` gives."""
+        return self._learner.gae_lambda
+
+    @property
+    def heads(self) -> int:
+        """How many kinds of reward it predicts the value of."""
+        return self._learner.network.outputs
+
+    def update(
+        self,
+        observations: Any,
+        rewards: Any,
+        next_observations: Any,
+        terminated: Any,
+        truncated: Any,
+        *,
+        valid: Any = None,
+        actions: Any = None,
+        log_prob: LogProb | None = None,
+    ) -> Array:
+        """Fit a batch, and then give its advantages in the shape of ``rewards``.
+
+        The arrays begin with the axes (steps, envs) or (steps,), and may be PyTorch tensors.
+        ``next_observations[t]`` is what step ``t`` led to, before any reset. Rows that are not
+        ``valid``, and rows that a non-finite number reaches, take no part and get 0.
+
+        ``log_prob(observations, actions)`` gives the log-probability of each row under the policy
+        that took this batch's ``actions``, for NumPy arrays with one leading axis. With it the
+        critic remembers earlier batches. If the call raises, the critic is as it was.
+        """
+
+        # The fit reads the arrays, so that an error on one rank reaches the others.
+        @cache
+        def read() -> tuple[Batch, Grid]:
+            if log_prob is not None and actions is None:
+                raise ValueError("log_prob needs actions, the ones that the policy took")
+            return self._reader().from_arrays(
+                observations, rewards, next_observations, terminated, truncated, valid, actions
+            )
+
+        self._fit_batch(lambda: read()[0], log_prob)
+        batch, grid = read()
+        advantages = np.zeros(batch.transitions.rewards.shape)
+        advantages[batch.usable] = self._evaluate(self._state, batch.usable_steps)[1]
+        return grid.arranged(self._without_single_head(advantages))
+
+    def fit(self, paths: Any, *, log_prob: LogProb | None = None) -> FitReport:
+        """Fit the paths' ``rewards``; `add_advantages` comes afterwards.
+
+        A path that did not terminate ends in the value of its ``final_observation``. With
+        ``log_prob``, which is as for `update`, the paths need ``actions``.
+        """
+        with_actions = log_prob is not None
+        return self._fit_batch(lambda: self._reader().from_paths(paths, with_actions), log_prob)
+
+    def values(self, observations: Any) -> Array:
+        """The value of each observation, in float64. They may have any leading axes, or none."""
+        rows, leading = spaces.flatten_leading(self._space, observations, "observations")
+        values = self._values(rows, what="observations")
+        return values.reshape(leading + values.shape[1:])
+
+    def advantage_settings(self, discount: Any, gae_lambda: float | None) -> tuple[Array, float]:
+        """For `add_advantages`: the critic's own discounts, and by default its own λ."""
+        own = self._learner.discounts
+        if discount is not None and not np.allclose(
+            _checked_discounts(discount, self.heads), own, rtol=1e-7, atol=0
+        ):
+            raise ValueError(
+                f"discount is {discount}, but the critic's values are for {self.discount}; "
+                "give the Critic the same discount"
+            )
+        if gae_lambda is None:
+            return np.array(own), self.gae_lambda
+        return np.array(own), checks.fraction("gae_lambda", gae_lambda)
+
+    def force_compile(self) -> None:
+        """Compile now, so that workers started afterwards need not. The critic does not change."""
+        for dtype in (np.float32, np.float64):
+            twin = Critic(self._features.width, seed=0, logger=TabularLogger())
+            observations = np.zeros((4, self._features.width), dtype)
+            flags = np.zeros(4, bool)
+            twin.update(observations, np.ones(4), observations, flags, flags)
+
+    @property
+    def _space(self) -> spaces.Space:
+        return self._settings["env_spec"]
+
+    def _reader(self) -> BatchReader:
+        propagates = self.gae_lambda * max(self._learner.discounts) > 0
+        return BatchReader(self._space, self.heads, propagates)
+
+    def _capacity(self) -> int:
+        return memory.capacity(self._features.width, self._options.group.size)
+
+    def _fit_batch(self, read: Callable[[], Batch], log_prob: LogProb | None) -> FitReport:
+        def prepare() -> Rows:
+            if not (log_prob is None or callable(log_prob)):
+                raise TypeError(
+                    "log_prob must be a function of observations and actions, "
+                    f"got {type(log_prob).__name__}"
+                )
+            batch = read()
+            remembered = memory.from_state(self._state)
+            kept_rows = max(self._capacity(), MIN_FIT_ROWS)
+            steps = memory.recalled(remembered, batch, self._space, log_prob, kept_rows)
+            rows = batch.transitions.as_rows(rounding_of(batch.transitions.observations.dtype))
+            located = replace(rows, locate=batch.describe)
+            return _BatchRows(**vars(located), batch=batch, steps=steps)
+
+        return self._fit(prepare, log=True)
+
+    def _train(
+        self, fit: Fit, state: State, screened: Screened
+    ) -> tuple[State | None, dict[str, float]]:
+        rows = cast(_BatchRows, screened.good)
+        steps = rows.steps
+        shared = shared_part(state)
+        entries = self._figures(shared, rows.batch, fit.context)
+        if not fit.admit(shared, screened):
+            return None, entries
+
+        # The first batch is fitted however small it is, so that the values have their scale.
+        needed = MIN_FIT_ROWS if shared["x_count"] else 1
+        if fit.context.group.allreduce(int(steps.new.sum())) < needed:
+            return {**shared, **memory.as_state(steps)}, entries
+
+        fitted = fit.run(shared, Screened(steps.as_rows(rows.epsilon), screened.bad[:0]))
+        if fitted is None:
+            # Gathered steps go with their batch, or one of them could fail every later fit.
+            remembered = memory.from_state(state) or steps.last(0)
+            return {**shared, **memory.as_state(remembered.where(~remembered.new))}, entries
+        kept = steps.last(self._capacity() if steps.sampling else 0)
+        return {**fitted, **memory.as_state(replace(kept, new=np.zeros(len(kept), bool)))}, entries
+
+    def _evaluate(self, state: State, steps: Transitions) -> tuple[Array, Array]:
+        """The steps' values and advantages, with a column for each head."""
+        observations, successors = steps.distinct_observations()
+        values = self._learner.predictor(state, self._threads())(observations, False).mean
+        discounts = np.array(self._learner.discounts)
+        with np.errstate(all="ignore"):
+            advantages = steps.advantages(values, successors, discounts, self.gae_lambda)
+        return values[: len(steps)], advantages
+
+    def _figures(self, state: State, batch: Batch, context: Context) -> dict[str, float]:
+        """How well the values predicted the batch's λ-returns. Later heads' keys have a number."""
+        steps = batch.usable_steps
+        values, advantages = self._evaluate(state, steps)
+        largest_input = max_abs(steps.observations)
+        entries: dict[str, float] = {}
+        for head, discount in enumerate(self._learner.discounts):
+            targets = values[:, head] + advantages[:, head]
+            columns = np.column_stack([targets, advantages[:, head]])
+            moments = moments_of(columns, context.group)
+            extremes = Extremes(
+                target=max_abs(targets),
+                value=max_abs(values[:, head]),
+                observation=largest_input,
+                reward=max_abs(steps.rewards[:, head]),
+            )
+            figures = batch_figures(moments, extremes, discount, context.group)
+            prefix = f"Head{head}_" if head else ""
+            entries |= {prefix + key: figure for key, figure in figures.items()}
+        return entries
+
+    def _values(self, xs: Array, what: str) -> Array:
+        return self._without_single_head(self._predict(xs, what=what).mean)
+
+    def _without_single_head(self, columns: Array) -> Array:
+        return columns[:, 0] if self.heads == 1 else columns
+
+    def _widths(self) -> tuple[int, int]:
+        return 2 * self._features.width, self.heads + len(ROW_FLAGS)
+
+    def _checked_own_part(self, entries: Mapping[str, Any]) -> State:
+        return memory.checked_memory(entries, self._features.width, self.heads)
+
+
+def _checked_discounts(discount: Any, heads: int) -> tuple[float, ...]:
+    if isinstance(discount, str) or np.ndim(discount) == 0:
+        return (checks.fraction("discount", discount),) * heads
+    if len(discount) != heads:
+        raise ValueError(
+            f"discount must be one number, or one for each of the {heads} heads, got {discount!r}"
+        )
+    return tuple(checks.fraction("each discount", number) for number in discount)

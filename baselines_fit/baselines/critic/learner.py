@@ -1,0 +1,150 @@
+"""The critic's fit: sweeps that each compute λ-returns anew, and take Adam steps towards them."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from ...aligned import aligned_zeros
+from ...checks import Array
+from ...engines.base import Block, Engine, Head, Minibatches, Predictor
+from ...engines.choice import build_engine
+from ...gaussian import HALF_LOG_2PI
+from ...networks import Network
+from ...optimizers.adam import AdamOptimizer, step_schedule
+from ...optimizers.minibatches import edges_of
+from ...regressors.gaussian_learner import OPTIMIZER_PREFIX
+from ...regressors.learner import Context, Learner, Portion, State, Step, shared_part
+from ...regressors.rows import Rows
+from ...state_dicts import prefixed, under
+from ...stats.moments import moments_of
+from ...stats.normalization import identity, normalize_into
+from . import scaling
+from .transitions import Transitions
+
+INPUT_CLIP = 10.0
+LEARNING_RATE = 3e-3  # It falls to 0 across the sweeps.
+SWEEPS = 4
+DRAWS_PER_ROW = 6  # A sweep draws this many rows for each new one.
+MOST_DRAWS = 2**16  # A sweep draws no more than this, or than there are new rows.
+MINIBATCH_ROWS = (64, 256)
+MOST_STEPS = 256  # This is for a sweep. In a group each step is an exchange.
+
+
+@dataclass(frozen=True)
+class CriticLearner(Learner):
+    network: Network
+    discounts: tuple[float, ...]
+    gae_lambda: float
+
+    @cached_property
+    def engine(self) -> Engine:
+        return build_engine("fused", self.network, "float32")
+
+    def initial_state(self, rng: np.random.Generator | None) -> State:
+        network = self.network
+        params = np.zeros(network.size, np.float32)
+        if rng is not None:
+            params[:] = network.initial_params(rng)
+            scaling.last_layer(network, params)[0][:] = 0
+        adam = AdamOptimizer().initial_state(network.trainable, "float32")
+        return {
+            "params": params,
+            **scaling.initial_state(network.inputs, network.outputs),
+            **prefixed(OPTIMIZER_PREFIX, adam),
+        }
+
+    def param_sizes(self, state: State, trainable: bool) -> dict[str, int]:
+        """The weights and the constants, which together give the values."""
+        sizes = {
+            name: array.size
+            for name, array in shared_part(state).items()
+            if not name.startswith(OPTIMIZER_PREFIX)
+        }
+        return sizes | {"params": self.network.trainable}
+
+    def predictor(self, state: State, threads: int) -> Predictor:
+        constants = scaling.constants_of(state)
+        return self.engine.predictor(state["params"], constants, INPUT_CLIP, threads)
+
+    def begin(self, state: State, rows: Rows, context: Context) -> State:
+        steps = Transitions.from_rows(rows)
+        state = scaling.with_inputs_seen(
+            state, self.network, steps.observations[steps.new], rows.epsilon, context.group
+        )
+        return scaling.with_rewards_seen(
+            state, self.network, steps.rewards[steps.new], np.array(self.discounts), context.group
+        )
+
+    def train(self, state: State, portion: Portion, context: Context) -> Step:
+        steps = Transitions.from_rows(portion.rows)
+        steps = replace(steps, rewards=scaling.clipped_rewards(state, steps.rewards))
+        observations, successors = steps.distinct_observations()
+        inputs = aligned_zeros(observations.size, "float32").reshape(observations.shape)
+        normalize_into(inputs, observations, state["x_mean"], state["x_std"], INPUT_CLIP)
+        new_rows = int(context.group.allreduce(int(steps.new.sum())))
+
+        start = state
+        values_before = values = self._values(state, inputs, context)
+        for sweep in range(SWEEPS):
+            if sweep:
+                values = self._values(state, inputs, context)
+            advantages = steps.advantages(
+                values, successors, np.array(self.discounts), self.gae_lambda
+            )
+            targets = values[: len(steps)] + advantages
+            moments = moments_of(targets, context.group)
+            state = scaling.with_targets_scaled(state, self.network, moments, start)
+            block = Block(inputs[: len(steps)], (targets / state["y_std"]).astype(np.float32))
+            state = self._sweep(state, block, sweep, new_rows, portion.counts, context)
+
+        # Both losses are against the last targets, and on the new rows alone.
+        new = np.flatnonzero(steps.new)
+        predictions = np.stack([values_before[new], self._values(state, inputs[new], context)])
+        errors = np.square((predictions - targets[new]) / state["y_std"]).sum(axis=(1, 2))
+        errors = context.group.allreduce(errors) / new_rows
+        before, after = self.network.outputs * HALF_LOG_2PI + errors / 2
+        count = OPTIMIZER_PREFIX + "steps"
+        return Step(state, before, after, evaluations=int(state[count] - start[count]))
+
+    def _values(self, state: State, inputs: Array, context: Context) -> Array:
+        """The values of rows that are already standardised."""
+        constants = identity(self.network.inputs, self.network.outputs)
+        constants = constants._replace(y_std=state["y_std"])
+        predict = self.engine.predictor(state["params"], constants, None, context.threads)
+        return predict(inputs, False).mean
+
+    def _sweep(
+        self, state: State, block: Block, sweep: int, new_rows: int, counts: Array, context: Context
+    ) -> State:
+        """Adam's steps on one set of targets. Each rank draws in proportion to its rows."""
+        group = context.group
+        wanted = min(DRAWS_PER_ROW * new_rows, max(MOST_DRAWS, new_rows))
+        draws = -(-wanted * counts // counts.sum())
+        minibatch = int(np.clip(new_rows // 8, *MINIBATCH_ROWS))
+        count = min(math.ceil(wanted / minibatch), MOST_STEPS)
+        order = _drawn(len(block.x), int(draws[group.rank]), context.rng)
+        edges = edges_of(draws, group.rank, count, 0, count)
+
+        adam = under(OPTIMIZER_PREFIX, state)
+        numbers = np.arange(count)
+        rates = LEARNING_RATE * (1 - (sweep + numbers / count) / SWEEPS)
+        sizes = np.diff(edges_of(draws.sum(keepdims=True), 0, count, 0, count))
+        schedule = step_schedule(sizes, rates, adam["steps"] + numbers)
+
+        start = (state["params"], adam["first_moment"], adam["second_moment"])
+        descent = self.engine.descent(start, Head.LIKELIHOOD, math.inf, context.threads)
+        reduce = group.allreduce if group.size > 1 else None
+        descent.run(Minibatches(block, order, edges, schedule), reduce)
+        params, first, second = descent.result()
+        adam = {"first_moment": first, "second_moment": second, "steps": adam["steps"] + count}
+        return {**state, "params": params, **prefixed(OPTIMIZER_PREFIX, adam)}
+
+
+def _drawn(rows: int, count: int, rng: np.random.Generator) -> Array:
+    """``count`` row numbers, from as many shuffles of all the rows as that takes."""
+    if rows == 0:
+        return np.zeros(0, np.int64)
+    shuffles = [rng.permutation(rows) for _ in range(math.ceil(count / rows))]
+    return np.concatenate(shuffles)[:count]

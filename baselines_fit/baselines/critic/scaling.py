@@ -1,0 +1,112 @@
+"""The constants that a critic's inputs and targets are scaled by, and its guards against outliers.
+
+When a constant changes, the first or the last layer is rewritten so that the values stay put.
+Targets are bootstrapped from the values, so a jump in them would be learned as a fact.
+"""
+
+import numpy as np
+
+from ...checks import Array
+from ...networks import Network
+from ...parallel.group import Group, gather
+from ...regressors.learner import State
+from ...regressors.rewriting import preserve_outputs
+from ...stats.moments import Moments, merged, moments_of
+from ...stats.normalization import Normalization, input_scale
+
+_LEAST_SCALE = 1e-30  # A new critic starts here, so that its first targets set the scale.
+_MEAN_SHARE = 0.2
+_MOST_SHRINKAGE = 0.7
+_INPUT_OUTLIER = 100.0  # In standard deviations.
+_MOST_INPUT_WEIGHT = 1.0  # A root mean square above this would saturate the tanh units.
+_REWARD_WINDOW = 16  # In fits.
+_REWARD_OUTLIER = 1000.0
+_RUNAWAY = 100.0
+_LONGEST_HORIZON = 1e4  # It stands in for 1 / (1 - γ) at a discount of 1.
+
+
+def initial_state(inputs: int, heads: int) -> State:
+    return {
+        "x_mean": np.zeros((1, inputs)),
+        "x_std": np.ones((1, inputs)),
+        "x_var": np.zeros((1, inputs)),
+        "x_count": np.zeros(()),
+        "y_std": np.full((1, heads), _LEAST_SCALE),
+        "largest_rewards": np.zeros((_REWARD_WINDOW, heads)),
+    }
+
+
+def constants_of(state: State) -> Normalization:
+    """Targets are scaled and not centred: values that start at 0 lead a policy to explore."""
+    y_std = state["y_std"]
+    return Normalization(state["x_mean"], state["x_std"], np.zeros_like(y_std), y_std)
+
+
+def with_inputs_seen(
+    state: State, network: Network, observations: Array, epsilon: float, group: Group
+) -> State:
+    """Add the group's observations to the running statistics."""
+    seen = Moments(state["x_mean"], state["x_var"], float(state["x_count"]))
+    # The statistics never forget, so one absurd row must not be able to swamp them.
+    reach = _INPUT_OUTLIER * np.where(seen.var > 0, state["x_std"], np.inf)
+    bounded = np.clip(observations, seen.mean - reach, seen.mean + reach)
+    mean, var, count = merged(seen, moments_of(bounded, group))
+    std = input_scale(mean, var, epsilon)
+    updated = {**state, "x_mean": mean, "x_std": std, "x_var": var, "x_count": np.array(count)}
+    if seen.weight == 0:  # The first weights were drawn for standardised inputs, so they stay.
+        return updated
+
+    # Following an input that had hardly varied until now would multiply its weights beyond use.
+    weights = network.split(state["params"].astype(np.float64))[0]
+    most_growth = np.maximum(_MOST_INPUT_WEIGHT / np.sqrt(np.square(weights).mean(axis=1)), 1)
+    old = constants_of(state)._replace(x_std=np.maximum(state["x_std"], std / most_growth))
+    params = preserve_outputs(network, state["params"], old, constants_of(updated))
+    return {**updated, "params": params}
+
+
+def with_targets_scaled(state: State, network: Network, targets: Moments, before: State) -> State:
+    """Follow the targets' scale, which may shrink only so far below that ``before`` the fit."""
+    wanted = np.sqrt(np.square(_MEAN_SHARE * targets.mean) + targets.var)
+    least = np.maximum(_MOST_SHRINKAGE * before["y_std"], _LEAST_SCALE)
+    updated = {**state, "y_std": np.maximum(wanted, least)}
+    params = preserve_outputs(network, state["params"], constants_of(state), constants_of(updated))
+    return {**updated, "params": params}
+
+
+def _usual_reward(largest_rewards: Array) -> Array:
+    """For each head, the largest size that two recent fits have seen; infinite if that is 0."""
+    second = np.sort(largest_rewards, axis=0)[-2]
+    return np.where(second > 0, second, np.inf)
+
+
+def clipped_rewards(state: State, rewards: Array) -> Array:
+    """One absurd reward would spoil the values for many fits. One that recurs is believed."""
+    limit = _REWARD_OUTLIER * _usual_reward(state["largest_rewards"])
+    return np.clip(rewards, -limit, limit)
+
+
+def with_rewards_seen(
+    state: State, network: Network, rewards: Array, discounts: Array, group: Group
+) -> State:
+    """Note the size of the group's new rewards, and restart any head that is far beyond them.
+
+    No true value exceeds max |reward| / (1 - γ). Bootstrapping alone would take hundreds of fits
+    to bring the values back from 1e20.
+    """
+    largest = gather(group, np.abs(rewards).max(axis=0, initial=0)).max(axis=0)
+    window = np.vstack([state["largest_rewards"][1:], largest])
+    window[-1] = clipped_rewards({"largest_rewards": window}, largest)
+
+    horizons = 1 / np.maximum(1 - discounts, 1 / _LONGEST_HORIZON)
+    runaway = state["y_std"][0] > _RUNAWAY * _usual_reward(window) * horizons
+    params = state["params"].copy()
+    weights, bias = last_layer(network, params)
+    weights[:, runaway] = 0
+    bias[runaway] = 0
+    y_std = np.where(runaway, _LEAST_SCALE, state["y_std"])
+    return {**state, "params": params, "y_std": y_std, "largest_rewards": window}
+
+
+def last_layer(network: Network, params: Array) -> list[Array]:
+    """Views of the weights and the bias that give the values."""
+    return network.split(params)[: len(network.mean.shapes)][-2:]

@@ -1,0 +1,47 @@
+"""Keeps the step number from leading a baseline astray.
+
+A time limit makes the returns of whole episodes depend on the step number. A return that is
+bootstrapped past the end of its path does not depend on it. A model that is nevertheless given
+the step number is asked for the one after its last, learns its own answer, and diverges.
+"""
+
+import math
+
+import numpy as np
+
+from .. import checks
+from ..checks import Array
+from ..parallel.group import Group, gather
+from ..paths.path import Path, is_terminated
+from ..regressors.rows import Rows
+
+UNLIMITED = (-(2.0**53), 2.0**53)
+
+
+def is_bootstrapped(path: Path, name: str, returns: Array) -> bool:
+    """Whether the path's last return holds more than its last reward."""
+    if len(returns) == 0 or "rewards" not in path or is_terminated(path, name):
+        return False
+    last_return = float(returns[-1])
+    last_reward = float(checks.numeric(f"{name}['rewards']", path["rewards"])[-1].sum())
+    # The tolerance allows for returns that were rounded to a narrower dtype.
+    return math.isfinite(last_return) and not math.isclose(last_return, last_reward, rel_tol=1e-3)
+
+
+def step_range(rows: Rows, group: Group) -> Array:
+    """The least and the greatest step number among the group's rows."""
+    steps = rows.xs[rows.numbers(), -1].astype(np.float64)
+    extremes = gather(group, [steps.min(initial=UNLIMITED[1]), steps.max(initial=UNLIMITED[0])])
+    return np.array([extremes[:, 0].min(), extremes[:, 1].max()])
+
+
+def with_steps_within(xs: Array, limits: Array) -> Array:
+    """The rows, with their finite step numbers clipped to the limits."""
+    steps = xs[:, -1]
+    least, greatest = limits
+    outside = np.isfinite(steps) & ((steps < least) | (steps > greatest))
+    if not outside.any():
+        return xs
+    held = xs.copy()
+    held[outside, -1] = np.clip(steps[outside], least, greatest)
+    return held

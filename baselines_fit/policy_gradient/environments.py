@@ -1,0 +1,67 @@
+"""Makes the environment that `train` is given, and describes it for the run's settings."""
+
+import inspect
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+_NOT_DYNAMICS = ("seed", "render_mode")
+
+
+def make_environment(env: Any) -> Any:
+    import gymnasium
+
+    if callable(env):
+        return env()
+    if not isinstance(env, str):
+        raise TypeError(f"env must be a Gymnasium id, or a function that makes one, got {env!r}")
+    try:
+        return gymnasium.make(env)
+    except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
+        extra = '; for MuJoCo, pip install ".[mujoco]" in a clone' * (
+            "mujoco" in str(error).lower()
+        )
+        raise ValueError(
+            f"the environment {env!r} needs a package that is missing: {error}{extra}"
+        ) from None
+    except (gymnasium.error.Error, ValueError) as error:
+        raise ValueError(
+            f"the environment {env!r} is unknown: {error} Give a Gymnasium id such as CartPole-v1, "
+            "or module:id for one that a module registers"
+        ) from None
+
+
+def describe_environment(env: Any) -> dict[str, Any]:
+    """Its id or class, time limit, wrappers and plain arguments, as JSON.
+
+    The arguments are those given to ``gymnasium.make``, and those of its constructor that it keeps
+    as attributes, so an environment that was built directly is described too.
+    """
+    inner = getattr(env, "unwrapped", env)
+    spec = getattr(inner, "spec", None)
+    parameters = inspect.signature(type(inner).__init__).parameters
+    kept = {name: value for name, value in vars(inner).items() if name in parameters}
+    arguments = _plain({**getattr(spec, "kwargs", {}), **kept})
+
+    wrappers = []
+    wrapper = env
+    while wrapper is not inner and hasattr(wrapper, "env"):
+        wrappers.append(type(wrapper).__name__)
+        if hasattr(wrapper, "_max_episode_steps"):
+            arguments.setdefault("max_episode_steps", int(wrapper._max_episode_steps))
+        wrapper = wrapper.env
+    return {"id": getattr(spec, "id", type(inner).__name__), **arguments, "wrappers": wrappers}
+
+
+def _plain(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The numbers and the text. Other values would be described differently in each process."""
+    plain = {}
+    for name, given in arguments.items():
+        value = given.item() if isinstance(given, np.generic) else given
+        if isinstance(value, float) and not math.isfinite(value):
+            value = str(value)
+        if isinstance(value, int | float | str) and name not in _NOT_DYNAMICS:
+            plain[name] = value
+    return plain

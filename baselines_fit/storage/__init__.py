@@ -1,0 +1,1 @@
+"""What keeps stored models and runs readable as their formats grow."""

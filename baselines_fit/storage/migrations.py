@@ -1,0 +1,86 @@
+"""Brings the states and run settings of earlier releases up to date.
+
+A model's state carries its own version, so that one migration serves saved files, pickles,
+checkpoints, failure records and the state dicts that users keep themselves.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from .. import checks
+from ..checks import Array
+from ..files import NewerFormatError
+
+VERSION_KEY = "version"  # A state of the first version has no such entry.
+
+
+def _with_any_step_allowed(state: Mapping[str, Any]) -> dict[str, Any]:
+    """The steps that it saw are unknown, so it predicts as it did until its next fit."""
+    return {**state, "step_range": np.array([-(2.0**53), 2.0**53])}
+
+
+# For each class, the functions that take its state from version 1 to 2, from 2 to 3, and so on.
+STATE_MIGRATIONS: dict[str, list[Callable[[Mapping[str, Any]], dict[str, Any]]]] = {
+    "LinearFeatureBaseline": [_with_any_step_allowed],
+    "ValueBaseline": [_with_any_step_allowed],
+}
+
+# For each command, what a run that does not record a setting ran with. These never follow the
+# commands' defaults. A new setting gets the value under which the command behaves as before.
+IMPLIED_SETTINGS: dict[str, dict[str, Any]] = {
+    "train": {
+        "algo": "trpo",
+        "baseline": "value",
+        "steps": 4000,
+        "discount": 0.99,
+        "gae_lambda": 0.95,
+        "workers": 1,
+    },
+    "fit": {
+        "baseline": "value",
+        "discount": 0.99,
+        "ignore": [],
+        "learning_rate": 3e-3,
+        "validation": None,
+        "patience": None,
+        "anneal": None,
+        "workers": 1,
+    },
+}
+
+
+def current_version(kind: str) -> int:
+    """The version of the states, and of the files, that this release writes for a class."""
+    return 1 + len(STATE_MIGRATIONS.get(kind, []))
+
+
+def versioned_state(kind: str, state: Mapping[str, Array]) -> dict[str, Array]:
+    """A state as it is handed out."""
+    if current_version(kind) == 1:
+        return dict(state)
+    return {**state, VERSION_KEY: np.array(current_version(kind))}
+
+
+def migrated_state(kind: str, state: Mapping[str, Any]) -> dict[str, Any]:
+    """A state of any earlier version as this release has it, without the version's entry."""
+    entries = dict(state)
+    name = f"state[{VERSION_KEY!r}]"
+    given = checks.numeric(name, entries.pop(VERSION_KEY, 1))
+    if given.size != 1 or not (given.item() >= 1 and given.item() % 1 == 0):
+        raise ValueError(f"{name} must be one positive integer, got {given!r}")
+    version = int(given.item())
+    if version > current_version(kind):
+        raise NewerFormatError(
+            f"the state has version {version}, and this release reads a {kind}'s up to version "
+            f"{current_version(kind)}; it is from another kind of model, or from a later release"
+        )
+    for migrate in STATE_MIGRATIONS.get(kind, [])[version - 1 :]:
+        entries = migrate(entries)
+    return entries
+
+
+def migrated_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's recorded settings, with those that it lacks filled in."""
+    return {**IMPLIED_SETTINGS.get(str(settings.get("command")), {}), **settings}
