@@ -1,4 +1,4 @@
-"""Stable-Baselines3's PPO at its defaults, with its own critic and with ValueBaseline."""
+"""Stable-Baselines3's PPO under VecNormalize, with its own critic and with BaselineCallback()."""
 
 import common
 
@@ -7,46 +7,73 @@ common.use_one_core()
 import time
 from functools import partial
 
-import gymnasium as gym
 import numpy as np
 import torch
 from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
 
 import baselines_fit as bf
-from baselines_fit.sb3 import BaselineCallback
 
-STEPS = {"CartPole-v1": 20_480, "Hopper-v5": 40_960}
+STEPS = {"Pendulum-v1": 60_000, "HalfCheetah-v5": 200_000}
 
 
-def run(name: str, ours: bool, seed: int) -> list[float]:
-    """The seconds, the mean return over all steps, and that over the last fifth."""
-    env, start = gym.make(name), time.perf_counter()
-    callback = BaselineCallback(bf.ValueBaseline(env, seed=seed)) if ours else None
-    monitor = PPO("MlpPolicy", env, seed=seed).learn(STEPS[name], callback).get_env().envs[0]
-    by_step = np.repeat(monitor.get_episode_rewards(), monitor.get_episode_lengths())
-    return [time.perf_counter() - start, by_step.mean(), by_step[-len(by_step) // 5 :].mean()]
+class TimedCallback(bf.BaselineCallback):
+    """Adds up its own time, which unlike the difference of two runs is not lost in the noise."""
+
+    seconds = 0.0
+
+    def on_step(self) -> bool:
+        start = time.perf_counter()
+        goes_on = super().on_step()
+        self.seconds += time.perf_counter() - start
+        return goes_on
+
+    def on_rollout_end(self) -> None:
+        self.seconds += common.seconds(super().on_rollout_end)
+
+
+def run(name: str, gae_lambda: float, ours: bool, seed: int) -> dict[str, float]:
+    envs = make_vec_env(name, 8, seed)
+    model = PPO("MlpPolicy", VecNormalize(envs), n_steps=256, gae_lambda=gae_lambda, seed=seed)
+    callback = TimedCallback() if ours else None
+    seconds = common.seconds(lambda: model.learn(STEPS[name], callback))
+    own_seconds = callback.seconds if callback else 0.0
+    # Each step counts with the return of its episode.
+    by_step = [np.repeat(e.get_episode_rewards(), e.get_episode_lengths()) for e in envs.envs]
+    return {
+        "mean": np.concatenate(by_step).mean(),
+        "last": np.concatenate([steps[-len(steps) // 5 :] for steps in by_step]).mean(),
+        "seconds": seconds,
+        "added": 100 * own_seconds / (seconds - own_seconds),
+    }
 
 
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--seeds", type=int, default=3)
-    options, rows = parser.parse_args(), []
+    parser.add_argument("--gae-lambda", type=float, nargs="+", default=[0.95, 0.9])
+    options = parser.parse_args()
     torch.set_num_threads(1)
-    for name, steps in STEPS.items():
-        for ours, label in enumerate(("stock", "ValueBaseline")):
-            results = [
-                common.remembered(
-                    options.out, f"ppo-{name}-{label}-{seed}", partial(run, name, ours, seed)
-                )
-                for seed in range(options.seeds)
-            ]
-            rows.append(
-                (name, f"{steps:,}", label, *map(common.with_error, zip(*results, strict=True)))
-            )
+    bf.Critic(1).force_compile()
+    rows = []
+    for gae_lambda in options.gae_lambda:
+        for name, steps in STEPS.items():
+            results: dict[str, list[dict[str, float]]] = {"stock": [], "Critic": []}
+            for seed in range(options.seeds):
+                for label, own in results.items():
+                    job = partial(run, name, gae_lambda, label == "Critic", seed)
+                    key = f"ppo-{name}-{gae_lambda}-{label}-{seed}"
+                    own.append(common.remembered(options.out, key, job))
+            for label, own in results.items():
+                figures = [
+                    common.with_error([result[key] for result in own], digits)
+                    for key, digits in (("mean", 0), ("last", 0), ("seconds", 0), ("added", 1))
+                ]
+                rows.append((f"{name}, {steps:,}", gae_lambda, label, *figures))
     print(f"{common.cpu_name()}; {options.seeds} seeds, ± the standard error\n")
-    common.print_table(
-        ("Task", "Steps", "Advantages", "Seconds", "Mean return", "Last fifth"), rows
-    )
+    header = ("Task, steps", "λ", "Advantages", "Mean return", "Last fifth", "Seconds", "Added, %")
+    common.print_table(header, rows)
 
 
 if __name__ == "__main__":

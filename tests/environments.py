@@ -62,6 +62,37 @@ class Glitch(gym.Wrapper):
         return tuple(result)
 
 
+class Constant(gym.Env):
+    """The reward is always 1 and the observations are noise, so the value is 1 / (1 - γ)."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (3,))
+    action_space = spaces.Discrete(2)
+
+    def observe(self):
+        return self.np_random.standard_normal(3, np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.observe(), {}
+
+    def step(self, action):
+        return self.observe(), 1.0, False, False, {}
+
+
+class Spike(gym.Wrapper):
+    """Pendulum, with one reward of -1e6 at the given step."""
+
+    def __init__(self, step):
+        super().__init__(gym.make("Pendulum-v1"))
+        self.steps_left = step
+
+    def step(self, action):
+        observation, reward, *rest = self.env.step(action)
+        self.steps_left -= 1
+        return observation, -1e6 if self.steps_left == 0 else reward, *rest
+
+
+gym.register("Constant-v0", Constant, max_episode_steps=1000)
 for kind in (Counting, Structured, Pictured, Unsupported):
     gym.register(f"{kind.__name__}-v0", kind)
 gym.register("Uninstalled-v0", "no_such_package:Env")

@@ -209,3 +209,34 @@ def test_returns():
     assert [path["returns"].tolist() for path in paths] == [[3, 4, 4], []]
     assert bf.explained_variance(predicted=[[1], [1], [4]], actual=[0, 2, 4]) == pytest.approx(0.75)
     assert bf.ZeroBaseline(None).predict(paths[0]).tolist() == [0, 0, 0]
+
+
+def test_a_dict_space_with_integer_keys_is_saved(tmp_path):
+    space = spaces.Dict({0: spaces.Box(-1, 1, (2,)), 1: spaces.Discrete(2)})
+    path = {"observations": [space.sample() for _ in range(5)], "rewards": np.zeros(5)}
+    baseline = bf.GaussianMLPBaseline(space)
+    bf.save(baseline, tmp_path / "b.npz")
+    np.testing.assert_array_equal(bf.load(tmp_path / "b.npz").predict(path), baseline.predict(path))
+
+
+@pytest.mark.parametrize("kind", [*BASELINES, bf.Critic, bf.GaussianConvBaseline])
+def test_two_models_in_one_row_need_names(kind, tmp_path):
+    paths = [{**p, "observations": p["observations"].reshape(-1, 2, 2)} for p in episodes(1, 9, 4)]
+    with bf.TabularLogger(tmp_path) as log:
+        first, second = (kind((2, 2), logger=log) for _ in range(2))
+        for model in (first, first, kind((2, 2), name="cost", logger=log)):
+            model.fit(paths)
+        log.dump_tabular()
+        second.fit(paths)
+        with pytest.warns(UserWarning, match="two models logged vf_LossBefore.*set name") as caught:
+            first.fit(paths)
+    assert len(caught) == 1
+    assert {"vf_TargetMean", "cost_TargetMean"} < set(bf.read_log(tmp_path))
+
+
+def test_a_printing_logger_warns_of_two_models_when_it_prints():
+    log = bf.TabularLogger()
+    for model in [bf.ZeroBaseline(3, logger=log) for _ in range(2)]:
+        model.fit(episodes())
+    with pytest.warns(UserWarning, match="set name"):
+        log.dump_tabular()

@@ -36,7 +36,7 @@ def test_an_example_runs(code, tmp_path, monkeypatch):
     )
     assert done.returncode == 0, done.stderr
     assert ("Warning" in done.stderr) == ("# Warns" in code), done.stderr
-    if "PathRecorder" in code:
+    if "runs/mine" in code:
         assert len(code.splitlines()) < 20
         assert bf.read_log("runs/mine")["vf_ExplainedVariance"].iloc[-1] > 0.2
 

@@ -1,5 +1,6 @@
 """Files of the first formats. Never write them again: every release must open them as they are."""
 
+import json
 import pickle
 import shutil
 
@@ -134,3 +135,27 @@ def test_an_interrupted_run_ends_as_it_would_have(name, command, key, compared, 
     logged = bf.read_log(run)[key]
     assert len(logged) == len(PREDICTED[name])
     np.testing.assert_allclose(logged[:compared], PREDICTED[name][:compared], rtol=1e-3, atol=1e-4)
+
+
+def test_a_run_keeps_its_baseline_and_the_settings_that_it_lacks(tmp_path):
+    run = shutil.copytree(FORMAT1 / "unfinished_train", tmp_path / "run")
+    recorded = json.loads((run / "variant.json").read_text())
+    lacking = {k: v for k, v in recorded.items() if k not in ("baseline", "gae_lambda")}
+    (run / "variant.json").write_text(json.dumps(lacking))
+    trained = bf.train("CartPole-v1", run, iterations=4, steps=50, resume=True)
+    assert type(trained.baseline) is bf.ValueBaseline
+    assert json.loads((run / "variant.json").read_text()) == recorded
+    with pytest.raises(ValueError, match="has baseline = 'value'"):
+        bf.train("CartPole-v1", run, steps=50, baseline="critic", resume=True)
+
+
+def test_a_state_is_migrated_only_from_an_earlier_version(tmp_path):
+    baseline = bf.load(FORMAT1 / "linear.npz")
+    state = baseline.state_dict()
+    with pytest.raises(ValueError, match=r"lacks \['step_range'\]"):
+        baseline.load_state_dict({k: a for k, a in state.items() if k != "step_range"})
+    with pytest.raises(ValueError, match="version 3.*later release"):
+        baseline.load_state_dict({**state, "version": 3})
+    bf.save(baseline, tmp_path / "new.npz")
+    with np.load(tmp_path / "new.npz") as archive:
+        assert archive["format_version"] == 2

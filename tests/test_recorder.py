@@ -124,3 +124,68 @@ def test_paths_of_two_takes_make_no_grid():
         paths += recorder.take()
     with pytest.raises(ValueError, match="one take"):
         bf.to_grid(paths, "rewards")
+
+
+class Simulator:
+    """Two environments that reset within `step`. The first observes 0, 1, 2 and at last 3."""
+
+    num_envs = 2
+
+    def __init__(self, info_of, observe=lambda time: time[:, None]):
+        self.info_of, self.observe = info_of, observe
+        self.time = np.zeros(2)
+
+    def reset(self, seed):
+        return self.observe(self.time), {}
+
+    def step(self, actions):
+        final = self.time + 1
+        ended = final == [3, 100]
+        self.time = np.where(ended, 0, final)
+        info = self.info_of(self.observe(final)) if ended.any() else {}
+        return self.observe(self.time), np.ones(2), ended, np.zeros(2, bool), info
+
+
+def simulated(envs, **arguments):
+    recorder = bf.PathRecorder(envs, **arguments)
+    recorder.reset(envs.reset(seed=0)[0])
+    for _ in range(6):
+        recorder.add(np.zeros(2), *envs.step(np.zeros(2)))
+    return recorder.take()[:2]
+
+
+@pytest.mark.parametrize("mode", ["SameStep", AutoresetMode.SAME_STEP])
+@pytest.mark.parametrize("key", ["final_obs", "final_observation"])
+def test_a_simulator_that_declares_no_mode(mode, key):
+    for path in simulated(Simulator(lambda final: {key: final}), autoreset_mode=mode):
+        assert path["observations"].ravel().tolist() == [0, 1, 2]
+        assert path["final_observation"].tolist() == [3]
+    with pytest.warns(UserWarning, match='autoreset_mode="SameStep"'):
+        bf.PathRecorder(Simulator(dict))
+    with pytest.raises(ValueError, match="autoreset_mode must be one of"):
+        bf.PathRecorder(Simulator(dict), autoreset_mode="same")
+
+
+def test_final_observations_as_a_dict_of_batched_arrays():
+    def observe(time):
+        return {"time": time, "pair": (-time, time[:, None] * [1, 2])}
+
+    envs = Simulator(lambda final: {"final_obs": final}, observe)
+    final = simulated(envs, autoreset_mode="SameStep")[0]["final_observation"]
+    np.testing.assert_equal(final, {"time": 3, "pair": (-3, [3, 6])})
+
+
+def test_info_as_a_list():
+    envs = gym.wrappers.vector.DictInfoToList(vector(Counting, AutoresetMode.SAME_STEP))
+    recorder = started(envs)
+    for _ in range(20):
+        recorder.add(actions := np.zeros(8, int), *envs.step(actions))
+    for path in recorder.take():
+        assert_true_to_the_environment(path)
+
+
+def test_without_a_final_observation_the_last_stands_in():
+    with pytest.warns(UserWarning, match="the last observation stands in") as caught:
+        paths = simulated(Simulator(lambda final: {}), autoreset_mode="SameStep")
+    assert len(caught) == 1
+    assert [path["final_observation"].tolist() for path in paths] == [[2], [2]]

@@ -1,5 +1,6 @@
 """Runs that are killed and resumed, as real processes."""
 
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from groups import NEEDS_MPI, mpiexec
-from helpers import assert_same_state, episodes, wait_for, without_times
+from helpers import DATA, assert_same_state, episodes, wait_for, without_times
 
 import baselines_fit as bf
 from baselines_fit.cli.main import main
@@ -139,3 +140,32 @@ def test_an_environment_that_does_not_repeat_resumes_at_an_episodes_start(tmp_pa
     with pytest.warns(UserWarning, match="a new one begins"):
         bf.train(noisy, tmp_path, iterations=3, steps=150, resume=True)
     assert bf.read_log(tmp_path)["NumTrajs"].tolist() == [0, 0, 1]
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+@pytest.mark.parametrize("fault", ["seed", "damaged", "missing", "newer", "foreign", "no --resume"])
+@pytest.mark.parametrize("lock", [True, False])
+def test_a_refused_resume_changes_no_file(fault, lock, tmp_path):
+    run = shutil.copytree(DATA / "format1" / "unfinished_train", tmp_path / "run")
+    (checkpoint,) = (run / "checkpoints").iterdir()
+    with (run / "progress.csv").open("a") as log:
+        log.write("3,200,")
+    if not lock:
+        (run / ".lock").unlink()
+    if fault == "damaged":
+        checkpoint.write_bytes(b"PK")
+    elif fault == "missing":
+        checkpoint.unlink()
+    elif fault in ("newer", "foreign"):
+        change = {"format_version": 99} if fault == "newer" else {"0/baseline/params": [0]}
+        with np.load(checkpoint) as archive:
+            arrays = {**archive, **change}
+        np.savez(checkpoint, **arrays)
+
+    before = contents(run)
+    flags = {"seed": ["--resume", "--seed", "1"], "no --resume": []}.get(fault, ["--resume"])
+    assert main(["train", "CartPole-v1", "--out", str(run), "--iterations", "9", *flags]) == 2
+    assert contents(run) == before

@@ -122,3 +122,57 @@ def test_flat_arrays_as_d4rl_has_them(tmp_path):
     (paths,) = bf.read_rollouts(tmp_path / "d.npz")
     found = [(len(p["actions"]), p["terminated"], p["cut"], *p["final_observation"]) for p in paths]
     assert found == [(2, True, False, 1.5), (3, False, False, 4.5), (1, False, True, 5.5)]
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_d4rl_without_timeouts_splits_where_the_observations_jump(dtype, tmp_path):
+    observations = np.array([0, 1, 2, 10, 11, 20, 21])[:, None] / 3
+    np.savez(
+        tmp_path / "d.npz",
+        observations=observations,
+        next_observations=(np.array([1, 2, 3, 11, 12, 21, 22])[:, None] / 3).astype(dtype),
+        rewards=np.ones(7),
+        terminals=np.arange(7) == 4,
+    )
+    (paths,) = bf.read_rollouts(tmp_path / "d.npz")
+    found = [(len(p["rewards"]), p["terminated"], p["cut"]) for p in paths]
+    assert found == [(3, False, False), (2, True, False), (2, False, True)]
+    assert paths[0]["final_observation"] == 1
+
+
+def rllab_paths():
+    return [
+        {
+            **path,
+            "terminated": True,
+            "agent_infos": {"mean": path["observations"] + 1, "inner": {"a/b": path["rewards"]}},
+            "env_infos": {},
+        }
+        for path in episodes(3)
+    ]
+
+
+def test_rllabs_dicts_of_arrays_round_trip(tmp_path):
+    bf.write_rollouts(tmp_path / "r.npz", [rllab_paths()])
+    np.testing.assert_equal(bf.read_rollouts(tmp_path / "r.npz"), [rllab_paths()])
+
+    with np.load(tmp_path / "r.npz") as archive:
+        assert archive["format_version"] == 2
+        np.savez(tmp_path / "bad.npz", **{k: a for k, a in archive.items() if "mean" not in k})
+    with pytest.raises(ValueError, match="'nested/keys' is damaged"):
+        bf.read_rollouts(tmp_path / "bad.npz")
+
+
+@pytest.mark.parametrize(
+    ("number", "change", "message"),
+    [
+        (1, {"env_infos": {"late": np.zeros(40)}}, "same keys as the first path's"),
+        (0, {"env_infos": {1: np.zeros(40)}}, "under text keys"),
+        (0, {"agent_infos/mean": np.zeros(40)}, "two entries"),
+    ],
+)
+def test_dicts_that_could_not_be_read_back_are_refused(number, change, message, tmp_path):
+    paths = rllab_paths()
+    paths[number] |= change
+    with pytest.raises((ValueError, TypeError), match=message):
+        bf.write_rollouts(tmp_path / "r.npz", [paths])

@@ -1,8 +1,13 @@
+import json
+from functools import partial
+
 import gymnasium as gym
 import numpy as np
 import pytest
+import scipy.stats
 from environments import Glitch
-from helpers import assert_same_state, regression, regressor, without_times
+from gymnasium.envs.classic_control import PendulumEnv
+from helpers import assert_same_state, python, regression, regressor, without_times
 
 import baselines_fit as bf
 from baselines_fit.cli.main import main
@@ -106,3 +111,59 @@ def test_what_cannot_be_trained_gets_one_message(arguments, message, tmp_path, c
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert not (tmp_path / "run").exists()
+
+
+def test_the_default_baseline_is_a_critic_that_remembers():
+    critic = bf.train("Pendulum-v1", iterations=2, steps=300, discount=0.9, gae_lambda=0.5).baseline
+    assert (type(critic), critic.discount, critic.gae_lambda) == (bf.Critic, 0.9, 0.5)
+    assert len(critic.state_dict()["own.rewards"]) == 600
+    with pytest.raises(ValueError, match="discount is 0.9, but"):
+        bf.train("Pendulum-v1", baseline=lambda env, **more: bf.Critic(env, **more), discount=0.9)
+
+
+@pytest.mark.parametrize("env", ["Pendulum-v1", "CartPole-v1"])
+def test_the_critic_is_told_the_policys_own_probabilities(env):
+    """A new policy acts alike everywhere: a standard Gaussian, or a fair coin."""
+    state = bf.train(env, iterations=1, steps=300, seed=0).baseline.state_dict()
+    gaussian = scipy.stats.norm.logpdf(state["own.sampling.actions"][:, 0])
+    expected = gaussian if env == "Pendulum-v1" else np.log(0.5)
+    np.testing.assert_allclose(state["own.sampling.log_probs"], expected, atol=0.15)
+
+
+def test_returns_are_in_the_environments_own_units():
+    def normalised():
+        recorded = gym.wrappers.RecordEpisodeStatistics(gym.make("CartPole-v1"))
+        return gym.wrappers.NormalizeReward(recorded)
+
+    (row,) = bf.train(normalised, iterations=1, steps=500, seed=0).log
+    assert row["AverageReturn"] == row["AverageLength"]
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_lambda_reaches_workers_that_are_not_forked(method):
+    code = """
+import multiprocessing, sys, gymnasium, baselines_fit as bf
+multiprocessing.set_start_method(sys.argv[1])
+baseline = lambda env, **more: bf.ZeroBaseline(env, **more)
+env = lambda: gymnasium.make("CartPole-v1")
+print(bf.train(env, baseline=baseline, workers=2, iterations=1, steps=100).log[0]["TotalSteps"])
+print(bf.run_workers(lambda group: group.rank, 2))
+"""
+    assert python(code, method).splitlines() == ["100", "[0, 1]"]
+
+
+@pytest.mark.parametrize("make", [partial(gym.make, "Pendulum-v1"), PendulumEnv])
+def test_functions_that_make_different_environments_are_told_apart(make, tmp_path, capsys):
+    def run(folder, gravity, seed, **more):
+        bf.train(lambda: make(g=gravity), folder, iterations=1, steps=20, seed=seed, **more)
+
+    for number, gravity in enumerate([2.0, 2.0, 10.0]):
+        run(tmp_path / str(number), gravity, number)
+    assert main(["show", str(tmp_path), "--json"]) == 0
+    groups = json.loads(capsys.readouterr().out)["groups"]
+    assert [(group["label"], group["runs"]) for group in groups] == [
+        ("environment.g=2.0", ["0", "1"]),
+        ("environment.g=10.0", ["2"]),
+    ]
+    with pytest.raises(ValueError, match="has environment = "):
+        run(tmp_path / "0", 10.0, 0, resume=True)

@@ -1,6 +1,7 @@
 """What all baselines share: fitting on paths, and the figures that they log."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -17,6 +18,7 @@ from ..regressors.rows import Rows
 from ..stats.moments import column_moments
 from .features import Features, PathRows
 from .figures import Extremes, batch_figures, max_abs
+from .steps import with_steps_within
 
 _JOINED_VALUES = 2**20
 
@@ -83,11 +85,14 @@ class Baseline(Model):
         self, fit: Fit, state: State, screened: Screened
     ) -> tuple[State | None, dict[str, float]]:
         rows = cast(PathRows, screened.good)
-        assessed, entries = self._assess(state, rows, fit.context)
-        if self._features.uses_step and fit.context.group.allreduce(int(rows.bootstrapped)):
-            # A model that has seen only step 0 gives every step that step's value.
-            steps = rows.xs[:, -1]
-            steps[np.isfinite(steps)] = 0
+        if not (self._features.uses_step and fit.context.group.allreduce(int(rows.bootstrapped))):
+            return super()._train(fit, state, screened)
+        # The figures are of the values that the paths were bootstrapped from.
+        held = replace(rows, xs=with_steps_within(rows.xs, state["step_range"]))
+        assessed, entries = self._assess(state, held, fit.context)
+        # A model that has seen only step 0 gives every step that step's value.
+        steps = rows.xs[:, -1]
+        steps[np.isfinite(steps)] = 0
         return fit.run(assessed, screened), entries
 
     def _assess(self, state: State, rows: Rows, context: Context) -> tuple[State, dict[str, float]]:

@@ -125,8 +125,8 @@ def _runaway_values(run: RunLog) -> Iterator[Finding]:
         found = excess(partial(_sibling, run, key, "TargetMaxAbs"), run.series.get, discount)
         if found is None or (found.estimated and run.settings.get("command") == "fit"):
             continue
-        # A single row can be a new network's first guess.
-        rows = found.rows if found.rows.sum() >= 3 else np.zeros_like(found.rows)
+        # The first row shows a network that has not been fitted.
+        rows = found.rows & (np.arange(len(found.rows)) > 0)
         worst = np.where(rows, found.sizes / found.allowed, 0).argmax()
         limit = "the first batch and the episodes suggest" if found.estimated else "the limit is"
         text = (

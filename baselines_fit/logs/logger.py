@@ -41,7 +41,7 @@ class TabularLogger:
         self.directory = None if directory is None else as_path("directory", directory).absolute()
         self._writes = checked_group(group).rank == 0
         self._row: dict[str, Cell] = {}
-        self._writers: dict[str, int] = {}
+        self._writers: dict[str, object] = {}
         self._overwritten: str | None = None
         self._prefix = ""
         self._outputs: dict[Any, Any] = {}
@@ -60,10 +60,10 @@ class TabularLogger:
         key = self._prefix + str(key)
         self._row[key] = plain(key, value)
 
-    def claim_keys(self, keys: Iterable[str], writer: int) -> None:
+    def claim_keys(self, keys: Iterable[str], writer: object) -> None:
         """For models: note who records these keys, so that two with one name get a warning."""
         for key in (self._prefix + key for key in keys):
-            if key in self._row and self._writers.get(key, writer) != writer:
+            if key in self._row and self._writers.get(key, writer) is not writer:
                 self._overwritten = self._overwritten or key
             self._writers[key] = writer
         # Unrelated models share the default logger, whose row matters only if it is dumped.

@@ -54,8 +54,11 @@ def _estimated(
     known = np.full(len(targets), np.nan)
     if not (least is None or greatest is None or lengths is None or discount is None):
         returns = np.fmax(np.abs(least), np.abs(greatest))
-        horizons = np.fmax(1, 1 / (1 - discount) / lengths)
-        known = _recent_greatest(returns * horizons)
+        limits = returns / lengths / (1 - discount)
+        # Unless every episode pays alike, one step may have earned a whole return.
+        if np.fmin.reduce(least) != np.fmax.reduce(greatest):
+            limits = np.fmax(limits, returns)
+        known = _recent_greatest(limits)
     allowed = np.fmax(known, first)
     margins = np.where(np.isnan(known), _GROWTH, _ESTIMATE_MARGIN)
     rows = targets > margins * allowed

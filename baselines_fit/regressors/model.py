@@ -65,6 +65,7 @@ class Model:
         self._committed: State | None = None
         self._predictor: tuple[State, Predictor] | None = None
         self._meeting: Meeting | None = None
+        self._identity = object()  # A logger tells models apart by this.
 
     @property
     def _state(self) -> State:
@@ -125,7 +126,7 @@ class Model:
         logger = default_logger if self._options.logger is None else self._options.logger
         named = {f"{name}_{key}" if name else key: value for key, value in entries.items()}
         if isinstance(logger, TabularLogger):
-            logger.claim_keys(named, id(self))
+            logger.claim_keys(named, self._identity)
         for key, value in named.items():
             logger.record_tabular(key, value)
 
@@ -264,6 +265,7 @@ class Model:
             "_features",
             "_actions",
             "_meeting",
+            "_identity",
         )
         added = {name: value for name, value in vars(self).items() if name not in own}
         added |= {"_meeting": meeting} if meeting else {}
@@ -288,4 +290,5 @@ class Model:
         twin = object.__new__(type(self))
         pickled["arguments"]["logger"] = self._options.logger
         twin.__setstate__(pickled)
+        twin._identity = self._identity  # A copy shares the logger, and writes as its original.
         return twin

@@ -13,6 +13,7 @@ from ...paths import spaces
 from ...paths.nested import map_nested, named_leaves, stacked
 from ...paths.path import Path, entry, is_terminated, listed, rewards_of
 from ...paths.returns import discounted
+from ...regressors.rows import Rows, rounding_of
 from .transitions import Transitions
 
 
@@ -64,7 +65,14 @@ class Batch:
     def usable_steps(self) -> Transitions:
         return self.transitions.where(self.usable)
 
-    def describe(self, row: int) -> str:
+    def as_rows(self) -> Rows:
+        """All the rows, for the screening and for a record of those that are spoiled."""
+        # Rows do not hold actions, so a NaN among them shows in the row's ratio.
+        steps = replace(self.transitions, ratios=np.where(self.non_finite, np.nan, 1.0))
+        rows = steps.as_rows(rounding_of(steps.observations.dtype))
+        return replace(rows, locate=self._describe)
+
+    def _describe(self, row: int) -> str:
         """Where the number is that spoiled a row."""
         origin = row + int(self.non_finite[row:].argmax())
         cells = (

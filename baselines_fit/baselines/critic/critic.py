@@ -18,7 +18,7 @@ from ...regressors.fit import Fit, Screened
 from ...regressors.learner import Context, State, shared_part
 from ...regressors.options import arguments_of, checked_options
 from ...regressors.report import FitReport
-from ...regressors.rows import Rows, rounding_of
+from ...regressors.rows import Rows
 from ...stats.moments import moments_of
 from ..baseline import Baseline
 from ..features import Features
@@ -197,9 +197,7 @@ class Critic(Baseline):
             remembered = memory.from_state(self._state)
             kept_rows = max(self._capacity(), MIN_FIT_ROWS)
             steps = memory.recalled(remembered, batch, self._space, log_prob, kept_rows)
-            rows = batch.transitions.as_rows(rounding_of(batch.transitions.observations.dtype))
-            located = replace(rows, locate=batch.describe)
-            return _BatchRows(**vars(located), batch=batch, steps=steps)
+            return _BatchRows(**vars(batch.as_rows()), batch=batch, steps=steps)
 
         return self._fit(prepare, log=True)
 

@@ -20,7 +20,7 @@ _MOST_SHRINKAGE = 0.7
 _INPUT_OUTLIER = 100.0  # In standard deviations.
 _MOST_INPUT_WEIGHT = 1.0  # A root mean square above this would saturate the tanh units.
 _REWARD_WINDOW = 16  # In fits.
-_REWARD_OUTLIER = 1000.0
+_REWARD_OUTLIER = 100.0
 _RUNAWAY = 100.0
 _LONGEST_HORIZON = 1e4  # It stands in for 1 / (1 - γ) at a discount of 1.
 

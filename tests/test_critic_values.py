@@ -1,0 +1,147 @@
+"""The critic against values that are known."""
+
+from itertools import islice
+
+import numpy as np
+import pytest
+from trainers import arrays, constant, drifting, drifting_error, remembered
+
+import baselines_fit as bf
+
+WITH_AND_WITHOUT_MEMORY = pytest.mark.parametrize("given", [dict, remembered])
+
+
+@pytest.mark.parametrize(
+    ("steps", "envs", "updates"), [(128, 8, 20), (24, 64, 20), (2048, 1, 20), (5, 8, 512)]
+)
+def test_a_constant_reward(steps, envs, updates):
+    critic = bf.Critic(3, seed=0)
+    for batch in islice(constant(steps, envs), updates):
+        critic.update(**batch)
+    np.testing.assert_allclose(critic.values(batch["observations"]), 100, atol=2)
+
+
+def errors(updates, change=lambda number, rewards: rewards, given=dict, scale=1.0):
+    critic = bf.Critic(1, seed=0)
+    found = []
+    for number, batch in enumerate(islice(drifting(), updates)):
+        critic.update(**given({**batch, "rewards": change(number, batch["rewards"])}))
+        found.append(drifting_error(lambda x: critic.values(x) / scale))
+    return np.array(found)
+
+
+def test_a_drifting_state_and_the_gain_from_memory():
+    without = errors(50)[30:].mean()
+    assert without < 8
+    assert errors(50, given=remembered)[30:].mean() < 0.75 * without
+
+
+@WITH_AND_WITHOUT_MEMORY
+@pytest.mark.parametrize(("size", "when"), [(-1e6, 30), (1e20, 30), (1e20, 0)])
+def test_one_absurd_reward(size, when, given):
+    def spoil(number, rewards):
+        if number == when:
+            rewards[60, 3] = size
+        return rewards
+
+    assert errors(when + 50, spoil, given)[-20:].mean() < 8
+
+
+@pytest.mark.parametrize(("before", "after"), [(1, 1000), (0, 1), (1, 1e-6)])
+def test_rewards_that_change_their_scale(before, after):
+    def rescale(number, rewards):
+        return rewards * (before if number < 30 else after)
+
+    assert errors(80, rescale, scale=after)[-20:].mean() < 8
+
+
+def test_a_rare_bonus_that_recurs_counts_in_full():
+    critic = bf.Critic(1, discount=0, seed=0)
+    states = np.zeros((129, 8, 1))
+    states[:4] = 1
+    for number in range(30):
+        bonus = 1e4 if number >= 10 else 0
+        critic.update(**arrays(states, -1e-3 + bonus * states[:-1, :, 0]))
+    assert critic.values([1]) == pytest.approx(1e4, rel=0.02)
+
+
+def mean_slope(change):
+    """The learned dV/dx in the last 20 of 50 updates, with a second input that is of no use."""
+    critic = bf.Critic(2, seed=0)
+    slopes = []
+    for number, batch in enumerate(islice(drifting(width=2), 50)):
+        for key in ("observations", "next_observations"):
+            batch[key] = change(number, batch[key].copy())
+        critic.update(**batch)
+        slopes.append(critic.values([0.5, 1]) - critic.values([-0.5, 1]))
+    return np.mean(slopes[30:])
+
+
+@pytest.mark.parametrize("rows", [(5, 0), slice(None)], ids=["one row", "a whole batch"])
+def test_absurd_observations(rows):
+    def spoil(number, observations):
+        if number == 15:
+            observations[rows] *= 1e12
+        return observations
+
+    assert mean_slope(spoil) == pytest.approx(1 / 0.109, rel=0.15)
+
+
+def test_an_input_that_wakes_up_late():
+    def asleep(number, observations):
+        return observations * [1, 1e-6 if number < 15 else 1]
+
+    assert mean_slope(asleep) == pytest.approx(1 / 0.109, rel=0.15)
+
+
+def test_two_heads_are_each_as_accurate_as_alone():
+    scales, discounts = np.array([1, 1e4]), (0.99, 0.9)
+    both = bf.Critic(1, heads=2, discount=discounts, seed=0)
+    alone = [bf.Critic(1, discount=discount, seed=0) for discount in discounts]
+    found = []
+    for batch in islice(drifting(), 50):
+        rewards = batch["rewards"][..., None] * scales
+        assert both.update(**{**batch, "rewards": rewards}).shape == (128, 8, 2)
+        for head, critic in enumerate(alone):
+            critic.update(**{**batch, "rewards": rewards[..., head]})
+            for values in (lambda x, h=head: both.values(x)[:, h], critic.values):
+                scaled = lambda x, v=values, h=head: v(x) / scales[h]  # noqa: E731
+                found.append(drifting_error(scaled, discounts[head]))
+    together, apart = np.reshape(found, (50, 2, 2))[30:].mean(axis=0).T
+    assert (together < 1.25 * apart).all()
+
+
+def test_remembered_steps_of_another_policy_are_corrected():
+    """Action 0 pays 0 and action 1 pays 1, so the values go from 0 to 10."""
+
+    def values_after_the_switch(corrected):
+        critic = bf.Critic(3, discount=0.9, seed=0)
+        for number, batch in enumerate(islice(constant(128, 8), 13)):
+            action = int(number >= 8)
+
+            def log_prob(observations, actions, current=action):
+                return np.where((actions == current) | (not corrected), 0, -np.inf)
+
+            taken = np.full((128, 8), action)
+            critic.update(**{**batch, "rewards": taken}, actions=taken, log_prob=log_prob)
+        return critic.values(batch["observations"]).mean()
+
+    assert values_after_the_switch(corrected=True) == pytest.approx(10, abs=0.5)
+    assert values_after_the_switch(corrected=False) < 7
+
+
+def test_terminations_end_the_value_and_time_limits_do_not():
+    states = np.random.default_rng(0).normal(size=(129, 8, 1))
+    for flag, value in (("terminated", 1), ("truncated", 2)):
+        critic = bf.Critic(1, discount=0.5, seed=0)
+        for _ in range(8):
+            critic.update(**arrays(states, np.ones((128, 8)), **{flag: np.ones((128, 8))}))
+        assert np.abs(critic.values(states) - value).mean() < 0.02
+
+
+@pytest.mark.slow
+def test_the_batches_of_a_batched_simulator():
+    critic = bf.Critic(48, seed=0)
+    for batch in islice(drifting(24, 4096, width=48), 16):
+        critic.update(**remembered(batch))
+    assert drifting_error(critic.values, width=48) < 3
