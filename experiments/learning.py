@@ -15,7 +15,7 @@ import baselines_fit as bf
 
 ITERATIONS = {"CartPole-v1": 30, "Pendulum-v1": 40, "InvertedPendulum-v5": 40, "Hopper-v5": 25}
 GOALS = {"CartPole-v1": 450, "InvertedPendulum-v5": 900}
-BASELINES = ("zero", "linear", "mlp", "value")
+BASELINES = ("zero", "linear", "mlp", "value", "critic")
 KEYS = ("AverageReturn", "ExplainedVariance", "vf_FitTime", "IterationTime")
 
 

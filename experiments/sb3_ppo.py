@@ -52,7 +52,7 @@ def run(name: str, gae_lambda: float, ours: bool, seed: int) -> dict[str, float]
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--gae-lambda", type=float, nargs="+", default=[0.95, 0.9])
+    parser.add_argument("--gae-lambda", type=float, nargs="+", default=[0.95])
     options = parser.parse_args()
     torch.set_num_threads(1)
     bf.Critic(1).force_compile()
