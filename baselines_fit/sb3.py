@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path as FilePath
 from typing import Any
 
@@ -12,7 +13,7 @@ from .checks import Array
 from .paths.advantages import add_advantages
 from .paths.path import Path
 from .paths.recorder import PathRecorder, to_grid
-from .paths.spaces import describe
+from .paths.spaces import box_shapes, describe
 from .saving import model_arrays, model_from
 
 try:
@@ -46,6 +47,16 @@ class _ModelsLogger:
         self.logger.record(key, value)
 
 
+@dataclass
+class _Recording:
+    """One baseline's view of the model's environments."""
+
+    baseline: Any  # It is held so that its id, under which this is kept, is not used again.
+    recorder: PathRecorder | None = None
+    last_observations: Any = None
+    unfitted: list[Path] = field(default_factory=list)
+
+
 class _ModelState:
     """What callbacks keep with the model, so that a new callback goes on where the last stopped."""
 
@@ -55,10 +66,7 @@ class _ModelState:
         if saved:
             source = FilePath("the critic that was saved with this model")
             self.critic = model_from(source, saved, {"logger": self.logger})
-        self.recorder: PathRecorder | None = None
-        self.last_observations: Any = None
-        self.unfitted: list[Path] = []
-        self.unfitted_for: Any = None  # The baseline that these paths wait for.
+        self.recordings: dict[int, _Recording] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A plain dict of arrays, so that a saved model still loads where this library is absent.
@@ -83,6 +91,7 @@ class BaselineCallback(BaseCallback):
             raise TypeError(f"baseline must have fit and predict methods, got {baseline!r}")
         self.baseline = baseline
         self._models_critic: Critic | None = None
+        self._recording = _Recording(baseline)
 
     @property
     def _state(self) -> _ModelState:
@@ -100,15 +109,20 @@ class BaselineCallback(BaseCallback):
             setattr(model, _ATTRIBUTE, _ModelState(stored))
         state = self._state
         state.logger.logger = model.logger
-        if self.baseline is self._models_critic:
-            self.baseline = self._models_critic = state.critic = self._critic_for_model()
-        if state.unfitted_for is not self.baseline:
-            state.unfitted = []
-            state.unfitted_for = self.baseline
+        given = None if self.baseline is self._models_critic else self.baseline
+        self._choose_critic()
+        recording = self._recording = state.recordings.setdefault(id(given), _Recording(given))
         # A `learn` that did not reset the environments goes on counting their steps.
-        if state.recorder is None or state.last_observations is not model._last_obs:
-            state.recorder = PathRecorder(self.training_env)
-            state.recorder.reset(model._last_obs)
+        if recording.recorder is None or recording.last_observations is not model._last_obs:
+            recording.recorder = PathRecorder(self.training_env)
+            recording.recorder.reset(model._last_obs)
+
+    def _choose_critic(self) -> None:
+        """Use the model's critic unless a baseline was given, whose discount must agree."""
+        if self.baseline is self._models_critic:
+            self.baseline = self._models_critic = self._state.critic = self._critic_for_model()
+        elif isinstance(self.baseline, Critic):
+            self.baseline.advantage_settings(self.model.gamma, self.model.gae_lambda)
 
     def _critic_for_model(self) -> Critic:
         """The model's critic, made anew where the model's gamma or gae_lambda has been changed."""
@@ -136,17 +150,16 @@ class BaselineCallback(BaseCallback):
         actions = self.locals["actions"]
         masks = self.locals.get("action_masks")
         extras = {} if masks is None else {"action_masks": masks}
-        state = self._state
-        if state.recorder is not None:
-            state.recorder.add(actions, *results, **extras)
-        state.last_observations = self.locals["new_obs"]
+        recording = self._recording
+        if recording.recorder is not None:
+            recording.recorder.add(actions, *results, **extras)
+        recording.last_observations = self.locals["new_obs"]
         return True
 
     def _on_rollout_end(self) -> None:
         paths = self._paths()
         model = self.model
-        if self.baseline is self._models_critic:  # A schedule may have changed gamma.
-            self.baseline = self._models_critic = self._state.critic = self._critic_for_model()
+        self._choose_critic()  # A schedule may have changed gamma.
         if isinstance(self.baseline, Critic):
             self._fit_critic(paths)
         add_advantages(paths, self.baseline, model.gamma, model.gae_lambda, lambda_returns=True)
@@ -160,11 +173,11 @@ class BaselineCallback(BaseCallback):
             self._fit_to_returns(paths)
 
     def _fit_to_returns(self, paths: list[Path]) -> None:
-        state = self._state
-        state.unfitted += paths
-        if sum(len(path["rewards"]) for path in state.unfitted) >= _MIN_FIT_ROWS:
-            unfitted = state.unfitted
-            state.unfitted = []
+        recording = self._recording
+        recording.unfitted += paths
+        if sum(len(path["rewards"]) for path in recording.unfitted) >= _MIN_FIT_ROWS:
+            unfitted = recording.unfitted
+            recording.unfitted = []
             self.baseline.fit(unfitted)
 
     def _fit_critic(self, paths: list[Path]) -> None:
@@ -181,12 +194,15 @@ class BaselineCallback(BaseCallback):
     def _log_prob(self, observations: Any, actions: Mapping[str, Array]) -> Any:
         policy = self.model.policy
         tensors = {key: torch.as_tensor(a, device=policy.device) for key, a in actions.items()}
+        taken = tensors.pop("actions")
+        if taken.ndim > 2:  # The policy's distribution is over flat actions.
+            taken = taken.flatten(1)
         with torch.no_grad():
             inputs = policy.obs_to_tensor(observations)[0]
-            return policy.evaluate_actions(inputs, tensors.pop("actions"), **tensors)[1]
+            return policy.evaluate_actions(inputs, taken, **tensors)[1]
 
     def _paths(self) -> list[Path]:
-        recorder = self._state.recorder
+        recorder = self._recording.recorder
         paths = recorder.take() if recorder else []
         for path in paths:
             for key in ("observations", "final_observation"):
@@ -199,7 +215,8 @@ class BaselineCallback(BaseCallback):
         if transposing is None or transposing.skip:
             return observations
         features = getattr(self.baseline, "_features", None)
-        if features is not None and features.space == describe(self.training_env.observation_space):
+        moved = box_shapes(describe(self.training_env.observation_space))
+        if features is not None and features.space and box_shapes(features.space) == moved:
             return observations
         if isinstance(observations, dict):
             images = transposing.image_space_keys

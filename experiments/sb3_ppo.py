@@ -53,12 +53,13 @@ def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--gae-lambda", type=float, nargs="+", default=[0.95])
+    parser.add_argument("--tasks", nargs="+", choices=STEPS, default=list(STEPS))
     options = parser.parse_args()
     torch.set_num_threads(1)
     bf.Critic(1).force_compile()
     rows = []
     for gae_lambda in options.gae_lambda:
-        for name, steps in STEPS.items():
+        for name in options.tasks:
             results: dict[str, list[dict[str, float]]] = {"stock": [], "Critic": []}
             for seed in range(options.seeds):
                 for label, own in results.items():
@@ -70,7 +71,7 @@ def main() -> None:
                     common.with_error([result[key] for result in own], digits)
                     for key, digits in (("mean", 0), ("last", 0), ("seconds", 0), ("added", 1))
                 ]
-                rows.append((f"{name}, {steps:,}", gae_lambda, label, *figures))
+                rows.append((f"{name}, {STEPS[name]:,}", gae_lambda, label, *figures))
     print(f"{common.cpu_name()}; {options.seeds} seeds, ± the standard error\n")
     header = ("Task, steps", "λ", "Advantages", "Mean return", "Last fifth", "Seconds", "Added, %")
     common.print_table(header, rows)

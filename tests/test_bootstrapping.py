@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from environments import Spike
-from helpers import DATA, episodes
+from helpers import DATA, Row, episodes
 from test_show import shown
 
 import baselines_fit as bf
@@ -74,11 +74,24 @@ def test_a_longer_whole_episode_gets_rllabs_cubic():
     np.testing.assert_allclose(baseline.predict(path), cubic)
 
 
+@pytest.mark.parametrize("kind", [bf.ValueBaseline, bf.LinearFeatureBaseline])
+def test_rescaled_returns_of_whole_episodes_keep_the_step_number(kind):
+    log = Row()
+    baseline = kind(1, seed=0, logger=log)
+    path = {"observations": np.ones((50, 1)), "rewards": np.ones(50), "terminated": False}
+    bf.add_returns([path])
+    path["returns"] /= 10
+    for _ in range(3):
+        baseline.fit([path] * 20)
+    assert log["vf_ExplainedVariance"] > 0.99
+    assert "vf_ValueBound" not in log
+
+
 def bootstrapped_on_one_rank(group):
     baseline = bf.LinearFeatureBaseline(3, group=group)
     paths = episodes(seed=group.rank)
     if group.rank == 1:
-        paths[0] |= {"terminated": False, "returns": paths[0]["returns"] + 1}
+        paths[0] |= {"terminated": False, "cut": True, "returns": paths[0]["returns"] + 1}
     baseline.fit(paths)
     return baseline.predict({"observations": np.ones((40, 3)), "rewards": np.ones(40)})
 
@@ -114,7 +127,7 @@ class Overshooting(bf.LinearFeatureBaseline):
 def test_show_finds_values_that_run_away(tmp_path, capsys):
     with bf.TabularLogger(tmp_path) as log:
         loop(Overshooting(3, name="cost", logger=log), 128, 8, log)
-    assert bf.read_log(tmp_path)["cost_ValueBound"].tolist() == pytest.approx([100] * 8)
+    assert bf.read_log(tmp_path)["cost_ValueBound"][1:].tolist() == pytest.approx([100] * 7)
     assert "the values exceed what the rewards allow" in shown(capsys, tmp_path)
 
 

@@ -235,7 +235,7 @@ def test_any_space_reaches_the_network_and_log_prob(space, tmp_path):
         critic = bf.load(tmp_path / "critic.npz")
     values = critic.values(grid(steps))
     assert bf.explained_variance(predicted=values[:-1], actual=first) > 0.95
-    np.testing.assert_array_equal(critic.values(flat), values.reshape(critic.values(flat).shape))
+    np.testing.assert_array_equal(critic.predict({"observations": flat[:, 0]}), values[:, 0])
     assert critic.values(samples[3][1]).shape == ()
     assert critic.values(samples[3][1]) == pytest.approx(values[3, 1], abs=1e-4)
 
@@ -279,7 +279,7 @@ def test_the_memory_is_bounded_and_is_a_copy():
     wide = bf.Critic(2**16, hidden_sizes=(), seed=0)
     batch = remembered(arrays(np.zeros((81, 1, 2**16), np.uint8), np.ones((80, 1))))
     wide.update(**batch)
-    assert len(wide.state_dict()["own.rewards"]) == 64
+    assert len(wide.state_dict()["own.fitted.rewards"]) == 64
 
 
 def test_small_batches_are_gathered():
@@ -287,14 +287,39 @@ def test_small_batches_are_gathered():
     rows = [critic.fit(as_paths(batch)).rows for batch in islice(drifting(10, 8), 6)]
     assert rows == [80, 0, 0, 0, 320, 0]
 
+    asked, log = [], Row()
+    critic, _ = trained(9, logger=log)
+    small = share_of(next(drifting()), slice(1))
+    critic.update(**{**small, "log_prob": lambda o, a: asked.append(len(a)) or np.zeros(len(a))})
+    assert asked == [128]
+    assert log["vf_LossAfter"] < log["vf_LossBefore"]
+
+
+def test_what_takes_no_part_need_not_be_in_the_space():
+    space = spaces.Dict(cell=spaces.Discrete(2))
+    cells = np.array([[0, 1], [1, 1], [-1, 0]], np.float32)
+    following = np.array([[1, 1], [-1, 0], [-1, 1]])
+    critic = bf.Critic(space, seed=0)
+    advantages = critic.update(
+        {"cell": cells, "mission": "go"},
+        np.ones((3, 2)),
+        {"cell": following},
+        terminated=following < 0,
+        truncated=np.zeros((3, 2)),
+        valid=cells >= 0,
+    )
+    np.testing.assert_array_equal(advantages != 0, cells >= 0)
+    assert critic.values({"cell": cells[0]}).shape == (2,)
+
 
 def test_the_log_and_the_flat_parameters():
     log, others = Row(), Row()
     critic, batches = trained(name="cost", logger=log, gae_lambda=0.5, hidden_sizes=(5,))
     paths = as_paths(next(batches))
     baseline = bf.ValueBaseline(1, name="cost", logger=others)
-    bf.add_advantages(paths, baseline)
-    baseline.fit(paths)
+    for _ in range(2):
+        bf.add_advantages(paths, baseline)
+        baseline.fit(paths)
 
     bf.add_advantages(paths, critic, lambda_returns=True)
     joined = {k: np.concatenate([p[k] for p in paths]) for k in ("values", "returns", "rewards")}
@@ -371,6 +396,6 @@ def test_two_workers_share_all_but_their_memories(launch, tmp_path):
     assert_same_state(
         *({k: a for k, a in state.items() if not k.startswith("own.")} for state in (first, second))
     )
-    assert len(first["own.rewards"]) == len(second["own.rewards"]) == 4096
-    assert (first["own.rewards"] != second["own.rewards"]).all()
+    assert len(first["own.fitted.rewards"]) == len(second["own.fitted.rewards"]) == 4096
+    assert (first["own.fitted.rewards"] != second["own.fitted.rewards"]).all()
     assert error < 1.25 * learn_in_a_group(None, None)

@@ -65,6 +65,20 @@ def test_a_rare_bonus_that_recurs_counts_in_full():
     assert critic.values([1]) == pytest.approx(1e4, rel=0.02)
 
 
+@pytest.mark.parametrize("cost", [0, -1e-3])
+def test_a_goal_that_is_reached_in_one_batch_of_twenty(cost):
+    critic = bf.Critic(2, seed=0)
+    rng = np.random.default_rng(0)
+    for number in range(61):
+        batch = arrays(rng.normal(size=(65, 8, 2)), np.full((64, 8), float(cost)))
+        if number % 20 == 0:
+            batch["observations"][-1] = 5
+            batch["rewards"][-1] = 100
+            batch["terminated"][-1] = True
+        critic.update(**batch)
+    assert critic.values([5, 5]) > 50  # It is 100, and is known from 32 steps of 31,232.
+
+
 def mean_slope(change):
     """The learned dV/dx in the last 20 of 50 updates, with a second input that is of no use."""
     critic = bf.Critic(2, seed=0)

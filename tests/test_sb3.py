@@ -142,10 +142,10 @@ def test_each_algorithm_gets_the_critics_advantages(algorithm, policy, remembers
         buffer.values.ravel(), critic.values(buffer.observations).ravel(), 1e-5
     )
     state = critic.state_dict()
-    assert ("own.rewards" in state) == remembers
+    assert ("own.fitted.rewards" in state) == remembers
     if remembers:
         np.testing.assert_allclose(
-            np.sort(state["own.sampling.log_probs"][-256:]),
+            np.sort(state["own.fitted.sampling.log_probs"][-256:]),
             np.sort(buffer.log_probs, axis=None),
             atol=1e-5,
         )
@@ -155,7 +155,7 @@ class Keyed(Structured):
     observation_space = gym.spaces.Dict(
         image=Pictured.observation_space, time=gym.spaces.Discrete(10)
     )
-    action_space = gym.spaces.Box(-1, 1, (2,))
+    action_space = gym.spaces.Box(-1, 1, (2, 2))
 
     def observe(self):
         return {"image": Pictured.observe(self), "time": self.time}
@@ -164,7 +164,7 @@ class Keyed(Structured):
 def test_dicts_of_images_and_continuous_actions():
     model = sb3.A2C("MultiInputPolicy", Keyed(), n_steps=32, seed=0)
     model.learn(64, callback := bf.BaselineCallback())
-    remembered = callback.baseline.state_dict()["own.sampling.log_probs"][-32:]
+    remembered = callback.baseline.state_dict()["own.gathered.sampling.log_probs"]
     np.testing.assert_allclose(remembered, model.rollout_buffer.log_probs.ravel(), atol=1e-4)
 
 
@@ -206,6 +206,13 @@ def test_new_callbacks_go_on_where_the_last_stopped():
     for _ in range(3):
         model.learn(200, callback=bf.BaselineCallback(baseline), reset_num_timesteps=False)
     assert np.concatenate([path["steps"] for path in baseline.fitted]).tolist() == list(range(600))
+
+
+def test_two_callbacks_each_get_every_step():
+    model = quick_ppo(counting_envs())
+    baselines = [ItsOwnCritic(model), ItsOwnCritic(model)]
+    model.learn(256, [bf.BaselineCallback(baseline) for baseline in baselines])
+    assert [sum(len(p["rewards"]) for p in b.fitted) for b in baselines] == [256, 256]
 
 
 def test_images_under_an_outer_wrapper():

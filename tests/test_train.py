@@ -116,7 +116,7 @@ def test_what_cannot_be_trained_gets_one_message(arguments, message, tmp_path, c
 def test_the_default_baseline_is_a_critic_that_remembers():
     critic = bf.train("Pendulum-v1", iterations=2, steps=300, discount=0.9, gae_lambda=0.5).baseline
     assert (type(critic), critic.discount, critic.gae_lambda) == (bf.Critic, 0.9, 0.5)
-    assert len(critic.state_dict()["own.rewards"]) == 600
+    assert len(critic.state_dict()["own.fitted.rewards"]) == 600
     with pytest.raises(ValueError, match="discount is 0.9, but"):
         bf.train("Pendulum-v1", baseline=lambda env, **more: bf.Critic(env, **more), discount=0.9)
 
@@ -125,9 +125,9 @@ def test_the_default_baseline_is_a_critic_that_remembers():
 def test_the_critic_is_told_the_policys_own_probabilities(env):
     """A new policy acts alike everywhere: a standard Gaussian, or a fair coin."""
     state = bf.train(env, iterations=1, steps=300, seed=0).baseline.state_dict()
-    gaussian = scipy.stats.norm.logpdf(state["own.sampling.actions"][:, 0])
+    gaussian = scipy.stats.norm.logpdf(state["own.fitted.sampling.actions"][:, 0])
     expected = gaussian if env == "Pendulum-v1" else np.log(0.5)
-    np.testing.assert_allclose(state["own.sampling.log_probs"], expected, atol=0.15)
+    np.testing.assert_allclose(state["own.fitted.sampling.log_probs"], expected, atol=0.15)
 
 
 def test_returns_are_in_the_environments_own_units():
@@ -153,6 +153,7 @@ print(bf.run_workers(lambda group: group.rank, 2))
 
 
 @pytest.mark.parametrize("make", [partial(gym.make, "Pendulum-v1"), PendulumEnv])
+@pytest.mark.filterwarnings("ignore:the environment did not repeat")
 def test_functions_that_make_different_environments_are_told_apart(make, tmp_path, capsys):
     def run(folder, gravity, seed, **more):
         bf.train(lambda: make(g=gravity), folder, iterations=1, steps=20, seed=seed, **more)
@@ -165,5 +166,5 @@ def test_functions_that_make_different_environments_are_told_apart(make, tmp_pat
         ("environment.g=2.0", ["0", "1"]),
         ("environment.g=10.0", ["2"]),
     ]
-    with pytest.raises(ValueError, match="has environment = "):
+    with pytest.warns(UserWarning, match="has environment = .*2.0.*goes on with .*10.0"):
         run(tmp_path / "0", 10.0, 0, resume=True)

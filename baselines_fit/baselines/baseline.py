@@ -14,7 +14,6 @@ from ..regressors.learner import Context, Learner, State
 from ..regressors.model import Model
 from ..regressors.options import Options
 from ..regressors.report import FitReport
-from ..regressors.rows import Rows
 from ..stats.moments import column_moments
 from .features import Features, PathRows
 from .figures import Extremes, batch_figures, max_abs
@@ -85,17 +84,27 @@ class Baseline(Model):
         self, fit: Fit, state: State, screened: Screened
     ) -> tuple[State | None, dict[str, float]]:
         rows = cast(PathRows, screened.good)
-        if not (self._features.uses_step and fit.context.group.allreduce(int(rows.bootstrapped))):
-            return super()._train(fit, state, screened)
+        bootstrapped = bool(fit.context.group.allreduce(int(rows.bootstrapped)))
+        drops_steps = bootstrapped and self._features.uses_step
         # The figures are of the values that the paths were bootstrapped from.
-        held = replace(rows, xs=with_steps_within(rows.xs, state["step_range"]))
-        assessed, entries = self._assess(state, held, fit.context)
-        # A model that has seen only step 0 gives every step that step's value.
-        steps = rows.xs[:, -1]
-        steps[np.isfinite(steps)] = 0
-        return fit.run(assessed, screened), entries
+        seen = (
+            replace(rows, xs=with_steps_within(rows.xs, state["step_range"]))
+            if drops_steps
+            else rows
+        )
+        # Only bootstrapped targets can leave the range that the rewards allow.
+        discount = self._discount if bootstrapped else None
+        scored, figures = self._score(state, seen, discount, fit.context)
+        if drops_steps:
+            # A model that has seen only step 0 gives every step that step's value.
+            steps = rows.xs[:, -1]
+            steps[np.isfinite(steps)] = 0
+        return fit.run(scored, screened), figures
 
-    def _assess(self, state: State, rows: Rows, context: Context) -> tuple[State, dict[str, float]]:
+    def _score(
+        self, state: State, rows: PathRows, discount: float | None, context: Context
+    ) -> tuple[State, dict[str, float]]:
+        """The state once it knows its errors on these unseen rows, and the log's figures."""
         predict = self._learner.candidates(state, context.threads)
         largest = np.zeros(3)
         parts = []
@@ -106,10 +115,10 @@ class Baseline(Model):
             parts.append(((chunk.ys, chunk.ys - predictions), None))
         moments = column_moments(lambda: parts, 1 + self._learner.candidate_count, context.group)
 
-        reward = 0.0 if self._discount is None else cast(PathRows, rows).largest_reward()
         target, value, observation = largest
+        reward = 0.0 if discount is None else rows.largest_reward()
         extremes = Extremes(target, value, observation, reward)
-        figures = batch_figures(moments, extremes, self._discount, context.group)
+        figures = batch_figures(moments, extremes, discount, context.group)
         if moments.weight:
             state = self._learner.scored(state, moments.mean[1:], moments.var[1:])
         return state, figures

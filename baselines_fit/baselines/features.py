@@ -20,11 +20,15 @@ class PathRows(Rows):
     """The rows of paths laid end to end."""
 
     paths: Sequence[Path] = ()
-    bootstrapped: bool = False  # It is only looked for where the step number is used.
+    bootstrapped: bool = False
 
     def largest_reward(self) -> float:
         """The largest magnitude among the finite rewards."""
-        parts = [checks.numeric("rewards", p["rewards"]) for p in self.paths if "rewards" in p]
+        parts = [
+            checks.numeric("rewards", p["rewards"])
+            for p in self.paths
+            if p.get("rewards") is not None
+        ]
         rewards = np.concatenate([[0.0], *parts], axis=None)
         return float(np.abs(rewards[np.isfinite(rewards)]).max())
 
@@ -68,7 +72,7 @@ class Features:
             returns.append(series(path, "returns", name, len(own)))
             if self.uses_step:
                 steps.append(steps_of(path, name, len(own)))
-                bootstrapped = bootstrapped or is_bootstrapped(path, name, returns[-1])
+            bootstrapped = bootstrapped or is_bootstrapped(path, name, returns[-1])
         xs = self._join(observations, steps) if paths else np.zeros((0, self.width))
         ys = np.concatenate(returns or [np.zeros(0)])[:, None]
         starts = np.cumsum([0, *map(len, returns)])

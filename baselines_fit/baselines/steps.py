@@ -19,11 +19,17 @@ UNLIMITED = (-(2.0**53), 2.0**53)
 
 
 def is_bootstrapped(path: Path, name: str, returns: Array) -> bool:
-    """Whether the path's last return holds more than its last reward."""
-    if len(returns) == 0 or "rewards" not in path or is_terminated(path, name):
+    """Whether the path's last return holds a value as well as its last reward.
+
+    The returns of a whole episode may have been rescaled, so a difference counts only in a path
+    that was cut, or that `add_advantages` has written values to.
+    """
+    if not (path.get("cut", False) or "values" in path) or is_terminated(path, name):
+        return False
+    if len(returns) == 0 or path.get("rewards") is None:
         return False
     last_return = float(returns[-1])
-    last_reward = float(checks.numeric(f"{name}['rewards']", path["rewards"])[-1].sum())
+    last_reward = float(checks.numeric(f"{name}['rewards']", path["rewards"])[-1:].sum())
     # The tolerance allows for returns that were rounded to a narrower dtype.
     return math.isfinite(last_return) and not math.isclose(last_return, last_reward, rel_tol=1e-3)
 

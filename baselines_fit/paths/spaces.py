@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import checks
 from ..checks import Array
-from .nested import map_nested, stacked
+from .nested import map_nested
 
 # A space is kept as JSON, so that a saved model needs no Gymnasium:
 # {"box": shape}, {"discrete": sizes, "start": starts}, {"tuple": spaces} or {"dict": {key: space}}.
@@ -66,9 +66,30 @@ def _is_nested(space: Space) -> bool:
     return "dict" in space or "tuple" in space
 
 
+def box_shapes(space: Space) -> list[list[int]]:
+    """The shape of each box in the space."""
+    if _is_nested(space):
+        return [shape for part in _parts(space).values() for shape in box_shapes(part)]
+    return [list(space["box"])] if "box" in space else []
+
+
 def as_arrays(space: Space, observations: Any, name: str) -> Any:
-    """The observations as an array, or as the dict or tuple of arrays that the space calls for."""
-    return stacked(name, observations) if _is_nested(space) else checks.numeric(name, observations)
+    """The observations as an array, or as the dict or tuple of arrays that the space calls for.
+
+    A dict keeps its own keys, and loses those that the space does not have.
+    """
+    is_listed = isinstance(observations, list) and len(observations) > 0
+    example = observations[0] if is_listed else observations
+    if not _is_nested(space) or not isinstance(example, Mapping if "dict" in space else tuple):
+        return checks.numeric(name, observations)
+    columns = _columns(space, observations, name)
+    parts = {
+        key: as_arrays(part, columns[key], f"{name}[{key!r}]")
+        for key, part in _parts(space).items()
+    }
+    if "tuple" in space:
+        return tuple(parts.values())
+    return {key: parts[str(key)] for key in example if str(key) in parts}
 
 
 def flatten_leading(space: Space, observations: Any, name: str) -> tuple[Array, tuple[int, ...]]:
@@ -87,31 +108,24 @@ def flatten_leading(space: Space, observations: Any, name: str) -> tuple[Array, 
 
 
 def _leading_axes(space: Space, arrays: Any, name: str) -> tuple[int, ...]:
+    """The axes before one observation's. The space's own form goes before the flat one."""
     if not isinstance(arrays, np.ndarray):
         key, part = next(iter(_parts(space).items()))
-        if not isinstance(arrays, Mapping if "dict" in space else tuple):
-            raise TypeError(f"{name} must be nested as its space is, got {type(arrays).__name__}")
-        first = _columns(space, arrays, name)[key]
-        return _leading_axes(part, as_arrays(part, first, name), f"{name}[{key!r}]")
+        return _leading_axes(part, _part(arrays, key), f"{name}[{key!r}]")
     width = width_of(space)
-    looks_flat = arrays.shape[-1:] == (width,)
-    if "discrete" in space and looks_flat and _is_one_hot(arrays, len(space["discrete"])):
-        return arrays.shape[:-1]
-    own_shape = (width,) if _is_nested(space) else tuple(space.get("box") or space.get("shape", ()))
+    if _is_nested(space):
+        # NumPy stacks tuples of scalars into one array.
+        own_shape = (len(space["tuple"]) if "tuple" in space else width,)
+    else:
+        own_shape = tuple(space.get("box") or space.get("shape", ()))
     split = arrays.ndim - len(own_shape)
     if split >= 0 and arrays.shape[split:] == own_shape:
         return arrays.shape[:split]
-    if looks_flat:
+    if arrays.shape[-1:] == (width,):
         return arrays.shape[:-1]
     if width == 1:
         return arrays.shape
     raise ValueError(f"{name} must end with the axes {own_shape}, got shape {arrays.shape}")
-
-
-def _is_one_hot(rows: Array, ones: int) -> bool:
-    """Integers are always taken for a discrete space's own values, and floats unless one-hot."""
-    binary = rows.dtype.kind == "f" and ((rows == 0) | (rows == 1)).all()
-    return bool(binary and (rows.sum(axis=-1) == ones).all())
 
 
 def flatten(space: Space, observations: Any, name: str, widths: tuple[int, ...] = ()) -> Array:

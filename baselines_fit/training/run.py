@@ -141,14 +141,10 @@ def _require_same_settings(out: Path, settings: Mapping[str, Any]) -> None:
             raise ValueError(f"{difference}, so it cannot resume with {value!r}")
         if not isinstance(before, dict):  # Earlier releases did not describe the environment.
             continue
-        if _dynamics(before) != _dynamics(value):
+        if before.get("id") != value["id"]:
             raise ValueError(f"{difference}, so it cannot resume with {value!r}")
+        # An argument such as a port or a path may rightly differ at each launch.
         warn(f"{difference}, and goes on with {value!r}")
-
-
-def _dynamics(environment: Mapping[str, Any]) -> dict[str, Any]:
-    """An environment's id and numbers. Its text may be a path that differs at each launch."""
-    return {k: v for k, v in environment.items() if k == "id" or isinstance(v, int | float)}
 
 
 def saved_settings(out: Path) -> dict[str, Any]:

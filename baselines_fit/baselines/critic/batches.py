@@ -14,7 +14,7 @@ from ...paths.nested import map_nested, named_leaves, stacked
 from ...paths.path import Path, entry, is_terminated, listed, rewards_of
 from ...paths.returns import discounted
 from ...regressors.rows import Rows, rounding_of
-from .transitions import Transitions
+from .transitions import Transitions, joined
 
 
 @dataclass(frozen=True)
@@ -173,9 +173,6 @@ class BatchReader:
         def as_rows(name: str, nested: Any) -> Any:
             return map_nested(lambda array: grid.rows(name, array), nested)
 
-        def flat(name: str, nested: Any) -> Array:
-            return spaces.flatten(self.space, nested, name)
-
         observations = as_rows("observations", self._arrays("observations", observations))
         following = as_rows(
             "next_observations", self._arrays("next_observations", next_observations)
@@ -187,8 +184,8 @@ class BatchReader:
         last_steps[-1:] = True
         ends = terminated | truncated | grid.rows("", last_steps)
         transitions = _on_policy(
-            flat("observations", observations),
-            flat("next_observations", following),
+            self._flat("observations", observations, valid),
+            self._flat("next_observations", following, valid & ~terminated),
             rewards,
             terminated,
             ends,
@@ -199,7 +196,7 @@ class BatchReader:
         named = {f"paths[{number}]": path for number, path in enumerate(listed(paths))}
         parts = {name: self._path(path, name) for name, path in named.items()}
         starts = np.cumsum([0, *map(len, parts.values())])
-        transitions = self.no_steps().followed_by(*parts.values())
+        transitions = joined([self._no_steps(), *parts.values()])
 
         def place(row: int) -> str:
             number = int(np.searchsorted(starts, row, side="right")) - 1
@@ -211,15 +208,23 @@ class BatchReader:
             return batch
         return replace(
             batch,
-            observations=_joined("observations", filled, self._arrays),
-            actions=_joined("actions", filled, stacked),
+            observations=_joined_entry("observations", filled, self._arrays),
+            actions=_joined_entry("actions", filled, stacked),
         )
 
-    def no_steps(self) -> Transitions:
-        # The narrowest dtype, which gives way to that of any rows that follow.
-        observations = np.zeros((0, spaces.width_of(self.space)), bool)
+    def _no_steps(self) -> Transitions:
+        observations = np.zeros((0, spaces.width_of(self.space)))
         flags = np.zeros(0, bool)
         return _on_policy(observations, observations, np.zeros((0, self.heads)), flags, flags)
+
+    def _flat(self, name: str, observations: Any, used: Array) -> Array:
+        """Flat rows. Those that are not used may hold padding from outside a discrete space."""
+        if "box" in self.space or used.all():
+            return spaces.flatten(self.space, observations, name)
+        rows = spaces.flatten(self.space, map_nested(lambda a: a[used], observations), name)
+        flat = np.zeros((len(used), rows.shape[1]), rows.dtype)
+        flat[used] = rows
+        return flat
 
     def _arrays(self, name: str, observations: Any) -> Any:
         return spaces.as_arrays(self.space, observations, name)
@@ -245,7 +250,7 @@ class BatchReader:
         return _on_policy(observations, following, rewards, ends & terminated, ends)
 
 
-def _joined(key: str, paths: Mapping[str, Path], as_arrays: Callable[[str, Any], Any]) -> Any:
+def _joined_entry(key: str, paths: Mapping[str, Path], as_arrays: Callable[[str, Any], Any]) -> Any:
     """One entry of all the paths, end to end and nested as each path has it."""
     parts = []
     for name, path in paths.items():

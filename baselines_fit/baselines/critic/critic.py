@@ -1,8 +1,9 @@
 """The critic's public face: its arguments, and its way through a fit."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cache
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -12,7 +13,7 @@ from ...checks import Array
 from ...files import PathLike
 from ...logs.logger import TabularLogger
 from ...networks import MLP, Network
-from ...parallel.group import Group
+from ...parallel.group import Group, together
 from ...paths import spaces
 from ...regressors.fit import Fit, Screened
 from ...regressors.learner import Context, State, shared_part
@@ -26,8 +27,8 @@ from ..figures import Extremes, batch_figures, max_abs
 from . import memory
 from .batches import Batch, BatchReader, Grid
 from .learner import CriticLearner
-from .memory import LogProb
-from .transitions import ROW_FLAGS, Transitions
+from .sampling import CurrentPolicy, LogProb, require_same_form
+from .transitions import ROW_FLAGS, Transitions, joined
 
 MIN_FIT_ROWS = 256  # Smaller batches are gathered, since each fit goes over the whole memory.
 
@@ -37,7 +38,8 @@ class _BatchRows(Rows):
     """A call's rows, as the screening and the records see them."""
 
     batch: Batch
-    steps: Transitions  # The remembered steps, and then the batch's usable ones.
+    steps: Transitions  # The earlier steps that it joins, and then the batch's usable ones.
+    due: bool  # Whether enough steps have gathered for a fit.
 
     def screen(self) -> tuple[Array, Array]:
         return np.flatnonzero(self.batch.spoiled), np.zeros(0, np.int64)
@@ -123,8 +125,6 @@ class Critic(Baseline):
         critic remembers earlier batches. If the call raises, the critic is as it was.
         """
 
-        # The fit reads the arrays, so that an error on one rank reaches the others.
-        @cache
         def read() -> tuple[Batch, Grid]:
             if log_prob is not None and actions is None:
                 raise ValueError("log_prob needs actions, the ones that the policy took")
@@ -132,8 +132,8 @@ class Critic(Baseline):
                 observations, rewards, next_observations, terminated, truncated, valid, actions
             )
 
-        self._fit_batch(lambda: read()[0], log_prob)
-        batch, grid = read()
+        batch, grid = together(self._options.group, read)
+        self._fit_batch(batch, log_prob)
         advantages = np.zeros(batch.transitions.rewards.shape)
         advantages[batch.usable] = self._evaluate(self._state, batch.usable_steps)[1]
         return grid.arranged(self._without_single_head(advantages))
@@ -144,8 +144,8 @@ class Critic(Baseline):
         A path that did not terminate ends in the value of its ``final_observation``. With
         ``log_prob``, which is as for `update`, the paths need ``actions``.
         """
-        with_actions = log_prob is not None
-        return self._fit_batch(lambda: self._reader().from_paths(paths, with_actions), log_prob)
+        read = partial(self._reader().from_paths, paths, with_actions=log_prob is not None)
+        return self._fit_batch(together(self._options.group, read), log_prob)
 
     def values(self, observations: Any) -> Array:
         """The value of each observation, in float64. They may have any leading axes, or none."""
@@ -186,20 +186,44 @@ class Critic(Baseline):
     def _capacity(self) -> int:
         return memory.capacity(self._features.width, self._options.group.size)
 
-    def _fit_batch(self, read: Callable[[], Batch], log_prob: LogProb | None) -> FitReport:
+    def _fit_batch(self, batch: Batch, log_prob: LogProb | None) -> FitReport:
+        gathered = memory.count(self._state, memory.GATHERED, log_prob is not None)
+        own = [gathered + len(batch.usable_steps), self._state["x_count"]]
+        waiting, seen = self._options.group.allreduce(np.array(own, np.float64))
+        # The first batch is fitted however small it is, so that the values have their scale.
+        due = bool(waiting >= (MIN_FIT_ROWS if seen else 1))
+
         def prepare() -> Rows:
-            if not (log_prob is None or callable(log_prob)):
-                raise TypeError(
-                    "log_prob must be a function of observations and actions, "
-                    f"got {type(log_prob).__name__}"
-                )
-            batch = read()
-            remembered = memory.from_state(self._state)
-            kept_rows = max(self._capacity(), MIN_FIT_ROWS)
-            steps = memory.recalled(remembered, batch, self._space, log_prob, kept_rows)
-            return _BatchRows(**vars(batch.as_rows()), batch=batch, steps=steps)
+            steps = self._with_earlier_steps(batch, log_prob, due)
+            return _BatchRows(**vars(batch.as_rows()), batch=batch, steps=steps, due=due)
 
         return self._fit(prepare, log=True)
+
+    def _with_earlier_steps(self, batch: Batch, log_prob: LogProb | None, due: bool) -> Transitions:
+        """The gathered steps and the batch's. If a fit is due, the fitted ones come first."""
+        if not (log_prob is None or callable(log_prob)):
+            raise TypeError(
+                "log_prob must be a function of observations and actions, "
+                f"got {type(log_prob).__name__}"
+            )
+        stores = (memory.FITTED, memory.GATHERED) if due else (memory.GATHERED,)
+        earlier = [
+            memory.recalled(self._state, store)
+            for store in stores
+            if memory.count(self._state, store, log_prob is not None)
+        ]
+        if log_prob is None:
+            return joined([*earlier, batch.usable_steps])
+        if batch.actions is None:
+            # This rank has no paths to show the form that log_prob takes, so it forgets its steps.
+            return batch.transitions
+        policy = CurrentPolicy(log_prob, batch, self._space)
+        fresh = policy.sampled(kept_rows=max(self._capacity(), MIN_FIT_ROWS))
+        for steps in earlier:
+            require_same_form(steps, fresh)
+        if due:
+            earlier = [policy.corrected(steps) for steps in earlier]
+        return joined([*earlier, fresh])
 
     def _train(
         self, fit: Fit, state: State, screened: Screened
@@ -211,18 +235,22 @@ class Critic(Baseline):
         if not fit.admit(shared, screened):
             return None, entries
 
-        # The first batch is fitted however small it is, so that the values have their scale.
-        needed = MIN_FIT_ROWS if shared["x_count"] else 1
-        if fit.context.group.allreduce(int(steps.new.sum())) < needed:
-            return {**shared, **memory.as_state(steps)}, entries
-
+        unchanged = {**shared, **memory.entries_of(state, memory.FITTED)}
+        if not rows.due:
+            kept = unchanged if steps.sampling else shared
+            return {**kept, **memory.stored(steps, memory.GATHERED)}, entries
         fitted = fit.run(shared, Screened(steps.as_rows(rows.epsilon), screened.bad[:0]))
         if fitted is None:
             # Gathered steps go with their batch, or one of them could fail every later fit.
-            remembered = memory.from_state(state) or steps.last(0)
-            return {**shared, **memory.as_state(remembered.where(~remembered.new))}, entries
-        kept = steps.last(self._capacity() if steps.sampling else 0)
-        return {**fitted, **memory.as_state(replace(kept, new=np.zeros(len(kept), bool)))}, entries
+            return unchanged, entries
+        remembered = steps.last(self._capacity() if steps.sampling else 0)
+        return {**fitted, **memory.stored(remembered, memory.FITTED)}, entries
+
+    def _log(self, entries: Mapping[str, float]) -> None:
+        # A call that only gathers has no losses, and must not overwrite those of the last fit.
+        if math.isnan(entries["LossAfter"]) and not entries["RolledBack"]:
+            entries = {key: value for key, value in entries.items() if "Loss" not in key}
+        super()._log(entries)
 
     def _evaluate(self, state: State, steps: Transitions) -> tuple[Array, Array]:
         """The steps' values and advantages, with a column for each head."""

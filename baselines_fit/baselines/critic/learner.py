@@ -57,6 +57,8 @@ class CriticLearner(Learner):
 
     def param_sizes(self, state: State, trainable: bool) -> dict[str, int]:
         """The weights and the constants, which together give the values."""
+        if trainable:
+            return {"params": self.network.trainable}
         sizes = {
             name: array.size
             for name, array in shared_part(state).items()

@@ -17,6 +17,7 @@ from ...stats.normalization import Normalization, input_scale
 _LEAST_SCALE = 1e-30  # A new critic starts here, so that its first targets set the scale.
 _MEAN_SHARE = 0.2
 _MOST_SHRINKAGE = 0.7
+_REWARD_SHARE = 0.05
 _INPUT_OUTLIER = 100.0  # In standard deviations.
 _MOST_INPUT_WEIGHT = 1.0  # A root mean square above this would saturate the tanh units.
 _REWARD_WINDOW = 16  # In fits.
@@ -32,7 +33,9 @@ def initial_state(inputs: int, heads: int) -> State:
         "x_var": np.zeros((1, inputs)),
         "x_count": np.zeros(()),
         "y_std": np.full((1, heads), _LEAST_SCALE),
-        "largest_rewards": np.zeros((_REWARD_WINDOW, heads)),
+        # Each fit's largest reward counts here: in the two greatest ever, and among the latest.
+        "record_rewards": np.zeros((2, heads)),
+        "recent_rewards": np.zeros((_REWARD_WINDOW, heads)),
     }
 
 
@@ -68,20 +71,17 @@ def with_targets_scaled(state: State, network: Network, targets: Moments, before
     """Follow the targets' scale, which may shrink only so far below that ``before`` the fit."""
     wanted = np.sqrt(np.square(_MEAN_SHARE * targets.mean) + targets.var)
     least = np.maximum(_MOST_SHRINKAGE * before["y_std"], _LEAST_SCALE)
+    # Between two sparse rewards the targets vanish, and following them would erase the network.
+    least = np.maximum(least, _REWARD_SHARE * state["recent_rewards"].max(axis=0))
     updated = {**state, "y_std": np.maximum(wanted, least)}
     params = preserve_outputs(network, state["params"], constants_of(state), constants_of(updated))
     return {**updated, "params": params}
 
 
-def _usual_reward(largest_rewards: Array) -> Array:
-    """For each head, the largest size that two recent fits have seen; infinite if that is 0."""
-    second = np.sort(largest_rewards, axis=0)[-2]
-    return np.where(second > 0, second, np.inf)
-
-
 def clipped_rewards(state: State, rewards: Array) -> Array:
-    """One absurd reward would spoil the values for many fits. One that recurs is believed."""
-    limit = _REWARD_OUTLIER * _usual_reward(state["largest_rewards"])
+    """One absurd reward would spoil the values for many fits. A size that recurs is believed."""
+    second_greatest = state["record_rewards"][0]
+    limit = np.where(second_greatest > 0, _REWARD_OUTLIER * second_greatest, np.inf)
     return np.clip(rewards, -limit, limit)
 
 
@@ -94,17 +94,20 @@ def with_rewards_seen(
     to bring the values back from 1e20.
     """
     largest = gather(group, np.abs(rewards).max(axis=0, initial=0)).max(axis=0)
-    window = np.vstack([state["largest_rewards"][1:], largest])
-    window[-1] = clipped_rewards({"largest_rewards": window}, largest)
+    records = np.sort(np.vstack([state["record_rewards"], largest]), axis=0)[1:]
+    state = {**state, "record_rewards": records}
+    advanced = np.vstack([state["recent_rewards"][1:], clipped_rewards(state, largest)])
+    # Rewards that are all 0 say nothing about the scale.
+    recent = np.where(largest > 0, advanced, state["recent_rewards"])
 
     horizons = 1 / np.maximum(1 - discounts, 1 / _LONGEST_HORIZON)
-    runaway = state["y_std"][0] > _RUNAWAY * _usual_reward(window) * horizons
+    runaway = state["y_std"][0] > _RUNAWAY * recent.max(axis=0) * horizons
     params = state["params"].copy()
     weights, bias = last_layer(network, params)
     weights[:, runaway] = 0
     bias[runaway] = 0
     y_std = np.where(runaway, _LEAST_SCALE, state["y_std"])
-    return {**state, "params": params, "y_std": y_std, "largest_rewards": window}
+    return {**state, "params": params, "y_std": y_std, "recent_rewards": recent}
 
 
 def last_layer(network: Network, params: Array) -> list[Array]:

@@ -1,6 +1,6 @@
 """Steps of experience laid end to end, and their form as the rows of a fit."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -30,29 +30,16 @@ class Transitions:
     def __len__(self) -> int:
         return len(self.rewards)
 
-    def _combined(self, combine: Callable[..., Array], *others: "Transitions") -> "Transitions":
-        """Apply a function to the corresponding arrays of these and the others."""
-        parts = (self, *others)
-        names = ("observations", "next_observations", "rewards", *ROW_FLAGS)
-        arrays = {name: combine(*(getattr(part, name) for part in parts)) for name in names}
-        sampling = {
-            name: combine(*(part.sampling[name] for part in parts)) for name in self.sampling
-        }
-        return Transitions(**arrays, sampling=sampling)
-
-    def followed_by(self, *later: "Transitions") -> "Transitions":
-        return self._combined(lambda *arrays: np.concatenate(arrays), *later)
-
     def last(self, count: int) -> "Transitions":
         start = max(0, len(self) - count)
-        return self._combined(lambda array: array[start:])
+        return _combined(lambda array: array[start:], self)
 
     def where(self, kept: Array) -> "Transitions":
-        """The marked rows. A step whose successor is left out now ends its run."""
+        """The marked rows. A step whose successor is left out now ends its path."""
         if kept.all():
             return self
         ends = self.ends | ~np.append(kept[1:], False)
-        return replace(self, ends=ends)._combined(lambda array: array[kept])
+        return _combined(lambda array: array[kept], replace(self, ends=ends))
 
     def leads_elsewhere(self) -> Array:
         """Whether each step's next observation differs from the following row's observation."""
@@ -97,3 +84,21 @@ class Transitions:
         return Transitions(
             observations, next_observations, rewards, terminated != 0, ends != 0, ratios, new != 0
         )
+
+
+def joined(parts: Sequence[Transitions]) -> Transitions:
+    """The parts end to end. An empty one is left out, so that its dtypes do not count."""
+    filled = [part for part in parts if len(part)] or parts[-1:]
+    if len(filled) == 1:
+        return filled[0]
+    return _combined(lambda *arrays: np.concatenate(arrays), *filled)
+
+
+def _combined(combine: Callable[..., Array], *parts: Transitions) -> Transitions:
+    """Apply a function to the corresponding arrays of the parts."""
+    names = ("observations", "next_observations", "rewards", *ROW_FLAGS)
+    arrays = {name: combine(*(getattr(part, name) for part in parts)) for name in names}
+    sampling = {
+        name: combine(*(part.sampling[name] for part in parts)) for name in parts[0].sampling
+    }
+    return Transitions(**arrays, sampling=sampling)
