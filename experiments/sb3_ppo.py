@@ -15,7 +15,13 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 import baselines_fit as bf
 
-STEPS = {"Pendulum-v1": 60_000, "HalfCheetah-v5": 200_000}
+STEPS = {
+    "Pendulum-v1": 60_000,
+    "HalfCheetah-v5": 200_000,
+    # These two played no part in choosing the critic's recipe.
+    "Reacher-v5": 100_000,
+    "Pusher-v5": 100_000,
+}
 
 
 class TimedCallback(bf.BaselineCallback):
