@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import Any
 
+from .analysis.reader import read_log
 from .baselines.conv import GaussianConvBaseline
 from .baselines.critic.critic import Critic
 from .baselines.linear import LinearFeatureBaseline
@@ -10,9 +11,11 @@ from .baselines.mlp import GaussianMLPBaseline
 from .baselines.value import ValueBaseline
 from .baselines.zero import ZeroBaseline
 from .errors import NonFiniteError, NonFiniteWarning, WorkerError
-from .gaussian import DiagonalGaussian
+from .fitting.report import FitReport
+from .fitting.saving import load, save
 from .logs.logger import TabularLogger, logger
-from .logs.reader import read_log
+from .moved import register_former_paths
+from .networks.gaussian import DiagonalGaussian
 from .optimizers.adam import AdamOptimizer, FirstOrderOptimizer
 from .optimizers.conjugate_gradient import ConjugateGradientOptimizer
 from .optimizers.lbfgs import LbfgsOptimizer
@@ -26,8 +29,6 @@ from .paths.rollouts import read_rollouts, write_rollouts
 from .policy_gradient.train import train
 from .regressors.conv import GaussianConvRegressor
 from .regressors.mlp import GaussianMLPRegressor
-from .regressors.report import FitReport
-from .saving import load, save
 from .stats.moments import update_mean_var_count_from_moments
 from .stats.running import RunningMeanStd
 from .stats.shared import Normalizer, SharedStats, StaticNormalizer
@@ -36,6 +37,8 @@ from .training.hooks import Annealing, Checkpointing, EarlyStopping, Logging, Va
 from .training.loop import Hook, TrainingLoop
 
 __version__ = "0.1.0"
+
+register_former_paths()
 
 
 def __getattr__(name: str) -> Any:

@@ -10,11 +10,11 @@ import numpy as np
 
 from .baselines.critic.critic import Critic
 from .checks import Array
+from .fitting.saving import model_arrays, model_from
 from .paths.advantages import add_advantages
 from .paths.path import Path
 from .paths.recorder import PathRecorder, to_grid
 from .paths.spaces import box_shapes, describe
-from .saving import model_arrays, model_from
 
 try:
     import torch

@@ -7,8 +7,8 @@ import pytest
 from helpers import DATA, Row
 
 import baselines_fit as bf
-from baselines_fit.regressors.learner import Context, Portion
-from baselines_fit.regressors.rows import checked_rows
+from baselines_fit.fitting.learner import Context, Portion
+from baselines_fit.fitting.rows import checked_rows
 
 REFERENCE = DATA / "reference"
 

@@ -8,8 +8,8 @@ import pytest
 from helpers import Row, assert_same_state, r_squared, regression, regressor, unbounded
 
 import baselines_fit as bf
+from baselines_fit.fitting import failures
 from baselines_fit.optimizers.objective import Objective
-from baselines_fit.regressors import failures
 
 XS, YS = regression(1000)
 SPOILED = XS.copy()

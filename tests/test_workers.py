@@ -87,7 +87,7 @@ def test_a_rank_is_lost_inside_fit(launch, how, message, tmp_path):
 def stays_away(group, how, folder):
     group.allreduce(0)
     if how == "late":  # Set only now, since starting can take longer than this.
-        group._timeout = getattr(group, "_meeting", group).timeout = 0.5
+        group._timeout = getattr(group, "_rendezvous", group).timeout = 0.5
     if group.rank == 3:
         if how == "raises":
             raise KeyError("outside any exchange")

@@ -7,13 +7,13 @@ from typing import Any, cast
 import numpy as np
 
 from ..checks import Array
+from ..fitting.fit import Fit, Screened
+from ..fitting.learner import Context, Learner, State
+from ..fitting.model import Model
+from ..fitting.options import Options
+from ..fitting.report import FitReport
 from ..paths.advantages import usual_settings
 from ..paths.path import Path
-from ..regressors.fit import Fit, Screened
-from ..regressors.learner import Context, Learner, State
-from ..regressors.model import Model
-from ..regressors.options import Options
-from ..regressors.report import FitReport
 from ..stats.moments import column_moments
 from .features import Features, PathRows
 from .figures import Extremes, batch_figures, max_abs

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..checks import Array
-from ..regressors.learner import State
+from ..fitting.learner import State
 
 _ERROR_MEMORY = 0.7
 _SHARPNESS = 3  # A model's weight is its recent squared error to the minus this.

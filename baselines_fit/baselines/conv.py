@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from .. import checks
-from ..files import PathLike
+from ..fitting.options import arguments_of
 from ..parallel.group import Group
 from ..paths import spaces
 from ..regressors.conv import GaussianConvRegressor
-from ..regressors.options import arguments_of
+from ..storage.files import PathLike
 from .features import Features
 from .mlp import RegressorBaseline, regressor_arguments
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from .. import checks
 from ..checks import Array, frozen
+from ..fitting.rows import Rows, rounding_of
 from ..paths import spaces
 from ..paths.path import Path, entry, listed, series, steps_of
-from ..regressors.rows import Rows, rounding_of
 from .steps import is_bootstrapped
 
 

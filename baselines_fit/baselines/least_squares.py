@@ -7,9 +7,9 @@ import numpy as np
 
 from ..checks import Array
 from ..engines.base import Prediction
-from ..gaussian import HALF_LOG_2PI
+from ..fitting.learner import DivergedError
+from ..networks.gaussian import HALF_LOG_2PI
 from ..parallel.group import Group
-from ..regressors.learner import DivergedError
 
 _PREDICT_VALUES = 2**19
 _ATTEMPTS = 12

@@ -8,13 +8,13 @@ import numpy as np
 from .. import checks
 from ..checks import Array
 from ..engines.base import Predictor
-from ..files import PathLike
+from ..fitting.learner import Context, Learner, Portion, State, Step
+from ..fitting.options import arguments_of, checked_options
+from ..fitting.rows import Chunk
 from ..parallel.group import Group
 from ..paths import spaces
 from ..paths.path import Path
-from ..regressors.learner import Context, Learner, Portion, State, Step
-from ..regressors.options import arguments_of, checked_options
-from ..regressors.rows import Chunk
+from ..storage.files import PathLike
 from .baseline import Baseline
 from .features import Features
 from .least_squares import predict_in_chunks, solve, unit_loss

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from .. import checks
-from ..files import PathLike
+from ..fitting.options import PROCESS_ARGUMENTS, arguments_of
 from ..parallel.group import Group
 from ..paths import spaces
 from ..regressors.mlp import GaussianMLPRegressor
-from ..regressors.options import SURROUNDINGS, arguments_of
 from ..regressors.regressor import GaussianRegressor
+from ..storage.files import PathLike
 from .baseline import Baseline
 from .features import Features
 
@@ -18,7 +18,7 @@ _SHARED = {
     "name": "vf",
     "seed": None,
     "on_nonfinite": "drop",
-    **dict.fromkeys(SURROUNDINGS),
+    **dict.fromkeys(PROCESS_ARGUMENTS),
 }
 
 
@@ -31,7 +31,7 @@ class RegressorBaseline(Baseline):
         own = {
             k: regressor._settings[k] for k in arguments["regressor_args"] or {} if k not in _SHARED
         }
-        shared = {k: regressor._settings[k] for k in _SHARED if k not in SURROUNDINGS}
+        shared = {k: regressor._settings[k] for k in _SHARED if k not in PROCESS_ARGUMENTS}
         settings = {**arguments, **shared, "regressor_args": own}
         super().__init__(regressor._learner, features, regressor._options, settings)
 

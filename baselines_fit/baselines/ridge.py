@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..checks import Array
+from ..fitting.learner import Portion, State
 from ..parallel.group import Group
-from ..regressors.learner import Portion, State
 from ..stats.normalization import normalize_into
 from .least_squares import solve
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from .. import checks
 from ..checks import Array
+from ..fitting.rows import Rows
 from ..parallel.group import Group, gather
 from ..paths.path import Path, is_terminated
-from ..regressors.rows import Rows
 
 UNLIMITED = (-(2.0**53), 2.0**53)
 

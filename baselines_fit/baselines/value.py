@@ -9,15 +9,15 @@ import numpy as np
 from .. import checks
 from ..checks import Array
 from ..engines.base import Prediction, Predictor
-from ..files import PathLike
-from ..networks import MLP, Network
+from ..fitting.learner import Context, Learner, Portion, State, Step
+from ..fitting.options import arguments_of, checked_options
+from ..fitting.rows import Rows
+from ..networks.network import MLP, Network
 from ..optimizers.adam import AdamOptimizer
 from ..parallel.group import Group
 from ..paths import spaces
 from ..regressors.gaussian_learner import OPTIMIZER_PREFIX, GaussianLearner, optimize
-from ..regressors.learner import Context, Learner, Portion, State, Step
-from ..regressors.options import arguments_of, checked_options
-from ..regressors.rows import Rows
+from ..storage.files import PathLike
 from . import blend
 from .baseline import Baseline
 from .features import Features

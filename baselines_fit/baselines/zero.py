@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from ..engines.base import Prediction, Predictor
-from ..files import PathLike
+from ..fitting.learner import Context, Learner, Portion, State, Step
+from ..fitting.options import arguments_of, checked_options
 from ..parallel.group import Group
 from ..paths import spaces
-from ..regressors.learner import Context, Learner, Portion, State, Step
-from ..regressors.options import arguments_of, checked_options
+from ..storage.files import PathLike
 from .baseline import Baseline
 from .features import Features
 from .least_squares import unit_loss

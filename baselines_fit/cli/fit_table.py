@@ -9,11 +9,11 @@ import numpy as np
 from .. import checks
 from ..checks import Array
 from ..errors import NonFiniteWarning, warn
-from ..files import write_npz
+from ..fitting.saving import model_arrays
 from ..optimizers.adam import AdamOptimizer
 from ..parallel.group import Group, announcing_errors
 from ..regressors.mlp import GaussianMLPRegressor
-from ..saving import model_arrays
+from ..storage.files import write_npz
 from ..tables.reader import listed_numbers, parse_table
 from ..tables.text import read_text
 from ..training.hooks import Annealing, EarlyStopping, Validation

@@ -95,6 +95,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _fail(options: argparse.Namespace, kind: str, message: object, status: int) -> int:
     # Under MPI all ranks hold the same error, unless it broke the group.
     group = options.group
-    if group is None or group.rank == 0 or (group._broken and kind == "error"):
+    if group is None or group.rank == 0 or (group.broken and kind == "error"):
         _say(kind, message)
     return status

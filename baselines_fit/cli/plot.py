@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from .. import checks
-from ..logs import plots
-from ..logs.comparison import grouped, headline_keys
+from ..analysis import plots
+from ..analysis.comparison import grouped, headline_keys
 from . import runs
 
 

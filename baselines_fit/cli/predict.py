@@ -14,13 +14,13 @@ from ..baselines.baseline import Baseline
 from ..baselines.critic.critic import Critic
 from ..checks import Array, printable
 from ..errors import NonFiniteWarning, warn
-from ..files import atomic_write, read_npz
+from ..fitting.saving import model_from
 from ..logs.cells import escape
 from ..logs.csv_output import csv_lines
 from ..paths.path import steps_of
 from ..paths.rollouts import read_rollouts
 from ..regressors.regressor import GaussianRegressor
-from ..saving import model_from
+from ..storage.files import atomic_write, read_npz
 from ..tables.reader import Table, listed_numbers, match_name, parse_table
 from ..tables.text import read_text
 from . import runs

@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 from ..checks import printable
-from ..files import read_npz
-from ..regressors.replay import replay
-from ..saving import model_from
+from ..fitting.replay import replay
+from ..fitting.saving import model_from
+from ..storage.files import read_npz
 from . import runs
 
 

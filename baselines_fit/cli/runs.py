@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from .. import checks
+from ..analysis.reader import RunLog, read_runs
 from ..baselines.names import BASELINES
-from ..files import MAX_BYTES
-from ..logs.reader import RunLog, read_runs
 from ..parallel.group import Group
 from ..parallel.mpi import MPIGroup
+from ..storage.files import MAX_BYTES
 from ..training.run import saved_settings
 from .terminal import print_table
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from ..analysis.comparison import RunGroup, grouped, headline_keys, strays
+from ..analysis.diagnosis import diagnose
+from ..analysis.reader import RunLog
 from ..checks import Array, printable
-from ..logs.comparison import RunGroup, grouped, headline_keys, strays
-from ..logs.diagnosis import diagnose
-from ..logs.reader import RunLog
 from . import runs
 from .terminal import number, print_table
 

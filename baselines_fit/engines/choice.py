@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from .. import checks
-from ..networks import MLP, Network
+from ..networks.network import MLP, Network
 from .base import Engine
 
 ENGINES = ("auto", "fused", "pytensor", "theano")
@@ -33,7 +33,7 @@ def _new_engine(name: str, network: Network, dtype: str) -> Engine:
         from .fused.engine import FusedEngine
 
         return FusedEngine(network, dtype)
-    from .graph import GraphEngine
+    from .graph.engine import GraphEngine
 
     return GraphEngine(network, dtype, name)
 

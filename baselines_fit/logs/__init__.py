@@ -1,1 +1,1 @@
-"""The tabular log."""
+"""Writes a run's log."""

@@ -31,5 +31,5 @@ def record_episodes(
 
 def record_explained_variance(log: TabularLogger) -> None:
     """Repeat the figure that the baseline has just logged under its own name."""
-    own = [value for key, value in log._row.items() if key.endswith("_ExplainedVariance")]
+    own = [value for key, value in log.current_row.items() if key.endswith("_ExplainedVariance")]
     log.record_tabular("ExplainedVariance", own[0] if own else math.nan)

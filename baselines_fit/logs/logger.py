@@ -7,16 +7,16 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 
 from .. import checks
 from ..checks import Array, printable
 from ..errors import warn
-from ..files import PathLike, append_whole, as_path, atomic_write
 from ..parallel.group import Group, checked_group
-from ..state_dicts import checked_state
+from ..storage.files import PathLike, append_whole, as_path, atomic_write
+from ..storage.state_dicts import checked_state
 from .cells import Cell, plain
 from .csv_output import CsvOutput
 from .lock import DirectoryLock
@@ -29,6 +29,16 @@ _STATISTICS: dict[str, Any] = {
     "Min": np.min,
     "Max": np.max,
 }
+
+
+class Output(Protocol):
+    """A place where a logger's rows go."""
+
+    def write(self, row: Mapping[str, Cell]) -> None: ...
+
+    def keep_rows(self, count: int) -> None:
+        """Forget the rows after the first ``count``."""
+        ...
 
 
 class TabularLogger:
@@ -54,6 +64,24 @@ class TabularLogger:
                 self._unlock = weakref.finalize(self, DirectoryLock(self.directory).release)
             self.add_tabular_output(self.directory / "progress.csv")
             self._rows_written = next(iter(self._outputs.values())).count_rows()
+
+    @property
+    def rows_written(self) -> int:
+        """How many rows the log has, which is also the number of the current one."""
+        return self._rows_written
+
+    @property
+    def current_row(self) -> Mapping[str, Cell]:
+        """A copy of what has been recorded since the last `dump_tabular`."""
+        return dict(self._row)
+
+    def stop_writing(self) -> None:
+        """Go on taking rows but write none, as every rank of a group but the first does."""
+        self._writes = False
+
+    def add_output(self, output: Output) -> None:
+        """Pass later rows to this object too."""
+        self._outputs[id(output)] = output
 
     def record_tabular(self, key: str, value: Any) -> None:
         """Put a number or text in the current row."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..checks import Array
 from ..engines.base import Block, Engine, Head, Sums
-from ..networks import Network
+from ..networks.network import Network
 from ..parallel.group import Group
 from ..stats.normalization import identity
 

@@ -23,7 +23,7 @@ class Exchange(ABC):
 
     rank: int
     size: int
-    _broken: str | None = None
+    broken: str | None = None  # This says why the group can no longer be used.
 
     def allreduce(self, array: Any) -> Array:
         """The sum over ranks, as a new array with the same bits on each."""
@@ -35,19 +35,20 @@ class Exchange(ABC):
         return self._guarded(checks.numeric("array", array), False)
 
     def _guarded(self, array: Array, adds: bool) -> Array:
-        if self._broken is not None:
-            raise WorkerError(self._broken)
+        if self.broken is not None:
+            raise WorkerError(self.broken)
         try:
             signature = _signature(adds, array.shape, array.dtype)
             return self._exchange(array.ravel(), adds, signature).reshape(array.shape)
         except BaseException as error:
-            self._abandon(error)
+            self.abandon(error)
             raise
 
-    def _abandon(self, error: BaseException) -> None:
-        if self._broken is None:
-            self._broken = parting_words(self.rank, error)
-            self._announce(self._broken)
+    def abandon(self, error: BaseException) -> None:
+        """Leave the group because of this error, and make the other ranks raise WorkerError."""
+        if self.broken is None:
+            self.broken = parting_words(self.rank, error)
+            self._announce(self.broken)
 
     @abstractmethod
     def _exchange(self, vector: Array, adds: bool, signature: int) -> Array:

@@ -129,6 +129,6 @@ def announcing_errors(group: Group) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        if hasattr(group, "_abandon"):
-            group._abandon(error)
+        if hasattr(group, "abandon"):
+            group.abandon(error)
         raise

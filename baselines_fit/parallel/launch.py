@@ -15,11 +15,11 @@ from typing import Any
 from .. import checks
 from ..errors import WorkerError
 from .portable import Portable
-from .shared_memory import Meeting, SharedMemoryGroup
+from .shared_memory import Rendezvous, SharedMemoryGroup
 from .waiting import parting_words
 
 _GRACE_SECONDS = 3.0  # After a failure, for the other ranks to notice it and end by themselves.
-_PARENT = 2**20  # The byte of the meeting that the parent holds while it lives.
+_PARENT = 2**20  # The byte of the rendezvous that the parent holds while it lives.
 
 
 class _WorkerTracebackError(Exception):
@@ -42,20 +42,20 @@ def run_workers(
         raise TypeError(f"function must be callable, got {function!r}")
     checks.choice("start_method", start_method, (None, *multiprocessing.get_all_start_methods()))
     context: Any = multiprocessing.get_context(start_method)
-    meeting = Meeting(checks.integer("workers", workers), timeout)
-    meeting.segment.claim(_PARENT)
+    rendezvous = Rendezvous(checks.integer("workers", workers), timeout)
+    rendezvous.segment.claim(_PARENT)
     processes, pipes = [], []
     try:
-        for rank in range(meeting.size):
+        for rank in range(rendezvous.size):
             receiver, sender = context.Pipe(duplex=False)
             pipes.append(receiver)
             with sender:
                 process = context.Process(
-                    target=_work, args=(meeting, rank, sender, Portable(function), args)
+                    target=_work, args=(rendezvous, rank, sender, Portable(function), args)
                 )
                 process.start()
             processes.append(process)
-        results = _collect(meeting, processes, pipes)
+        results = _collect(rendezvous, processes, pipes)
         _join(processes)
         return results
     finally:
@@ -64,17 +64,17 @@ def run_workers(
             pipe.close()
 
 
-def _work(meeting: Meeting, rank: int, pipe: Any, function: Portable, args: Any) -> None:
+def _work(rendezvous: Rendezvous, rank: int, pipe: Any, function: Portable, args: Any) -> None:
     # Ctrl-C reaches all processes of a terminal; the parent answers it for them.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=_end_with_parent, args=(meeting,), daemon=True).start()
-    group = SharedMemoryGroup(meeting, rank)
+    threading.Thread(target=_end_with_parent, args=(rendezvous,), daemon=True).start()
+    group = SharedMemoryGroup(rendezvous, rank)
     try:
         outcome = pickle.dumps((True, function.value(group, *args)))
-        meeting.post(rank, f"rank {rank} has returned, and takes part in no more exchanges")
+        rendezvous.post(rank, f"rank {rank} has returned, and takes part in no more exchanges")
     except BaseException as error:
-        group._abandon(error)
+        group.abandon(error)
         own = None
         with suppress(Exception):  # Not every exception survives a pickle.
             own = pickle.loads(pickle.dumps(error))
@@ -82,8 +82,8 @@ def _work(meeting: Meeting, rank: int, pipe: Any, function: Portable, args: Any)
     pipe.send_bytes(outcome)
 
 
-def _end_with_parent(meeting: Meeting) -> None:
-    while meeting.segment.claimed_elsewhere(_PARENT):
+def _end_with_parent(rendezvous: Rendezvous) -> None:
+    while rendezvous.segment.claimed_elsewhere(_PARENT):
         time.sleep(0.1)
     os._exit(1)
 
@@ -108,13 +108,13 @@ def _outcomes(processes: list[Any], pipes: list[Any], deadline: list[float]) -> 
             yield rank, False, (f"rank {rank} {how}", None, "")
 
 
-def _collect(meeting: Meeting, processes: list[Any], pipes: list[Any]) -> list[Any]:
+def _collect(rendezvous: Rendezvous, processes: list[Any], pipes: list[Any]) -> list[Any]:
     results, failures, deadline = {}, [], list[float]()
     for rank, succeeded, value in _outcomes(processes, pipes, deadline):
         if succeeded:
             results[rank] = value
         else:
-            meeting.post(rank, value[0])
+            rendezvous.post(rank, value[0])
             failures.append(value)
             deadline.append(time.monotonic() + _GRACE_SECONDS)
     if not failures:

@@ -60,7 +60,7 @@ class MPIGroup(Exchange):
         previous = sys.excepthook
 
         def hook(kind: Any, error: BaseException, traceback: Any) -> None:
-            self._abandon(error)
+            self.abandon(error)
             previous(kind, error, traceback)
 
         sys.excepthook = hook
@@ -69,7 +69,7 @@ class MPIGroup(Exchange):
     def _leave(self) -> None:
         if self._mpi.Is_finalized():
             return
-        self._abandon(WorkerError(f"rank {self.rank} has exited"))
+        self.abandon(WorkerError(f"rank {self.rank} has exited"))
         gone: set[int] = set()
 
         def all_gone() -> bool:

@@ -22,7 +22,7 @@ _HEADER_WORDS = 128
 _ROUNDS, _SIGNATURES, _PID, _MESSAGE_LENGTH, _MESSAGE = 0, 1, 3, 4, 5
 
 
-class Meeting:
+class Rendezvous:
     """The memory of a group, made before its processes start."""
 
     def __init__(self, size: int, timeout: float) -> None:
@@ -51,13 +51,13 @@ class Meeting:
 
 
 class SharedMemoryGroup(Exchange):
-    def __init__(self, meeting: Meeting, rank: int) -> None:
-        self.rank, self.size, self._meeting = rank, meeting.size, meeting
-        self._words = meeting.segment.words(self.size * _HEADER_WORDS)
+    def __init__(self, rendezvous: Rendezvous, rank: int) -> None:
+        self.rank, self.size, self._rendezvous = rank, rendezvous.size, rendezvous
+        self._words = rendezvous.segment.words(self.size * _HEADER_WORDS)
         self._own = rank * _HEADER_WORDS
         self._others = [other * _HEADER_WORDS for other in range(self.size) if other != rank]
         self._slots: dict[Any, Array] = {}
-        if not meeting.segment.claim(rank):
+        if not rendezvous.segment.claim(rank):
             raise ValueError(f"rank {rank} is taken by process {self._words[self._own + _PID]}")
         self._words[self._own + _PID] = os.getpid()
 
@@ -65,7 +65,7 @@ class SharedMemoryGroup(Exchange):
         if vector.dtype not in self._slots:
             shape = (2, self.size, SLOT_BYTES // vector.itemsize)
             offset = 8 * _HEADER_WORDS * self.size
-            self._slots[vector.dtype] = self._meeting.segment.array(offset, shape, vector.dtype)
+            self._slots[vector.dtype] = self._rendezvous.segment.array(offset, shape, vector.dtype)
         both, result = self._slots[vector.dtype], np.empty_like(vector)
         for start in range(0, len(vector) or 1, both.shape[2]):
             part, out = vector[start : start + both.shape[2]], result[start : start + both.shape[2]]
@@ -102,13 +102,13 @@ class SharedMemoryGroup(Exchange):
         late = list(filter(is_late, range(self.size)))
         for rank in late:
             # Asked again, since the rank may have arrived and then finished meanwhile.
-            if (message := self._meeting.why_gone(rank)) and is_late(rank):
+            if (message := self._rendezvous.why_gone(rank)) and is_late(rank):
                 raise WorkerError(message)
-        if late and waited > self._meeting.timeout:
-            raise timed_out(late, self._meeting.timeout)
+        if late and waited > self._rendezvous.timeout:
+            raise timed_out(late, self._rendezvous.timeout)
 
     def _announce(self, message: str) -> None:
-        self._meeting.post(self.rank, message)
+        self._rendezvous.post(self.rank, message)
 
     def __reduce__(self) -> Any:
         raise TypeError("a group belongs to its process, and cannot be pickled")

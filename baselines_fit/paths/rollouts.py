@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import checks
 from ..checks import Array
-from ..files import MAX_BYTES, PathLike, as_path, check_version, read_npz, write_npz
+from ..storage.files import MAX_BYTES, PathLike, as_path, check_version, read_npz, write_npz
 from .nested import leaf_names, map_nested, named_leaves
 from .path import Path, entry, is_terminated, listed, series
 

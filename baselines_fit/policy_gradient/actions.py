@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..checks import Array
-from ..gaussian import log_density
+from ..networks.gaussian import log_density
 
 _LARGEST_BOUND = 1e6  # A Box that is wider stands for an unbounded one.
 
@@ -28,7 +28,7 @@ def describe_actions(space: Any) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Choices:
+class CategoricalActions:
     """A categorical policy. An action is kept one-hot."""
 
     width: int
@@ -57,7 +57,7 @@ def _log_softmax(logits: Array) -> Array:
     return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
 
 
-class Amounts:
+class GaussianActions:
     """A Gaussian policy. An action is kept unclipped, in units in which the bounds are ±1."""
 
     def __init__(self, low: Any, high: Any, dtype: str) -> None:
@@ -85,5 +85,9 @@ class Amounts:
         return log_density(actions, mean, log_std).sum(axis=1)
 
 
-def actions_for(space: dict[str, Any]) -> Choices | Amounts:
-    return Choices(space["choices"], space["start"]) if "choices" in space else Amounts(**space)
+def actions_for(space: dict[str, Any]) -> CategoricalActions | GaussianActions:
+    return (
+        CategoricalActions(space["choices"], space["start"])
+        if "choices" in space
+        else GaussianActions(**space)
+    )

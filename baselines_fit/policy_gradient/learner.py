@@ -12,17 +12,17 @@ import numpy as np
 from ..checks import Array
 from ..engines.base import Block, Engine, Head, Predictor
 from ..engines.choice import build_engine
-from ..networks import Network
+from ..fitting.batch import Batch
+from ..fitting.learner import Context, Learner, Portion, State, Step
+from ..fitting.rewriting import preserve_outputs
+from ..fitting.rows import Rows
+from ..networks.network import Network
 from ..optimizers.base import Optimizer
 from ..optimizers.objective import Objective, old_outputs
-from ..regressors.batch import Batch
 from ..regressors.gaussian_learner import OPTIMIZER_PREFIX, constants_of, optimize
-from ..regressors.learner import Context, Learner, Portion, State, Step
-from ..regressors.rewriting import preserve_outputs
-from ..regressors.rows import Rows
-from ..state_dicts import prefixed
 from ..stats.moments import Moments, merged
 from ..stats.normalization import identity, input_scale, target_scale
+from ..storage.state_dicts import prefixed
 
 CLIP = 10.0
 _LAST_LAYER_SCALE = 0.01  # A new policy acts alike in every state.

@@ -9,20 +9,20 @@ import numpy as np
 from .. import checks
 from ..baselines.features import Features
 from ..checks import Array
-from ..files import PathLike
-from ..networks import MLP, Network
+from ..fitting.learner import Context, State
+from ..fitting.model import Model
+from ..fitting.options import arguments_of, checked_options
+from ..fitting.report import FitReport
+from ..fitting.rows import Rows
+from ..networks.network import MLP, Network
 from ..optimizers.adam import AdamOptimizer
 from ..optimizers.conjugate_gradient import ConjugateGradientOptimizer
 from ..parallel.group import Group
 from ..paths import spaces
 from ..paths.nested import map_nested
 from ..paths.path import Path
-from ..regressors.learner import Context, State
-from ..regressors.model import Model
-from ..regressors.options import arguments_of, checked_options
-from ..regressors.report import FitReport
-from ..regressors.rows import Rows
-from .actions import Choices, actions_for, describe_actions
+from ..storage.files import PathLike
+from .actions import CategoricalActions, actions_for, describe_actions
 from .learner import PolicyLearner
 
 HIDDEN_SIZES = (64, 64)
@@ -60,7 +60,10 @@ class Policy(Model):
         inputs, outputs = self._features.width, self._actions.width
         tower = MLP((inputs, *HIDDEN_SIZES, outputs), "tanh")
         network = Network(
-            inputs, outputs, tower, "none" if isinstance(self._actions, Choices) else "vector"
+            inputs,
+            outputs,
+            tower,
+            "none" if isinstance(self._actions, CategoricalActions) else "vector",
         )
         learner = PolicyLearner(network, *ALGORITHMS[checks.choice("algo", algo, ALGORITHMS)])
         options = checked_options({**arguments, "name": "policy", "on_nonfinite": "drop"})

@@ -12,12 +12,12 @@ import numpy as np
 from .. import checks
 from ..baselines.critic.critic import Critic
 from ..baselines.names import BASELINES
-from ..files import PathLike, as_path
 from ..logs.episodes import record_episodes, record_explained_variance
 from ..parallel.group import ALONE, Group, announcing_errors, gather_json, together
 from ..parallel.portable import Portable
 from ..paths.advantages import add_advantages
 from ..randomness import resolved_seed
+from ..storage.files import PathLike, as_path
 from ..training.run import RunOptions, on_workers, open_run, saved_settings
 from .environments import describe_environment, make_environment
 from .policy import ALGORITHMS, Policy

@@ -1,1 +1,1 @@
-"""The fit: screening rows, batches, the objective, rollback and failure records."""
+"""The Gaussian regressors, for rows and for images."""

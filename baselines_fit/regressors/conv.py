@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from .. import checks
-from ..convolution import ConvNet, checked_layers, pixel_grid
-from ..files import PathLike
-from ..networks import Nonlinearity, Shape
+from ..fitting.options import arguments_of
+from ..networks.convolution import ConvNet, checked_layers, pixel_grid
+from ..networks.network import Nonlinearity, Shape
 from ..optimizers.base import Optimizer
 from ..parallel.group import Group
-from .options import arguments_of
+from ..storage.files import PathLike
 from .regressor import GaussianRegressor, checked_learner, checked_network
 
 

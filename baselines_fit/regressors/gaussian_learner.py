@@ -6,19 +6,19 @@ from functools import cached_property
 
 import numpy as np
 
-from .. import gaussian
 from ..checks import Array
 from ..engines.base import Engine, Head, Predictor
 from ..engines.choice import build_engine
-from ..networks import MIN_LOG_STD, Network
+from ..fitting.batch import Batch
+from ..fitting.learner import Context, DivergedError, Learner, Portion, State, Step
+from ..fitting.rewriting import preserve_outputs, reset_std
+from ..fitting.rows import Chunk, Rows
+from ..networks import gaussian
+from ..networks.network import MIN_LOG_STD, Network
 from ..optimizers.base import NonFiniteGradientError, Optimizer
 from ..optimizers.objective import Objective
-from ..state_dicts import prefixed, under
 from ..stats.normalization import Normalization, identity, input_scale, target_scale
-from .batch import Batch
-from .learner import Context, DivergedError, Learner, Portion, State, Step
-from .rewriting import preserve_outputs, reset_std
-from .rows import Chunk, Rows
+from ..storage.state_dicts import prefixed, under
 
 OPTIMIZER_PREFIX = "optimizer."
 

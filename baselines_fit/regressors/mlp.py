@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from .. import checks
-from ..files import PathLike
-from ..networks import MLP, Nonlinearity, Shape
+from ..fitting.options import arguments_of
+from ..networks.network import MLP, Nonlinearity, Shape
 from ..optimizers.base import Optimizer
 from ..parallel.group import Group
-from .options import arguments_of
+from ..storage.files import PathLike
 from .regressor import GaussianRegressor, checked_learner, checked_network
 
 

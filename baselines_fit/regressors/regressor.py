@@ -6,23 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from .. import checks, networks, symbolic
+from .. import checks, symbolic
 from ..checks import Array
 from ..engines.choice import engine_name
-from ..engines.mirror import Mirror
+from ..engines.graph.mirror import Mirror
 from ..errors import NonFiniteWarning, warn
-from ..gaussian import DiagonalGaussian
-from ..networks import Network, Shape, StdKind, Tower
+from ..fitting.learner import State
+from ..fitting.model import Model
+from ..fitting.options import checked_options
+from ..fitting.report import FitReport
+from ..fitting.rows import checked_rows, input_matrix, target_matrix
+from ..networks import network as networks
+from ..networks.gaussian import DiagonalGaussian
+from ..networks.network import Network, Shape, StdKind, Tower
 from ..optimizers.base import Optimizer
 from ..optimizers.lbfgs import LbfgsOptimizer
 from ..optimizers.penalty_lbfgs import PenaltyLbfgsOptimizer
 from ..stats.normalization import Normalization
 from .gaussian_learner import OPTIMIZER_PREFIX, GaussianLearner, constants_of
-from .learner import State
-from .model import Model
-from .options import checked_options
-from .report import FitReport
-from .rows import checked_rows, input_matrix, target_matrix
 
 # Builds a tower from its hidden sizes, its nonlinearity and its number of outputs.
 TowerMaker = Callable[[Shape, networks.Nonlinearity, int], Tower]

@@ -9,7 +9,7 @@ import numpy as np
 from .. import checks, symbolic
 from ..checks import Array, frozen
 from ..parallel.group import Group, announcing_errors, checked_group, gather, gather_json
-from ..state_dicts import checked_state
+from ..storage.state_dicts import checked_state
 from .moments import Moments, merged, moments_of, pooled
 
 _NAMES = ("mean", "var", "count")

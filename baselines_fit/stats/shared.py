@@ -9,7 +9,7 @@ import numpy as np
 from .. import checks
 from ..checks import Array
 from ..parallel.segment import Segment, fence
-from ..state_dicts import checked_state, prefixed, under
+from ..storage.state_dicts import checked_state, prefixed, under
 from .moments import Moments, merged
 from .running import require_valid
 

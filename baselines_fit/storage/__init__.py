@@ -1,1 +1,1 @@
-"""What keeps stored models and runs readable as their formats grow."""
+"""Files, state dicts, and the migrations that keep old ones readable."""

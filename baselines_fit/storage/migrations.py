@@ -11,7 +11,7 @@ import numpy as np
 
 from .. import checks
 from ..checks import Array
-from ..files import NewerFormatError
+from .files import NewerFormatError
 
 VERSION_KEY = "version"  # A state of the first version has no such entry.
 

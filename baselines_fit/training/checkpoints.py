@@ -12,7 +12,8 @@ import numpy as np
 from .. import checks
 from ..checks import Array
 from ..errors import warn
-from ..files import (
+from ..parallel.group import Group, checked_group, gather_bytes, gather_json, together
+from ..storage.files import (
     MAX_BYTES,
     NewerFormatError,
     OverLimitError,
@@ -24,8 +25,7 @@ from ..files import (
     unpack,
     write_npz,
 )
-from ..parallel.group import Group, checked_group, gather_bytes, gather_json, together
-from ..state_dicts import prefixed, under
+from ..storage.state_dicts import prefixed, under
 
 FORMAT_VERSION = 1
 

@@ -10,7 +10,7 @@ import numpy as np
 from .. import checks
 from ..checks import Array
 from ..parallel.group import Group, checked_group
-from ..state_dicts import prefixed, under
+from ..storage.state_dicts import prefixed, under
 from .checkpoints import Checkpoints
 from .loop import Hook, TrainingLoop
 

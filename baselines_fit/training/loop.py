@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import checks
 from ..checks import Array
-from ..state_dicts import prefixed, under
+from ..storage.state_dicts import prefixed, under
 
 STAGES = ("evaluate", "anneal", "log", "checkpoint")
 

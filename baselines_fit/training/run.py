@@ -9,19 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import NonFiniteWarning, WorkerError, warn
+from ..fitting.model import Model
+from ..fitting.saving import save
 from ..logs.cells import Cell
 from ..logs.lock import LOCK_NAME
 from ..logs.logger import TabularLogger
 from ..logs.tensorboard import require_tensorboard
 from ..parallel.group import ALONE, Group, together
 from ..parallel.launch import run_workers
-from ..progress import progress_bar
-from ..regressors.model import Model
-from ..saving import save
 from ..storage.migrations import migrated_settings
 from .checkpoints import Checkpoints
 from .hooks import Checkpointing, Logging
 from .loop import Hook, TrainingLoop
+from .progress import progress_bar
 
 _RUN_FILES = ("progress.csv", "variant.json", "model.npz", "failures.jsonl", "checkpoints")
 _MAY_CHANGE = ("iterations", "epochs", "file")  # The data's checksum stands for the file.
@@ -58,7 +58,7 @@ class Run:
     def __init__(self, options: RunOptions, group: Group) -> None:
         self.options, self.group, self.rows = options, group, _Rows()
         self.logger = TabularLogger(options.out, group=group)
-        self.logger._outputs["rows"] = self.rows
+        self.logger.add_output(self.rows)
         self.started = False
 
     def _begin(self) -> None:

@@ -9,11 +9,11 @@ import numpy as np
 
 from ... import checks
 from ...checks import Array
+from ...fitting.rows import Rows, rounding_of
 from ...paths import spaces
 from ...paths.nested import map_nested, named_leaves, stacked
 from ...paths.path import Path, entry, is_terminated, listed, rewards_of
 from ...paths.returns import discounted
-from ...regressors.rows import Rows, rounding_of
 from .transitions import Transitions, joined
 
 

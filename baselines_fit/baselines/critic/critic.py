@@ -10,17 +10,17 @@ import numpy as np
 
 from ... import checks
 from ...checks import Array
-from ...files import PathLike
+from ...fitting.fit import Fit, Screened
+from ...fitting.learner import Context, State, shared_part
+from ...fitting.options import arguments_of, checked_options
+from ...fitting.report import FitReport
+from ...fitting.rows import Rows
 from ...logs.logger import TabularLogger
-from ...networks import MLP, Network
+from ...networks.network import MLP, Network
 from ...parallel.group import Group, together
 from ...paths import spaces
-from ...regressors.fit import Fit, Screened
-from ...regressors.learner import Context, State, shared_part
-from ...regressors.options import arguments_of, checked_options
-from ...regressors.report import FitReport
-from ...regressors.rows import Rows
 from ...stats.moments import moments_of
+from ...storage.files import PathLike
 from ..baseline import Baseline
 from ..features import Features
 from ..figures import Extremes, batch_figures, max_abs

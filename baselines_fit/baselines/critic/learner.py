@@ -6,20 +6,20 @@ from functools import cached_property
 
 import numpy as np
 
-from ...aligned import aligned_zeros
 from ...checks import Array
+from ...engines.aligned import aligned_zeros
 from ...engines.base import Block, Engine, Head, Minibatches, Predictor
 from ...engines.choice import build_engine
-from ...gaussian import HALF_LOG_2PI
-from ...networks import Network
+from ...fitting.learner import Context, Learner, Portion, State, Step, shared_part
+from ...fitting.rows import Rows
+from ...networks.gaussian import HALF_LOG_2PI
+from ...networks.network import Network
 from ...optimizers.adam import AdamOptimizer, step_schedule
 from ...optimizers.minibatches import edges_of
 from ...regressors.gaussian_learner import OPTIMIZER_PREFIX
-from ...regressors.learner import Context, Learner, Portion, State, Step, shared_part
-from ...regressors.rows import Rows
-from ...state_dicts import prefixed, under
 from ...stats.moments import moments_of
 from ...stats.normalization import identity, normalize_into
+from ...storage.state_dicts import prefixed, under
 from . import scaling
 from .transitions import Transitions
 

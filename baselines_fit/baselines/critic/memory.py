@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from ... import checks
-from ...regressors.learner import OWN_PREFIX, State
-from ...state_dicts import checked_state, prefixed, under
+from ...fitting.learner import OWN_PREFIX, State
+from ...storage.state_dicts import checked_state, prefixed, under
 from .sampling import LOG_PROBS
 from .transitions import Transitions
 

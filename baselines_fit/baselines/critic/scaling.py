@@ -7,10 +7,10 @@ Targets are bootstrapped from the values, so a jump in them would be learned as 
 import numpy as np
 
 from ...checks import Array
-from ...networks import Network
+from ...fitting.learner import State
+from ...fitting.rewriting import preserve_outputs
+from ...networks.network import Network
 from ...parallel.group import Group, gather
-from ...regressors.learner import State
-from ...regressors.rewriting import preserve_outputs
 from ...stats.moments import Moments, merged, moments_of
 from ...stats.normalization import Normalization, input_scale
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ...checks import Array
+from ...fitting.rows import Rows
 from ...paths.returns import discounted_by_head
-from ...regressors.rows import Rows
 
 # After its rewards, a row's targets hold these fields.
 ROW_FLAGS = ("terminated", "ends", "ratios", "new")

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ...aligned import aligned_zeros
 from ...checks import Array, frozen
-from ...networks import Network
+from ...networks.network import Network
 from ...parallel.threads import run_tasks
 from ...stats.moments import kernel_ready
 from ...stats.normalization import Normalization
+from ..aligned import aligned_zeros
 from ..base import Block, Head, Minibatches, Prediction, Predictor, Reduce, Sums, input_limit
 from . import kernels
 from .heads import SCRATCH_SIZE

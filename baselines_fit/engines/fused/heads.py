@@ -6,9 +6,9 @@ They work in float64: a KL is a small difference of large terms, and a penalty m
 import math
 from typing import NamedTuple
 
-from ...gaussian import HALF_LOG_2PI, KL_EPSILON
 from ...jit import device, reduction
-from ...networks import MIN_LOG_STD
+from ...networks.gaussian import HALF_LOG_2PI, KL_EPSILON
+from ...networks.network import MIN_LOG_STD
 from .layout import NO_STD, ROW_STD, TILE, Header
 from .vectors import Pointer, at
 

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from ...aligned import LINE_BYTES
 from ...checks import Array
 from ...jit import device, kernel
-from ...networks import MIN_LOG_STD
+from ...networks.network import MIN_LOG_STD
+from ..aligned import LINE_BYTES
 from ..base import ADAM_BETAS, ADAM_FLOOR
 from .heads import Targets
 from .layout import NO_STD, ROW_STD, TILE

@@ -11,9 +11,9 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from ...aligned import LINE_BYTES, aligned_zeros
 from ...checks import Array
-from ...networks import MLP, NONLINEARITIES, Network
+from ...networks.network import MLP, NONLINEARITIES, Network
+from ..aligned import LINE_BYTES, aligned_zeros
 
 TILE = 64
 IDENTITY, RECTIFIER, TANH, SIGMOID = range(len(NONLINEARITIES))

@@ -11,8 +11,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ...aligned import LINE_BYTES
 from ...jit import device
+from ..aligned import LINE_BYTES
 from .layout import TILE
 from .vectors import INT32, INT64, Pointer, Value
 

@@ -14,8 +14,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from . import checks
-from .checks import Array
+from .. import checks
+from ..checks import Array
 
 PathLike = str | os.PathLike[str]
 MAX_BYTES = 8 * 2**30

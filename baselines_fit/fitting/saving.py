@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .checks import Array
-from .files import MAX_BYTES, PathLike, as_path, check_version, read_npz, write_npz
-from .regressors import settings
-from .regressors.model import MODELS, Model
-from .regressors.options import SURROUNDINGS
-from .state_dicts import under
-from .storage.migrations import current_version
+from ..checks import Array
+from ..storage.files import MAX_BYTES, PathLike, as_path, check_version, read_npz, write_npz
+from ..storage.migrations import current_version
+from ..storage.state_dicts import under
+from . import settings
+from .model import MODELS, Model
+from .options import PROCESS_ARGUMENTS
 
 
 def save(model: Model, file: PathLike) -> None:
@@ -43,12 +43,14 @@ def model_from(path: Path, arrays: Mapping[str, Array], code: Mapping[str, Any])
         raise ValueError(f"{path} holds a {kind[:80]!r}, which this release does not have")
     check_version(path, arrays, current_version(kind))
     unused = dict(code)
-    surroundings = {name: unused.pop(name, None) for name in SURROUNDINGS}
+    surroundings = {name: unused.pop(name, None) for name in PROCESS_ARGUMENTS}
     try:
         arguments = settings.decode(json.loads(str(arrays["settings"])), unused)
         if isinstance(inner := arguments.get("regressor_args"), dict):
             # A file never chooses where this process writes.
-            arguments["regressor_args"] = {k: v for k, v in inner.items() if k not in SURROUNDINGS}
+            arguments["regressor_args"] = {
+                k: v for k, v in inner.items() if k not in PROCESS_ARGUMENTS
+            }
         model = MODELS[kind](**{**arguments, **surroundings})
         model.load_state_dict(under(settings.STATE_PREFIX, arrays))
     except (ValueError, TypeError, KeyError, AttributeError, MemoryError, RecursionError) as error:

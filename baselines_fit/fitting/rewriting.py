@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..checks import Array
-from ..networks import Network
+from ..networks.network import Network
 from ..stats.normalization import Normalization
 
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from . import checks
-from .checks import Array
-from .networks import MLP, Nonlinearity, Shape, activate, glorot
-from .symbolic import Library
+from .. import checks
+from ..checks import Array
+from ..symbolic import Library
+from .network import MLP, Nonlinearity, Shape, activate, glorot
 
 
 class ConvLayer(NamedTuple):

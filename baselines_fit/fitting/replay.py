@@ -9,7 +9,7 @@ import numpy as np
 
 from ..checks import Array
 from ..engines.base import Block, Descent, Engine, Head, Minibatches, Reduce, Sums
-from ..networks import MLP, Network, activate
+from ..networks.network import MLP, Network, activate
 from ..parallel.group import ALONE
 from ..parallel.threads import one_blas_thread
 from .fit import checked_step

@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from .. import symbolic
-from ..checks import Array
-from ..networks import Network, UsersNetwork
-from ..parallel.threads import one_blas_thread
-from ..stats.normalization import Normalization, normalize_into
-from . import graph_heads
-from .base import (
+from ... import symbolic
+from ...checks import Array
+from ...networks.network import Network, UsersNetwork
+from ...parallel.threads import one_blas_thread
+from ...stats.normalization import Normalization, normalize_into
+from ..base import (
     ADAM_BETAS,
     ADAM_FLOOR,
     Block,
@@ -24,6 +23,7 @@ from .base import (
     Sums,
     input_limit,
 )
+from . import heads as graph_heads
 from .evaluation import compile_graph
 
 _CHUNK_VALUES = 2**19  # Activations in one chunk of rows; the backward pass holds a few times that.

@@ -9,8 +9,8 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
-from . import checks, symbolic
-from .checks import Array
+from .. import checks, symbolic
+from ..checks import Array
 
 Nonlinearity = str | Callable[[Any], Any]
 Shape = tuple[int, ...]

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from . import checks
-from .checks import Array
+from .. import checks
+from ..checks import Array
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 # rllab adds this to the KL's denominator, and its trust region is defined with it.

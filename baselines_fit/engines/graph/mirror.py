@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import symbolic
-from ..checks import Array
-from ..gaussian import log_density
-from ..networks import Network
-from ..stats.normalization import Normalization
+from ... import symbolic
+from ...checks import Array
+from ...networks.gaussian import log_density
+from ...networks.network import Network
+from ...stats.normalization import Normalization
 
 
 class Mirror:

@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from ..aligned import aligned_zeros
 from ..checks import Array
+from ..engines.aligned import aligned_zeros
 from ..engines.base import Block
 from ..stats.normalization import Normalization, normalize_into
 from .rows import Rows

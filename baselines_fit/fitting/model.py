@@ -18,17 +18,17 @@ from ..errors import NonFiniteError, NonFiniteWarning, warn
 from ..logs.logger import TabularLogger
 from ..logs.logger import logger as default_logger
 from ..parallel.group import ALONE, announcing_errors
-from ..parallel.shared_memory import Meeting, SharedMemoryGroup
+from ..parallel.shared_memory import Rendezvous, SharedMemoryGroup
 from ..parallel.threads import available_threads, one_blas_thread
 from ..randomness import generator_state, restored_generator
-from ..state_dicts import checked_mapping, checked_state
 from ..storage.migrations import migrated_state, versioned_state
+from ..storage.state_dicts import checked_mapping, checked_state
 from . import settings
 from .agreement import agree
 from .failures import Recorder
 from .fit import Fit, Incident, Screened, screen
 from .learner import Context, Learner, State, own_part, shared_part
-from .options import SURROUNDINGS, Options
+from .options import PROCESS_ARGUMENTS, Options
 from .report import FitReport, log_entries
 from .rows import Rows, checked_rows
 
@@ -59,12 +59,12 @@ class Model:
 
     def __init__(self, learner: Learner, options: Options, arguments: Mapping[str, Any]) -> None:
         self._learner, self._options = learner, options
-        self._settings = {k: v for k, v in arguments.items() if k not in SURROUNDINGS}
+        self._settings = {k: v for k, v in arguments.items() if k not in PROCESS_ARGUMENTS}
         self._settings["seed"] = options.seed
         self._rng = np.random.default_rng([options.seed, 1])
         self._committed: State | None = None
         self._predictor: tuple[State, Predictor] | None = None
-        self._meeting: Meeting | None = None
+        self._rendezvous: Rendezvous | None = None
         self._identity = object()  # A logger tells models apart by this.
 
     @property
@@ -102,7 +102,7 @@ class Model:
             options.group,
             self._record_arrays,
             options.name or self._kind,
-            getattr(options.logger, "_rows_written", None),
+            getattr(options.logger, "rows_written", None),
         )
         fit = Fit(self._learner, context, options.on_nonfinite, recorder)
         with announcing_errors(options.group), one_blas_thread(), np.errstate(all="ignore"):
@@ -175,21 +175,21 @@ class Model:
 
     def init_par_objs(self, n_parallel: int, *, timeout: float = 3600) -> None:
         """In the parent, before starting ``n_parallel`` processes of one's own with this model."""
-        self._meeting = Meeting(checks.integer("n_parallel", n_parallel), timeout)
+        self._rendezvous = Rendezvous(checks.integer("n_parallel", n_parallel), timeout)
 
     def init_rank(self, rank: int) -> None:
         """In each of those processes. From then on the model fits together with the others."""
-        if self._meeting is None:
+        if self._rendezvous is None:
             raise ValueError(
                 "init_rank needs init_par_objs(n_parallel) in the parent first, and the model "
                 "passed to Process as an argument"
             )
-        if checks.integer("rank", rank, 0) >= self._meeting.size:
-            raise ValueError(f"rank must be from 0 to {self._meeting.size - 1}, got {rank}")
-        self._options = self._options._replace(group=SharedMemoryGroup(self._meeting, int(rank)))
+        if checks.integer("rank", rank, 0) >= self._rendezvous.size:
+            raise ValueError(f"rank must be from 0 to {self._rendezvous.size - 1}, got {rank}")
+        self._options = self._options._replace(group=SharedMemoryGroup(self._rendezvous, int(rank)))
         self._predictor = None
         if isinstance(self._options.logger, TabularLogger) and rank:
-            self._options.logger._writes = False
+            self._options.logger.stop_writing()
 
     def force_compile(self) -> None:
         """Compile now, so that workers started afterwards need not. The model does not change."""
@@ -251,9 +251,9 @@ class Model:
         """Arguments and arrays alone, so that a pickle outlives changes to the library's inside."""
         options = self._options
         arguments = {**self._settings, "error_file": options.error_file}
-        meeting = None
+        rendezvous = None
         if multiprocessing.context.get_spawning_popen() is not None:
-            meeting, arguments["logger"] = self._meeting, _portable(options.logger)
+            rendezvous, arguments["logger"] = self._rendezvous, _portable(options.logger)
         own = (
             "_learner",
             "_options",
@@ -264,11 +264,11 @@ class Model:
             "_mirrors",
             "_features",
             "_actions",
-            "_meeting",
+            "_rendezvous",
             "_identity",
         )
         added = {name: value for name, value in vars(self).items() if name not in own}
-        added |= {"_meeting": meeting} if meeting else {}
+        added |= {"_rendezvous": rendezvous} if rendezvous else {}
         return {"arguments": arguments, "state": self.state_dict(), "attributes": added}
 
     def __setstate__(self, pickled: Mapping[str, Any]) -> None:

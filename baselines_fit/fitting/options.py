@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import checks
-from ..files import as_path
 from ..parallel.group import Group, checked_group
 from ..randomness import resolved_seed
+from ..storage.files import as_path
 
 # Arguments that belong to a process, not to the model, and are never saved.
-SURROUNDINGS = ("group", "logger", "error_file")
+PROCESS_ARGUMENTS = ("group", "logger", "error_file")
 
 
 class Options(NamedTuple):
@@ -53,7 +53,7 @@ def arguments_of(variables: Mapping[str, Any]) -> dict[str, Any]:
 def _detached(value: Any) -> Any:
     """A copy of a container, so that the caller's later edits do not change the saved settings."""
     if isinstance(value, dict):
-        return {k: item if k in SURROUNDINGS else _detached(item) for k, item in value.items()}
+        return {k: item if k in PROCESS_ARGUMENTS else _detached(item) for k, item in value.items()}
     if isinstance(value, np.ndarray):
         value = value.tolist()
     return tuple(value) if isinstance(value, list | Iterator) else value

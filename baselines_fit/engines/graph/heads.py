@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..gaussian import KL_EPSILON, divergence, log_density
-from ..symbolic import Library
-from .base import Head
+from ...networks.gaussian import KL_EPSILON, divergence, log_density
+from ...symbolic import Library
+from ..base import Head
 
 
 def _log_softmax(tensor: Any, logits: Any) -> Any:

@@ -13,8 +13,8 @@ from ..optimizers.base import Optimizer
 from ..optimizers.conjugate_gradient import ConjugateGradientOptimizer
 from ..optimizers.lbfgs import LbfgsOptimizer
 from ..optimizers.penalty_lbfgs import PenaltyLbfgsOptimizer
-from ..state_dicts import prefixed
 from ..storage.migrations import current_version
+from ..storage.state_dicts import prefixed
 
 STATE_PREFIX = "state."
 _OPTIMIZERS = {

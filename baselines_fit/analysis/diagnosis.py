@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..checks import Array
-from ..files import MAX_BYTES
+from ..storage.files import MAX_BYTES
 from ..tables.reader import listed_numbers, name_key
 from ..tables.text import read_text
 from .reader import RunLog, json_lines

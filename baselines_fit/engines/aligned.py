@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .checks import Array
+from ..checks import Array
 
 LINE_BYTES = 64
 

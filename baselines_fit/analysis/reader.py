@@ -11,10 +11,10 @@ import numpy as np
 
 from ..checks import Array
 from ..errors import warn
-from ..files import MAX_BYTES, PathLike, as_path
+from ..logs.cells import unescape
+from ..storage.files import MAX_BYTES, PathLike, as_path
 from ..tables.reader import Table, listed_numbers, match_name, parse_table
 from ..tables.text import read_text
-from .cells import unescape
 
 _LOG_NAMES = ("progress.csv", "progress.txt", "progress.json", "*monitor.csv")
 ITERATION_KEYS = ("Iteration", "Epoch", "time/iterations")

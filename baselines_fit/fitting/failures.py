@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from ..checks import Array
-from ..files import append_whole, pack, unpack, write_npz
 from ..parallel.group import Group, gather_bytes, gather_json
+from ..storage.files import append_whole, pack, unpack, write_npz
 from .fit import Incident
 from .report import Failure
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from . import checks
-from .checks import Array
+from .. import checks
+from ..checks import Array
 
 
 def checked_mapping(given: Any) -> dict[str, Any]:

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from ..checks import Array
-from ..symbolic import Library
+from ...checks import Array
+from ...symbolic import Library
 
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Add": lambda *terms: reduce(np.add, terms),

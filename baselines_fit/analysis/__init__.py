@@ -1,0 +1,1 @@
+"""Reads runs, says what went wrong in them, and compares and plots them."""

@@ -1,0 +1,1 @@
+"""The engine that a graph library differentiates, for any network."""

@@ -1,0 +1,1 @@
+"""What every model shares: its state, the fit, rollback, records and saving."""

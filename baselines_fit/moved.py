@@ -1,0 +1,19 @@
+"""Keeps the former paths of modules resolving, since a pickle names the module of each class."""
+
+import sys
+from importlib import import_module
+
+# These held a public class or function. The values are where they are now.
+_MOVED = {
+    "files": "storage.files",
+    "gaussian": "networks.gaussian",
+    "logs.reader": "analysis.reader",
+    "regressors.model": "fitting.model",
+    "regressors.report": "fitting.report",
+    "saving": "fitting.saving",
+}
+
+
+def register_former_paths() -> None:
+    for former, current in _MOVED.items():
+        sys.modules[f"{__package__}.{former}"] = import_module(f".{current}", __package__)

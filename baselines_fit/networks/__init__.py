@@ -1,0 +1,1 @@
+"""Networks as frozen settings, and the Gaussian that they give."""
