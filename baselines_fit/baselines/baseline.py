@@ -57,7 +57,7 @@ class Baseline(Model):
     def _values(self, xs: Array, what: str) -> Array:
         return self._predict(xs, what=what).mean[:, 0]
 
-    def _predict_paths(self, paths: list[Path], names: list[str]) -> list[Array]:
+    def predict_paths(self, paths: list[Path], names: list[str]) -> list[Array]:
         """`predict` for many paths in few calls. The caller reports what is not finite."""
         if type(self).predict is not Baseline.predict:
             return [self.predict(path) for path in paths]

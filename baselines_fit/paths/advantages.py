@@ -150,7 +150,7 @@ def _values(
     baseline: Any, paths: list[Path], names: list[str], lengths: list[int], heads: int
 ) -> tuple[Array, Array]:
     """Each step's value and the next one's, which is 0 after a termination; a column per head."""
-    at_once = getattr(baseline, "_predict_paths", None)
+    at_once = getattr(baseline, "predict_paths", None)
     predictions = at_once(paths, names) if at_once else [baseline.predict(path) for path in paths]
     values, following = [], []
     for path, name, length, own in zip(paths, names, lengths, predictions, strict=True):
