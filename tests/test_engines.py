@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 
 from baselines_fit.engines.base import Block, Head
 from baselines_fit.engines.choice import build_engine
-from baselines_fit.networks.network import MLP, NONLINEARITIES, Network
+from baselines_fit.networks.activations import NONLINEARITIES
+from baselines_fit.networks.mlp import MLP
+from baselines_fit.networks.network import Network
 from baselines_fit.stats.normalization import identity
 
 WIDTHS = st.sampled_from([1, 2, 7, 16, 33, 64, 130])

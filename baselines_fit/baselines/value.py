@@ -10,13 +10,15 @@ from .. import checks
 from ..checks import Array
 from ..engines.base import Prediction, Predictor
 from ..fitting.learner import Context, Learner, Portion, State, Step
+from ..fitting.optimization import OPTIMIZER_PREFIX, optimize
 from ..fitting.options import arguments_of, checked_options
 from ..fitting.rows import Rows
-from ..networks.network import MLP, Network
+from ..networks.mlp import MLP
+from ..networks.network import Network
 from ..optimizers.adam import AdamOptimizer
 from ..parallel.group import Group
 from ..paths import spaces
-from ..regressors.gaussian_learner import OPTIMIZER_PREFIX, GaussianLearner, optimize
+from ..regressors.gaussian_learner import GaussianLearner
 from ..storage.files import PathLike
 from . import blend
 from .baseline import Baseline

@@ -3,7 +3,8 @@
 from functools import lru_cache
 
 from .. import checks
-from ..networks.network import MLP, Network
+from ..networks.mlp import MLP
+from ..networks.network import Network
 from .base import Engine
 
 ENGINES = ("auto", "fused", "pytensor", "theano")

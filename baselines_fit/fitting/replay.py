@@ -9,7 +9,9 @@ import numpy as np
 
 from ..checks import Array
 from ..engines.base import Block, Descent, Engine, Head, Minibatches, Reduce, Sums
-from ..networks.network import MLP, Network, activate
+from ..networks.activations import activate
+from ..networks.mlp import MLP
+from ..networks.network import Network
 from ..parallel.group import ALONE
 from ..parallel.threads import one_blas_thread
 from .fit import checked_step

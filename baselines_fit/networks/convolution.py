@@ -12,7 +12,9 @@ import numpy as np
 from .. import checks
 from ..checks import Array
 from ..symbolic import Library
-from .network import MLP, Nonlinearity, Shape, activate, glorot
+from .activations import Nonlinearity, activate
+from .mlp import MLP, glorot
+from .network import Shape
 
 
 class ConvLayer(NamedTuple):
@@ -117,8 +119,9 @@ class ConvNet:
     def initial_params(self, rng: np.random.Generator) -> list[Array]:
         arrays = []
         for shape, layer in zip(self.shapes[::2], self.layers, strict=False):
-            fans = shape[0] + layer.filters * math.prod(layer.size)
-            arrays += [glorot(rng, shape, fans), np.zeros(layer.filters)]
+            fan_out = layer.filters * math.prod(layer.size)
+            arrays.append(glorot(rng, shape, shape[0], fan_out))
+            arrays.append(np.zeros(layer.filters))
         return arrays + self._dense.initial_params(rng)
 
     def build(self, x: Any, params: Sequence[Any], library: Library) -> Any:

@@ -1,7 +1,7 @@
 """Networks as frozen settings. Their parameters live elsewhere, in one flat vector."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -12,36 +12,11 @@ import numpy as np
 from .. import checks, symbolic
 from ..checks import Array
 
-Nonlinearity = str | Callable[[Any], Any]
 Shape = tuple[int, ...]
 StdKind = Literal["none", "vector", "network", "shared"]
 
-NONLINEARITIES = ("identity", "relu", "tanh", "sigmoid")
 # The likelihood of constant targets has no maximum; this keeps 1/σ² within float32.
 MIN_LOG_STD = -30.0
-
-
-def nonlinearity(name: str, value: Any) -> Nonlinearity:
-    if callable(value):
-        return value
-    checks.choice(f"{name}, if not a function,", value, (*NONLINEARITIES, "rectify"))
-    return "relu" if value == "rectify" else value
-
-
-def activate(kind: Nonlinearity, h: Any, tensor: Any) -> Any:
-    if callable(kind):
-        return kind(h)
-    if kind == "relu":
-        # Unlike max(h, 0), this keeps NaN and has slope 0 at 0, as the fused engine does.
-        return h * tensor.gt(h, 0)
-    if kind == "sigmoid":
-        return (tensor.tanh(h / 2) + 1) / 2
-    return tensor.tanh(h) if kind == "tanh" else h
-
-
-def glorot(rng: np.random.Generator, shape: Shape, fans: int) -> Array:
-    limit = math.sqrt(6 / fans)
-    return rng.uniform(-limit, limit, shape)
 
 
 class Tower(Protocol):
@@ -58,31 +33,6 @@ class Tower(Protocol):
     def initial_params(self, rng: np.random.Generator) -> list[Array]: ...
 
     def build(self, x: Any, params: Sequence[Any], library: symbolic.Library) -> Any: ...
-
-
-@dataclass(frozen=True)
-class MLP:
-    """Layers ``h @ W + b``. ``sizes`` runs from the input to the output, which is linear."""
-
-    sizes: Shape
-    nonlinearity: Nonlinearity
-
-    @property
-    def shapes(self) -> list[Shape]:
-        return [shape for m, n in pairwise(self.sizes) for shape in ((m, n), (n,))]
-
-    @property
-    def values_per_row(self) -> int:
-        return sum(self.sizes[1:])
-
-    def initial_params(self, rng: np.random.Generator) -> list[Array]:
-        return [glorot(rng, s, sum(s)) if len(s) == 2 else np.zeros(s) for s in self.shapes]
-
-    def build(self, x: Any, params: Sequence[Any], library: symbolic.Library) -> Any:
-        for layer, (weights, bias) in enumerate(zip(params[::2], params[1::2], strict=True)):
-            x = activate(self.nonlinearity, x, library.tensor) if layer else x
-            x = library.tensor.dot(x, weights) + bias
-        return x
 
 
 @dataclass(frozen=True)

@@ -14,12 +14,12 @@ from ..engines.base import Block, Engine, Head, Predictor
 from ..engines.choice import build_engine
 from ..fitting.batch import Batch
 from ..fitting.learner import Context, Learner, Portion, State, Step
+from ..fitting.optimization import OPTIMIZER_PREFIX, constants_of, optimize
 from ..fitting.rewriting import preserve_outputs
 from ..fitting.rows import Rows
 from ..networks.network import Network
 from ..optimizers.base import Optimizer
 from ..optimizers.objective import Objective, old_outputs
-from ..regressors.gaussian_learner import OPTIMIZER_PREFIX, constants_of, optimize
 from ..stats.moments import Moments, merged
 from ..stats.normalization import identity, input_scale, target_scale
 from ..storage.state_dicts import prefixed

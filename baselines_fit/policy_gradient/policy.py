@@ -14,7 +14,8 @@ from ..fitting.model import Model
 from ..fitting.options import arguments_of, checked_options
 from ..fitting.report import FitReport
 from ..fitting.rows import Rows
-from ..networks.network import MLP, Network
+from ..networks.mlp import MLP
+from ..networks.network import Network
 from ..optimizers.adam import AdamOptimizer
 from ..optimizers.conjugate_gradient import ConjugateGradientOptimizer
 from ..parallel.group import Group

@@ -6,8 +6,9 @@ from typing import Any
 
 from .. import checks
 from ..fitting.options import arguments_of
+from ..networks.activations import Nonlinearity
 from ..networks.convolution import ConvNet, checked_layers, pixel_grid
-from ..networks.network import Nonlinearity, Shape
+from ..networks.network import Shape
 from ..optimizers.base import Optimizer
 from ..parallel.group import Group
 from ..storage.files import PathLike

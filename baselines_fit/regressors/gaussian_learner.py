@@ -10,21 +10,16 @@ from ..checks import Array
 from ..engines.base import Engine, Head, Predictor
 from ..engines.choice import build_engine
 from ..fitting.batch import Batch
-from ..fitting.learner import Context, DivergedError, Learner, Portion, State, Step
+from ..fitting.learner import Context, Learner, Portion, State, Step
+from ..fitting.optimization import OPTIMIZER_PREFIX, constants_of, optimize
 from ..fitting.rewriting import preserve_outputs, reset_std
 from ..fitting.rows import Chunk, Rows
 from ..networks import gaussian
 from ..networks.network import MIN_LOG_STD, Network
-from ..optimizers.base import NonFiniteGradientError, Optimizer
+from ..optimizers.base import Optimizer
 from ..optimizers.objective import Objective
-from ..stats.normalization import Normalization, identity, input_scale, target_scale
-from ..storage.state_dicts import prefixed, under
-
-OPTIMIZER_PREFIX = "optimizer."
-
-
-def constants_of(state: State) -> Normalization:
-    return Normalization(*(state[name] for name in Normalization._fields))
+from ..stats.normalization import identity, input_scale, target_scale
+from ..storage.state_dicts import prefixed
 
 
 @dataclass(frozen=True)
@@ -166,23 +161,3 @@ class GaussianLearner(Learner):
             return gaussian.divergence(*outputs, 0.0)
 
         return float(rows.average(kl_of, self.network.outputs, context.group).sum())
-
-
-def optimize(optimizer: Optimizer, objective: Objective, state: State) -> Step:
-    """Run an optimiser from the state's parameters and its own entries."""
-    try:
-        point, own = optimizer.minimize(objective, under(OPTIMIZER_PREFIX, state))
-    except NonFiniteGradientError:
-        raise DivergedError("the loss or its gradient was not finite at the start") from None
-    # Measured afterwards, since most optimisers will have done it on their way.
-    loss_before = objective.measure(objective.origin).loss
-    loss_after, kl, _ = objective.measure(point)
-    params, bounded = objective.params_at(point), objective.step_size is not None
-    return Step(
-        {**state, "params": params, **prefixed(OPTIMIZER_PREFIX, own)},
-        loss_before,
-        loss_after,
-        kl if bounded else math.nan,
-        stalled=bounded and np.array_equal(params, objective.start),
-        evaluations=objective.evaluations,
-    )

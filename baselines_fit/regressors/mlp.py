@@ -6,7 +6,9 @@ from typing import Any
 
 from .. import checks
 from ..fitting.options import arguments_of
-from ..networks.network import MLP, Nonlinearity, Shape
+from ..networks.activations import Nonlinearity
+from ..networks.mlp import MLP
+from ..networks.network import Shape
 from ..optimizers.base import Optimizer
 from ..parallel.group import Group
 from ..storage.files import PathLike

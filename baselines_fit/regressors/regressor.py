@@ -13,20 +13,22 @@ from ..engines.graph.mirror import Mirror
 from ..errors import NonFiniteWarning, warn
 from ..fitting.learner import State
 from ..fitting.model import Model
+from ..fitting.optimization import OPTIMIZER_PREFIX, constants_of
 from ..fitting.options import checked_options
 from ..fitting.report import FitReport
 from ..fitting.rows import checked_rows, input_matrix, target_matrix
-from ..networks import network as networks
+from ..networks.activations import Nonlinearity, checked_nonlinearity
 from ..networks.gaussian import DiagonalGaussian
-from ..networks.network import Network, Shape, StdKind, Tower
+from ..networks.mlp import MLP
+from ..networks.network import Network, Shape, StdKind, Tower, UsersNetwork
 from ..optimizers.base import Optimizer
 from ..optimizers.lbfgs import LbfgsOptimizer
 from ..optimizers.penalty_lbfgs import PenaltyLbfgsOptimizer
 from ..stats.normalization import Normalization
-from .gaussian_learner import OPTIMIZER_PREFIX, GaussianLearner, constants_of
+from .gaussian_learner import GaussianLearner
 
 # Builds a tower from its hidden sizes, its nonlinearity and its number of outputs.
-TowerMaker = Callable[[Shape, networks.Nonlinearity, int], Tower]
+TowerMaker = Callable[[Shape, Nonlinearity, int], Tower]
 
 
 def checked_network(a: Mapping[str, Any], shape: Shape, make_tower: TowerMaker) -> Network:
@@ -41,11 +43,11 @@ def checked_network(a: Mapping[str, Any], shape: Shape, make_tower: TowerMaker) 
     hidden, std_hidden = (
         checks.integers(name, a[name]) for name in ("hidden_sizes", "std_hidden_sizes")
     )
-    activation = std_activation = networks.nonlinearity(
+    activation = std_activation = checked_nonlinearity(
         "hidden_nonlinearity", a["hidden_nonlinearity"]
     )
     if a["std_nonlinearity"] is not None:
-        std_activation = networks.nonlinearity("std_nonlinearity", a["std_nonlinearity"])
+        std_activation = checked_nonlinearity("std_nonlinearity", a["std_nonlinearity"])
     if shared and not learn_std:
         raise ValueError("std_share_network=True needs learn_std=True: the shared layers train")
     if a["mean_network"] is None:
@@ -53,7 +55,7 @@ def checked_network(a: Mapping[str, Any], shape: Shape, make_tower: TowerMaker) 
     elif shared:
         raise ValueError("std_share_network=True needs the built-in network, got a mean_network")
     else:
-        mean = networks.UsersNetwork(a["mean_network"], shape)
+        mean = UsersNetwork(a["mean_network"], shape)
     kind: StdKind = "shared" if shared else "network" if adaptive else "vector"
     std = make_tower(std_hidden, std_activation, outputs) if kind == "network" else None
     init_std = checks.number("init_std", a["init_std"], 1e-12)
@@ -66,7 +68,7 @@ def checked_learner(a: Mapping[str, Any], network: Network) -> GaussianLearner:
         checks.number("step_size", a["step_size"]),
     )
     preserve = checks.flag("preserve_outputs", a["preserve_outputs"])
-    if preserve and not all(isinstance(tower, networks.MLP) for tower in network.towers):
+    if preserve and not all(isinstance(tower, MLP) for tower in network.towers):
         raise ValueError("preserve_outputs=True needs the built-in MLP, whose layers it rewrites")
     default = PenaltyLbfgsOptimizer() if bounded else LbfgsOptimizer()
     return GaussianLearner(

@@ -16,7 +16,8 @@ from ...fitting.options import arguments_of, checked_options
 from ...fitting.report import FitReport
 from ...fitting.rows import Rows
 from ...logs.logger import TabularLogger
-from ...networks.network import MLP, Network
+from ...networks.mlp import MLP
+from ...networks.network import Network
 from ...parallel.group import Group, together
 from ...paths import spaces
 from ...stats.moments import moments_of

@@ -11,12 +11,12 @@ from ...engines.aligned import aligned_zeros
 from ...engines.base import Block, Engine, Head, Minibatches, Predictor
 from ...engines.choice import build_engine
 from ...fitting.learner import Context, Learner, Portion, State, Step, shared_part
+from ...fitting.optimization import OPTIMIZER_PREFIX
 from ...fitting.rows import Rows
 from ...networks.gaussian import HALF_LOG_2PI
 from ...networks.network import Network
 from ...optimizers.adam import AdamOptimizer, step_schedule
 from ...optimizers.minibatches import edges_of
-from ...regressors.gaussian_learner import OPTIMIZER_PREFIX
 from ...stats.moments import moments_of
 from ...stats.normalization import identity, normalize_into
 from ...storage.state_dicts import prefixed, under

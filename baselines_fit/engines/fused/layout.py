@@ -12,7 +12,9 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from ...checks import Array
-from ...networks.network import MLP, NONLINEARITIES, Network
+from ...networks.activations import NONLINEARITIES
+from ...networks.mlp import MLP
+from ...networks.network import Network
 from ..aligned import LINE_BYTES, aligned_zeros
 
 TILE = 64
