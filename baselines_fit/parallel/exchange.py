@@ -10,29 +10,38 @@ import numpy as np
 from .. import checks
 from ..checks import Array
 from ..errors import WorkerError
-from .waiting import parting_words
+from .waiting import failure_message
 
 
 @lru_cache(maxsize=256)
 def _signature(adds: bool, shape: tuple[int, ...], dtype: np.dtype) -> int:
+    """Return a checksum of a call, by which ranks can tell that they made the same one."""
     return zlib.crc32(f"{adds} {shape} {dtype.str}".encode())
 
 
 class Exchange(ABC):
-    """Once a rank is lost the group is broken, and every later call raises the same error."""
+    """A group whose ranks are separate processes. A subclass moves the data between them.
+
+    Once a rank is lost the group is broken, and every later call raises the same error.
+    """
 
     rank: int
     size: int
     broken: str | None = None  # This says why the group can no longer be used.
 
     def allreduce(self, array: Any) -> Array:
-        """The sum over ranks, as a new array with the same bits on each."""
+        """Return the sum of all ranks' arrays, as a new array with the same bits on each.
+
+        Every rank must call this, with an array of one shape and dtype. Booleans are counted.
+        """
         array = checks.numeric("array", array)
-        return self._guarded(array.astype(np.int64) if array.dtype.kind == "b" else array, True)
+        if array.dtype.kind == "b":
+            array = array.astype(np.int64)
+        return self._guarded(array, adds=True)
 
     def broadcast(self, array: Any) -> Array:
-        """Rank 0's array, as a new array. The others pass one of the same shape and dtype."""
-        return self._guarded(checks.numeric("array", array), False)
+        """Return a copy of rank 0's array. The other ranks pass one of the same shape and dtype."""
+        return self._guarded(checks.numeric("array", array), adds=False)
 
     def _guarded(self, array: Array, adds: bool) -> Array:
         if self.broken is not None:
@@ -47,12 +56,15 @@ class Exchange(ABC):
     def abandon(self, error: BaseException) -> None:
         """Leave the group because of this error, and make the other ranks raise WorkerError."""
         if self.broken is None:
-            self.broken = parting_words(self.rank, error)
+            self.broken = failure_message(self.rank, error)
             self._announce(self.broken)
 
     @abstractmethod
     def _exchange(self, vector: Array, adds: bool, signature: int) -> Array:
-        """Ranks that are in step have the same signature."""
+        """Return the sum of all ranks' vectors if ``adds``, and otherwise rank 0's vector.
+
+        Raise WorkerError if the ranks' signatures differ, since they are then out of step.
+        """
 
     @abstractmethod
     def _announce(self, message: str) -> None:

@@ -11,6 +11,10 @@ from ..checks import Array
 
 Result = TypeVar("Result")
 
+# The last number of a solver's message says what kind of point comes before it.
+_TRIAL = 1.0
+_SOLUTION = 0.0
+
 
 class Group(Protocol):
     """Every rank makes the same calls in the same order, with arrays of one shape and dtype."""
@@ -22,11 +26,11 @@ class Group(Protocol):
     def size(self) -> int: ...
 
     def allreduce(self, array: Any) -> Array:
-        """The sum over ranks, as a new array with the same bits on each."""
+        """Return the sum over ranks, as a new array with the same bits on each."""
         ...
 
     def broadcast(self, array: Any) -> Array:
-        """Rank 0's array, as a new array."""
+        """Return a copy of rank 0's array."""
         ...
 
 
@@ -56,7 +60,7 @@ def checked_group(group: Any) -> Group:
 
 
 def gather(group: Group, values: Any) -> Array:
-    """Every rank's array, stacked in rank order."""
+    """Return every rank's array, stacked in rank order."""
     values = np.asarray(values)
     slots = np.zeros((group.size, *values.shape), values.dtype)
     slots[group.rank] = values
@@ -64,15 +68,18 @@ def gather(group: Group, values: Any) -> Array:
 
 
 def gather_bytes(group: Group, data: bytes) -> list[bytes]:
+    """Return every rank's bytes, in rank order. Their lengths may differ."""
     if group.size == 1:
         return [data]
     edges = np.cumsum([0, *gather(group, len(data))])
     joined = np.zeros(edges[-1], np.uint8)
     joined[edges[group.rank] : edges[group.rank + 1]] = np.frombuffer(data, np.uint8)
-    return [part.tobytes() for part in np.split(group.allreduce(joined), edges[1:-1])]
+    parts = np.split(group.allreduce(joined), edges[1:-1])
+    return [part.tobytes() for part in parts]
 
 
 def gather_json(group: Group, value: Any) -> list[Any]:
+    """Return every rank's value, in rank order, as it is after a trip through JSON."""
     return [json.loads(part) for part in gather_bytes(group, json.dumps(value).encode())]
 
 
@@ -89,14 +96,18 @@ def solve_on_rank_zero(
     if group.size == 1:
         return solve(evaluate)
 
-    def evaluate_together(point: Array) -> Any:
-        return evaluate(group.broadcast(np.append(point, 1.0))[:-1])
+    def send(point: Array, kind: float) -> Array:
+        return group.broadcast(np.append(point, kind))[:-1]
 
     if group.rank == 0:
-        return group.broadcast(np.append(solve(evaluate_together), 0.0))[:-1]
-    while (message := group.broadcast(np.zeros(length + 1)))[-1]:
-        evaluate(message[:-1])
-    return message[:-1]
+        solution = solve(lambda point: evaluate(send(point, _TRIAL)))
+        return send(solution, _SOLUTION)
+    while True:
+        message = group.broadcast(np.zeros(length + 1))
+        point = message[:-1]
+        if message[-1] == _SOLUTION:
+            return point
+        evaluate(point)
 
 
 def together(group: Group, action: Callable[[], Result]) -> Result:
@@ -109,7 +120,8 @@ def together(group: Group, action: Callable[[], Result]) -> Result:
             result = action()
         except Exception as caught:
             error = caught
-        if group.allreduce(int(error is not None)):
+        failed_ranks = group.allreduce(0 if error is None else 1)
+        if failed_ranks > 0:
             error = shared_error(group, error)
     if error is not None:
         raise error
@@ -117,10 +129,18 @@ def together(group: Group, action: Callable[[], Result]) -> Result:
 
 
 def shared_error(group: Group, own: Exception | None) -> Exception:
-    """This rank's own error, or else that of the first rank that has one."""
-    reports = gather_json(group, own and [isinstance(own, TypeError), str(own)])
-    rank, (wrong_type, message) = next(item for item in enumerate(reports) if item[1])
-    return own or (TypeError if wrong_type else ValueError)(f"on rank {rank}: {message}")
+    """Return this rank's own error, or else one that repeats the first failed rank's.
+
+    Every rank must call this, and at least one must have an error.
+    """
+    report = None if own is None else [isinstance(own, TypeError), str(own)]
+    reports = gather_json(group, report)
+    if own is not None:
+        return own
+    rank = next(rank for rank, report in enumerate(reports) if report is not None)
+    is_type_error, message = reports[rank]
+    kind = TypeError if is_type_error else ValueError
+    return kind(f"on rank {rank}: {message}")
 
 
 @contextmanager

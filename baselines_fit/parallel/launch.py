@@ -1,5 +1,6 @@
 """Starts a function in several processes that form a group, and sees them all to their end."""
 
+import math
 import multiprocessing
 import os
 import pickle
@@ -7,19 +8,27 @@ import signal
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import wait
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import checks
 from ..errors import WorkerError
 from .portable import Portable
 from .shared_memory import Rendezvous, SharedMemoryGroup
-from .waiting import parting_words
+from .waiting import failure_message
 
-_GRACE_SECONDS = 3.0  # After a failure, for the other ranks to notice it and end by themselves.
-_PARENT = 2**20  # The byte of the rendezvous that the parent holds while it lives.
+_GRACE_SECONDS = 3.0  # After a failure, the other ranks have this long to end by themselves.
+_PARENT = 2**20  # The parent locks this byte of the rendezvous for as long as it lives.
+
+
+class _Failure(NamedTuple):
+    """What the parent knows of a worker that gave no result."""
+
+    message: str
+    error: BaseException | None = None
+    traceback: str = ""
 
 
 class _WorkerTracebackError(Exception):
@@ -33,10 +42,22 @@ def run_workers(
     start_method: str | None = None,
     timeout: float = 3600,
 ) -> list[Any]:
-    """``[function(group, *args), ...]``, from one new process per rank.
+    """Call ``function(group, *args)`` in one new process per rank, and wait for them all.
 
-    If a worker raises or dies, the rest are stopped and WorkerError names it. ``timeout`` is how
-    long a rank waits for the others at any one exchange.
+    Args:
+        function: Gets the group, which has ``rank``, ``size``, ``allreduce`` and ``broadcast``.
+            Models that are built with that group fit all ranks' rows. It may be a lambda.
+        workers: The number of processes, which may exceed the number of cores.
+        *args: Further arguments of the function, the same for every rank.
+        start_method: "fork", "spawn" or "forkserver". None is multiprocessing's default.
+        timeout: The seconds that a rank waits for the others at any one exchange.
+
+    Returns:
+        The function's results, in rank order. They must be picklable.
+
+    Raises:
+        WorkerError: A worker raised or died, and the rest were stopped. The message names the
+            rank, and the cause is the worker's exception.
     """
     if not callable(function):
         raise TypeError(f"function must be callable, got {function!r}")
@@ -44,7 +65,8 @@ def run_workers(
     context: Any = multiprocessing.get_context(start_method)
     rendezvous = Rendezvous(checks.integer("workers", workers), timeout)
     rendezvous.segment.claim(_PARENT)
-    processes, pipes = [], []
+    processes = []
+    pipes = []
     try:
         for rank in range(rendezvous.size):
             receiver, sender = context.Pipe(duplex=False)
@@ -71,14 +93,14 @@ def _work(rendezvous: Rendezvous, rank: int, pipe: Any, function: Portable, args
     threading.Thread(target=_end_with_parent, args=(rendezvous,), daemon=True).start()
     group = SharedMemoryGroup(rendezvous, rank)
     try:
-        outcome = pickle.dumps((True, function.value(group, *args)))
+        outcome = pickle.dumps(function.value(group, *args))
         rendezvous.post(rank, f"rank {rank} has returned, and takes part in no more exchanges")
     except BaseException as error:
         group.abandon(error)
-        own = None
+        copy = None
         with suppress(Exception):  # Not every exception survives a pickle.
-            own = pickle.loads(pickle.dumps(error))
-        outcome = pickle.dumps((False, (parting_words(rank, error), own, traceback.format_exc())))
+            copy = pickle.loads(pickle.dumps(error))
+        outcome = pickle.dumps(_Failure(failure_message(rank, error), copy, traceback.format_exc()))
     pipe.send_bytes(outcome)
 
 
@@ -88,43 +110,54 @@ def _end_with_parent(rendezvous: Rendezvous) -> None:
     os._exit(1)
 
 
-def _outcomes(processes: list[Any], pipes: list[Any], deadline: list[float]) -> Iterator[Any]:
-    """Each rank's (rank, succeeded, value) as it ends, until a deadline that the caller may add."""
-    pending = set(range(len(processes)))
-    while pending and not (deadline and time.monotonic() > deadline[0]):
-        # A worker's own children may hold its pipe open, so its end is polled as well.
-        wait([pipes[rank] for rank in pending], 0.2)
-        for rank in [r for r in sorted(pending) if pipes[r].poll() or not processes[r].is_alive()]:
-            pending.remove(rank)
-            data = None
-            with suppress(EOFError, OSError):
-                data = pipes[rank].recv_bytes() if pipes[rank].poll() else None
-            if data is not None:
-                yield rank, *pickle.loads(data)
-                continue
-            processes[rank].join(1)
-            code = processes[rank].exitcode or 0
-            how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-            yield rank, False, (f"rank {rank} {how}", None, "")
+def _outcome(rank: int, process: Any, pipe: Any) -> Any:
+    """Return the result of a worker that has ended, or a `_Failure`."""
+    data = None
+    with suppress(EOFError, OSError):
+        if pipe.poll():
+            data = pipe.recv_bytes()
+    if data is not None:
+        return pickle.loads(data)
+    process.join(1)
+    code = process.exitcode or 0
+    if code < 0:
+        return _Failure(f"rank {rank} was killed by signal {-code}")
+    return _Failure(f"rank {rank} exited with status {code}")
 
 
 def _collect(rendezvous: Rendezvous, processes: list[Any], pipes: list[Any]) -> list[Any]:
-    results, failures, deadline = {}, [], list[float]()
-    for rank, succeeded, value in _outcomes(processes, pipes, deadline):
-        if succeeded:
-            results[rank] = value
-        else:
-            rendezvous.post(rank, value[0])
-            failures.append(value)
-            deadline.append(time.monotonic() + _GRACE_SECONDS)
-    if not failures:
-        return [results[rank] for rank in range(len(processes))]
-    # The first cause, not a report of it from a rank that was waiting.
-    message, error, trace = min(failures, key=lambda failure: isinstance(failure[1], WorkerError))
-    cause = _WorkerTracebackError("\n" + trace) if trace else None
-    if error is not None:
-        error.__cause__, cause = cause, error
-    raise WorkerError(message) from cause
+    """Wait for every rank's result. After a failure, wait only a short while, and raise."""
+    results = {}
+    failures: list[_Failure] = []
+    pending = set(range(len(processes)))
+    deadline = math.inf
+    while pending and time.monotonic() <= deadline:
+        # A worker's own children may hold its pipe open, so its end is polled as well.
+        wait([pipes[rank] for rank in pending], 0.2)
+        ended = [rank for rank in pending if pipes[rank].poll() or not processes[rank].is_alive()]
+        for rank in sorted(ended):
+            pending.remove(rank)
+            outcome = _outcome(rank, processes[rank], pipes[rank])
+            if isinstance(outcome, _Failure):
+                rendezvous.post(rank, outcome.message)
+                failures.append(outcome)
+                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+            else:
+                results[rank] = outcome
+    if failures:
+        _raise_first_cause(failures)
+    return [results[rank] for rank in range(len(processes))]
+
+
+def _raise_first_cause(failures: list[_Failure]) -> None:
+    # A rank that raised WorkerError was only waiting for the one that failed.
+    causes = [failure for failure in failures if not isinstance(failure.error, WorkerError)]
+    first = (causes or failures)[0]
+    trace = _WorkerTracebackError("\n" + first.traceback) if first.traceback else None
+    if first.error is None:
+        raise WorkerError(first.message) from trace
+    first.error.__cause__ = trace
+    raise WorkerError(first.message) from first.error
 
 
 def _join(processes: list[Any]) -> None:

@@ -18,7 +18,9 @@ from ..errors import WorkerError
 from .exchange import Exchange
 from .waiting import out_of_step, timed_out, wait_until
 
-_DATA, _NOTICE = 1, 2
+# These are the tags of the two kinds of message.
+_DATA = 1
+_NOTICE = 2
 _HEADER_BYTES = 8
 _ROLL_CALL_SECONDS = 1.0
 
@@ -33,8 +35,33 @@ def load_mpi() -> Any:
     return MPI
 
 
+def _tree_neighbours(rank: int, size: int) -> tuple[int | None, list[int]]:
+    """Return a rank's parent and its children in a binomial tree whose root is rank 0."""
+    if rank == 0:
+        parent = None
+        span = size
+    else:
+        span = rank & -rank  # The lowest bit that is set bounds the size of its subtree.
+        parent = rank - span
+    offsets = [2**power for power in range(size.bit_length())]
+    children = [rank + offset for offset in offsets if offset < span and rank + offset < size]
+    return parent, children
+
+
 class MPIGroup(Exchange):
-    """The ranks of an MPI communicator, by default the world. Every rank must construct it."""
+    """The ranks of an MPI communicator, to pass as the ``group`` of models and loggers.
+
+    Start the program with ``mpiexec``, and construct the group on every rank. It needs the
+    ``mpi`` extra. If a rank raises or ends, the others get a `WorkerError` that names it.
+
+    Args:
+        comm: An mpi4py communicator. None is the world.
+        timeout: The seconds that a rank waits for the others at any one exchange.
+
+    Attributes:
+        rank: This process's number, from 0.
+        size: The number of ranks.
+    """
 
     def __init__(self, comm: Any = None, *, timeout: float = 3600) -> None:
         self._mpi = load_mpi()
@@ -42,17 +69,15 @@ class MPIGroup(Exchange):
         comm = self._mpi.COMM_WORLD if comm is None else comm
         if not isinstance(comm, self._mpi.Intracomm):
             raise TypeError(f"comm must be an mpi4py communicator or None, got {comm!r}")
-        # A communicator of its own, so that these messages never meet the user's.
+        # The group has a communicator of its own, so that its messages never meet the user's.
         self._comm = comm.Dup()
-        self.rank, self.size = comm.Get_rank(), comm.Get_size()
-        span = self.rank & -self.rank or 2 * self.size
-        self._parent = self.rank - span if self.rank else None
-        steps = (2**power for power in range(self.size.bit_length()))
-        self._children = [self.rank + s for s in steps if s < span and self.rank + s < self.size]
+        self.rank = comm.Get_rank()
+        self.size = comm.Get_size()
+        self._parent, self._children = _tree_neighbours(self.rank, self.size)
         self._rounds = 0
         self._notices: list[dict[str, Any]] = []
         self._sending: list[Any] = []  # Requests keep their buffers alive.
-        self._roll_call: float | None = None  # When this rank called out.
+        self._roll_call: float | None = None  # This is when the rank asked who is present.
         self._watch_exit()
 
     def _watch_exit(self) -> None:
@@ -88,33 +113,17 @@ class MPIGroup(Exchange):
         self._mpi.Request.Waitall(self._sending)
 
     def _exchange(self, vector: Array, adds: bool, signature: int) -> Array:
-        # A broadcast goes up the tree too, with no data, so that ranks out of step are found.
-        header, total = np.array([signature], np.int64).view(np.uint8), vector.copy()
-
-        def receive(source: int) -> Array:
-            found: list[Array] = []
-
-            def arrived() -> bool:
-                message = self._receive(source, _DATA)
-                found.extend([] if message is None else [message])
-                return bool(found)
-
-            wait_until(arrived, self._check)
-            if found[0][:_HEADER_BYTES].tobytes() != header.tobytes():
-                raise out_of_step(self.rank, source)
-            return found[0][_HEADER_BYTES:].view(vector.dtype)
-
+        header = np.array([signature], np.int64).view(np.uint8)
+        total = vector.copy()
         for child in self._children:
-            part = receive(child)
+            part = self._wait_for_data(child, header).view(vector.dtype)
             if adds:
                 total += part
         if self._parent is not None:
-            self._send(
-                [self._parent],
-                _DATA,
-                np.append(header, (total if adds else total[:0]).view(np.uint8)),
-            )
-            total = receive(self._parent)
+            # A broadcast goes up the tree too, with no data, so that ranks out of step are found.
+            upwards = total if adds else total[:0]
+            self._send([self._parent], _DATA, np.append(header, upwards.view(np.uint8)))
+            total = self._wait_for_data(self._parent, header).view(vector.dtype)
         if self._children:
             self._send(self._children[::-1], _DATA, np.append(header, total.view(np.uint8)))
         wait_until(lambda: self._mpi.Request.Testall(self._sending), self._check)
@@ -122,6 +131,20 @@ class MPIGroup(Exchange):
         self._rounds += 1
         self._roll_call = None
         return total
+
+    def _wait_for_data(self, source: int, header: Array) -> Array:
+        """Return the bytes that follow the header in a rank's next message."""
+        message: Any = None
+
+        def arrived() -> bool:
+            nonlocal message
+            message = self._receive(source, _DATA)
+            return message is not None
+
+        wait_until(arrived, self._check)
+        if message[:_HEADER_BYTES].tobytes() != header.tobytes():
+            raise out_of_step(self.rank, source)
+        return message[_HEADER_BYTES:]
 
     def _send(self, ranks: list[int], tag: int, data: Any) -> None:
         self._sending += [self._comm.Isend([data, self._mpi.BYTE], rank, tag) for rank in ranks]
@@ -136,23 +159,29 @@ class MPIGroup(Exchange):
         return data
 
     def _read_notices(self) -> None:
-        while (data := self._receive(self._mpi.ANY_SOURCE, _NOTICE)) is not None:
+        while True:
+            data = self._receive(self._mpi.ANY_SOURCE, _NOTICE)
+            if data is None:
+                return
             self._notices.append(json.loads(data.tobytes()))
 
     def _check(self, waited: float) -> None:
+        """Raise WorkerError if a rank has left, or has stayed away past the time-out."""
         self._read_notices()
         # A rank that finished this round before it left has sent all that the round needs.
         current = [notice for notice in self._notices if notice["rounds"] <= self._rounds]
         for notice in current:
             if notice["message"]:
                 raise WorkerError(notice["message"])
-        # A rank sees only its neighbours. To learn who is missing, all who wait call out.
+        # A rank sees only its neighbours. To learn who is missing, every rank that waits answers
+        # a roll call, by a notice with no message.
         present = {notice["rank"] for notice in current if notice["rounds"] == self._rounds}
         if self._roll_call is None and (present or waited > self._timeout):
             self._roll_call = time.monotonic()
             self._announce("")
         if self._roll_call and time.monotonic() - self._roll_call > _ROLL_CALL_SECONDS:
-            raise timed_out(sorted(set(range(self.size)) - present - {self.rank}), self._timeout)
+            missing = set(range(self.size)) - present - {self.rank}
+            raise timed_out(sorted(missing), self._timeout)
 
     def _announce(self, message: str) -> None:
         notice = {"rank": self.rank, "rounds": self._rounds, "message": message[:1000]}

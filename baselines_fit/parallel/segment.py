@@ -24,8 +24,9 @@ class Segment:
 
     def __init__(self, handle: int) -> None:
         status = os.fstat(handle)
-        self._handle, self._map = handle, mmap.mmap(handle, status.st_size)
-        self._threads = threading.Lock()
+        self._handle = handle
+        self._map = mmap.mmap(handle, status.st_size)
+        self.reset_thread_lock()
         weakref.finalize(self, os.close, handle).atexit = False
         _open[status.st_dev, status.st_ino] = self
 
@@ -41,15 +42,19 @@ class Segment:
         os.ftruncate(handle, size)
         return cls(handle)
 
+    def reset_thread_lock(self) -> None:
+        """Make a new lock between threads. After a fork, the old one's holder may not exist."""
+        self._thread_lock = threading.Lock()
+
     def array(self, offset: int, shape: tuple[int, ...], dtype: Any) -> Array:
         return np.ndarray(shape, dtype, self._map, offset)
 
     def words(self, count: int) -> Any:
-        """The first int64 values, as a view that Python reads faster than an array."""
+        """Return the first int64 values, as a view that Python reads faster than an array."""
         return memoryview(self._map)[: 8 * count].cast("q")
 
     def claim(self, byte: int) -> bool:
-        """Lock a byte for as long as this process lives. False if another process has it."""
+        """Lock a byte for as long as this process lives. Return False if another process has it."""
         import fcntl
 
         try:
@@ -61,10 +66,11 @@ class Segment:
         return True
 
     def claimed_elsewhere(self, byte: int) -> bool:
+        """Return whether another living process has claimed the byte."""
         import fcntl
 
         try:
-            # A shared lock, so that two processes that probe at once do not see each other.
+            # The lock is shared, so that two processes that probe at once do not see each other.
             fcntl.lockf(self._handle, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, byte)
         except (BlockingIOError, PermissionError):
             return True
@@ -73,9 +79,10 @@ class Segment:
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
+        """Keep other threads and processes out of such a block while this one runs."""
         import fcntl
 
-        with self._threads:
+        with self._thread_lock:
             try:
                 fcntl.lockf(self._handle, fcntl.LOCK_EX, 1)
                 yield
@@ -94,7 +101,7 @@ def _attach(duplicate: Any) -> Segment:
 
 def _reset_thread_locks() -> None:
     for segment in _open.values():
-        segment._threads = threading.Lock()
+        segment.reset_thread_lock()
 
 
 if hasattr(os, "register_at_fork"):

@@ -17,16 +17,22 @@ from .segment import Segment, fence
 from .waiting import out_of_step, timed_out, wait_until
 
 SLOT_BYTES = 2**20  # A longer array takes several rounds. Pages that are never used cost nothing.
-# Each rank's header, in int64 words; the rest of it is a message.
+
+# Each rank has a header of int64 words. These are its length, and where its fields begin.
 _HEADER_WORDS = 128
-_ROUNDS, _SIGNATURES, _PID, _MESSAGE_LENGTH, _MESSAGE = 0, 1, 3, 4, 5
+_ROUNDS = 0
+_SIGNATURES = 1  # There is one for even rounds and one for odd rounds.
+_PID = 3
+_MESSAGE_LENGTH = 4
+_MESSAGE = 5  # The message may fill the rest of the header.
 
 
 class Rendezvous:
     """The memory of a group, made before its processes start."""
 
     def __init__(self, size: int, timeout: float) -> None:
-        self.size, self.timeout = size, checks.number("timeout", timeout, closed="]")
+        self.size = size
+        self.timeout = checks.number("timeout", timeout, closed="]")
         self.segment = Segment.create(size * (8 * _HEADER_WORDS + 2 * SLOT_BYTES))
 
     def _header(self, rank: int) -> Array:
@@ -43,6 +49,7 @@ class Rendezvous:
             header[_MESSAGE_LENGTH] = len(data)
 
     def why_gone(self, rank: int) -> str | None:
+        """Return why a rank will not come again, or None if it still may."""
         header = self._header(rank)
         dead = header[_PID] not in (0, os.getpid()) and not self.segment.claimed_elsewhere(rank)
         if header[_MESSAGE_LENGTH]:
@@ -51,9 +58,14 @@ class Rendezvous:
 
 
 class SharedMemoryGroup(Exchange):
+    """One rank's view of a group whose processes share a `Rendezvous`."""
+
     def __init__(self, rendezvous: Rendezvous, rank: int) -> None:
-        self.rank, self.size, self._rendezvous = rank, rendezvous.size, rendezvous
+        self.rank = rank
+        self.size = rendezvous.size
+        self._rendezvous = rendezvous
         self._words = rendezvous.segment.words(self.size * _HEADER_WORDS)
+        # These say where this rank's header, and each of the others, begins among the words.
         self._own = rank * _HEADER_WORDS
         self._others = [other * _HEADER_WORDS for other in range(self.size) if other != rank]
         self._slots: dict[Any, Array] = {}
@@ -66,23 +78,30 @@ class SharedMemoryGroup(Exchange):
             shape = (2, self.size, SLOT_BYTES // vector.itemsize)
             offset = 8 * _HEADER_WORDS * self.size
             self._slots[vector.dtype] = self._rendezvous.segment.array(offset, shape, vector.dtype)
-        both, result = self._slots[vector.dtype], np.empty_like(vector)
-        for start in range(0, len(vector) or 1, both.shape[2]):
-            part, out = vector[start : start + both.shape[2]], result[start : start + both.shape[2]]
+        slot_sets = self._slots[vector.dtype]
+        slot_length = slot_sets.shape[2]
+        result = np.empty_like(vector)
+        # An empty vector takes a round too, so that ranks out of step are found.
+        for start in range(0, max(len(vector), 1), slot_length):
+            part = vector[start : start + slot_length]
+            out = result[start : start + slot_length]
             turn = self._words[self._own + _ROUNDS] + 1
-            slots = both[turn % 2, :, : len(part)]
+            slots = slot_sets[turn % 2, :, : len(part)]
             if adds or self.rank == 0:
                 slots[self.rank] = part
             self._barrier(turn, signature)
             out[:] = slots[0]
-            for rank in range(1, self.size if adds else 0):
-                out += slots[rank]
+            if adds:
+                for rank in range(1, self.size):
+                    out += slots[rank]
         return result
 
     def _barrier(self, turn: int, signature: int) -> None:
-        words, signed = self._words, _SIGNATURES + turn % 2
-        words[self._own + signed] = signature
-        fence()
+        """Wait until every rank has written its slot for this round, in the same call as ours."""
+        words = self._words
+        signature_word = _SIGNATURES + turn % 2
+        words[self._own + signature_word] = signature
+        fence()  # The slot and the signature must be visible before the counter is.
         words[self._own + _ROUNDS] = turn
         for other in self._others:
             if words[other + _ROUNDS] < turn:
@@ -90,19 +109,22 @@ class SharedMemoryGroup(Exchange):
                     lambda other=other: words[other + _ROUNDS] >= turn,  # type: ignore[misc]
                     lambda waited: self._check(turn, waited),
                 )
-        fence()
+        fence()  # The others' signatures and slots must be read after their counters.
         for other in self._others:
-            if words[other + signed] != signature:
+            if words[other + signature_word] != signature:
                 raise out_of_step(self.rank, other // _HEADER_WORDS)
 
     def _check(self, turn: int, waited: float) -> None:
+        """Raise WorkerError if an awaited rank is gone, or has stayed away past the time-out."""
+
         def is_late(rank: int) -> bool:
             return bool(self._words[rank * _HEADER_WORDS + _ROUNDS] < turn)
 
         late = list(filter(is_late, range(self.size)))
         for rank in late:
-            # Asked again, since the rank may have arrived and then finished meanwhile.
-            if (message := self._rendezvous.why_gone(rank)) and is_late(rank):
+            message = self._rendezvous.why_gone(rank)
+            # Look at its counter again, since it may have arrived and then finished meanwhile.
+            if message and is_late(rank):
                 raise WorkerError(message)
         if late and waited > self._rendezvous.timeout:
             raise timed_out(late, self._rendezvous.timeout)

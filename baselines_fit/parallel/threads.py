@@ -9,11 +9,14 @@ from typing import Any
 
 
 def available_threads() -> int:
-    """The cores that this process may use, within CPU affinity and OMP_NUM_THREADS."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    """Count the cores that this process may use, within CPU affinity and OMP_NUM_THREADS."""
+    cores = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = len(os.sched_getaffinity(0))
     limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return min(cores, int(limit)) if limit.isdecimal() and int(limit) > 0 else cores
+    if limit.isdecimal() and int(limit) > 0:
+        return min(cores, int(limit))
+    return cores
 
 
 def run_tasks(make_worker: Callable[[], Callable[[int], Any]], tasks: int, threads: int) -> None:
@@ -58,7 +61,7 @@ def _blas_controller() -> Any:
 
 
 class _BlasLimit:
-    """The limit is the process's, so the last of several concurrent fits lifts it."""
+    """Counts the fits that hold the process's limit, so that the last one to end lifts it."""
 
     def __init__(self) -> None:
         self.reset()
@@ -76,7 +79,10 @@ if hasattr(os, "register_at_fork"):
 
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """BLAS gives other bits at other thread counts, and L-BFGS magnifies them."""
+    """Hold BLAS at one thread within the block.
+
+    BLAS gives other bits at other thread counts, and L-BFGS magnifies the difference.
+    """
     with _limit.lock:
         if _limit.holders == 0:
             _limit.limiter = _blas_controller().limit(limits=1)

@@ -12,7 +12,7 @@ _LONGEST_SLEEP = 0.02
 
 
 def wait_until(ready: Callable[[], object], check: Callable[[float], None]) -> None:
-    """``check`` gets the seconds waited, and raises if the wait is in vain."""
+    """Wait for ``ready``. ``check`` gets the seconds waited, and raises if the wait is in vain."""
     started = time.monotonic()
     while not ready():
         waited = time.monotonic() - started
@@ -30,11 +30,12 @@ def timed_out(ranks: list[int], timeout: float) -> WorkerError:
     return WorkerError(f"{names} stayed away for over {timeout:g} s; a larger timeout waits longer")
 
 
-def parting_words(rank: int, error: BaseException) -> str:
-    """What a rank that drops out tells the others. A loss that it passes on keeps its cause."""
-    if isinstance(error, WorkerError):
+def failure_message(rank: int, error: BaseException) -> str:
+    """Return what a rank that drops out tells the others."""
+    if isinstance(error, WorkerError):  # It lost another rank, and passes on the first cause.
         return str(error)
-    return f"rank {rank} raised {type(error).__name__}" + (f": {error}" if str(error) else "")
+    message = f"rank {rank} raised {type(error).__name__}"
+    return f"{message}: {error}" if str(error) else message
 
 
 def out_of_step(rank: int, other: int) -> WorkerError:
