@@ -8,7 +8,7 @@ from ..jit import kernel
 def add_column_sums(
     rows: Array, weights: Array, centre: Array, sums: Array, squares: Array
 ) -> None:
-    """Add the weighted sums and square sums about ``centre``. No weights means ones."""
+    """Add the weighted sums and square sums about ``centre``. Empty weights stand for ones."""
     for row in range(rows.shape[0]):
         weight = weights[row] if len(weights) else 1.0
         for column in range(rows.shape[1]):
@@ -19,7 +19,7 @@ def add_column_sums(
 
 @kernel
 def normalize(rows: Array, mean: Array, factor: Array, limit: float, out: Array) -> None:
-    """``(rows - mean) * factor`` in float64, clipped to ±limit, then cast. NaN stays NaN."""
+    """Write ``(rows - mean) * factor``, computed in float64 and clipped. NaN stays NaN."""
     for row in range(rows.shape[0]):
         for column in range(rows.shape[1]):
             value = (rows[row, column] - mean[column]) * factor[column]

@@ -12,7 +12,7 @@ CONSTANT_TARGET_SCALE = 1e-8
 
 
 class Normalization(NamedTuple):
-    """Float64 arrays, each with a leading axis of 1."""
+    """The mean and scale of each input and target, as float64 arrays with a leading axis of 1."""
 
     x_mean: Array
     x_std: Array
@@ -21,13 +21,20 @@ class Normalization(NamedTuple):
 
 
 def identity(inputs: int, outputs: int) -> Normalization:
+    """Return the constants that leave rows of these widths as they are."""
     return Normalization(
-        *(frozen(np.full((1, width), value)) for width in (inputs, outputs) for value in (0.0, 1.0))
+        x_mean=frozen(np.zeros((1, inputs))),
+        x_std=frozen(np.ones((1, inputs))),
+        y_mean=frozen(np.zeros((1, outputs))),
+        y_std=frozen(np.ones((1, outputs))),
     )
 
 
 def input_scale(mean: Array, var: Array, epsilon: float) -> Array:
-    """A column that only rounding moves gets scale 1, or the next value would be an outlier."""
+    """Return what each input is divided by.
+
+    A column that only rounding moves gets scale 1, or its next value would be an outlier.
+    """
     std = np.sqrt(var)
     return np.where(std <= epsilon * np.abs(mean), 1.0, _padded(std))
 
@@ -37,7 +44,7 @@ def target_scale(var: Array) -> Array:
 
 
 def _padded(std: Array) -> Array:
-    # rllab's 1e-8, made relative where it would swamp a small std.
+    # rllab adds 1e-8. That would swamp a small std, so there the padding is relative.
     return std + np.minimum(1e-8, 1e-4 * std)
 
 
