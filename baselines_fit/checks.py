@@ -36,8 +36,12 @@ def shape(name: str, value: Any) -> tuple[int, ...]:
 def number(
     name: str, value: Any, low: float = 0.0, high: float = math.inf, *, closed: str = ""
 ) -> float:
-    """A finite number between two bounds; ``closed`` holds "[" or "]" for those it may equal."""
-    opening, closing = "[" if "[" in closed else "(", "]" if "]" in closed else ")"
+    """Return the value as a float, if it lies between the bounds.
+
+    It may equal ``low`` if ``closed`` holds "[", and ``high`` if ``closed`` holds "]".
+    """
+    opening = "[" if "[" in closed else "("
+    closing = "]" if "]" in closed else ")"
     problem = f"{name} must be a number in {opening}{low:g}, {high:g}{closing}, got {value!r}"
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(problem)
@@ -77,7 +81,7 @@ def float_dtype(value: Any) -> str:
 
 
 def numeric(name: str, value: Any) -> Array:
-    """An array of real numbers, in the caller's own dtype and memory where possible."""
+    """Return an array of real numbers, in the caller's own dtype and memory where possible."""
     if type(value) is not np.ndarray:
         value = _as_array(name, value)
     if value.dtype.kind not in "fiub":
@@ -96,21 +100,24 @@ def _as_array(name: str, value: Any) -> Array:
 
 
 def _without_tensors(value: Any) -> Any:
+    """Turn a PyTorch tensor, or a list of them, into NumPy arrays without importing PyTorch."""
     if hasattr(value, "detach") and hasattr(value, "cpu"):
         tensor = value.detach().cpu()
-        return (tensor.float() if "bfloat16" in str(tensor.dtype) else tensor).numpy()
+        if "bfloat16" in str(tensor.dtype):  # NumPy has no such type.
+            tensor = tensor.float()
+        return tensor.numpy()
     if isinstance(value, list | tuple) and value and hasattr(value[0], "detach"):
         return [_without_tensors(item) for item in value]
     return value
 
 
 def frozen(array: Any) -> Array:
-    """A read-only view, so that nothing downstream can write to the array."""
+    """Return a read-only view, so that nothing downstream can write to the array."""
     view = np.asarray(array).view()
     view.setflags(write=False)
     return view
 
 
 def printable(text: object) -> str:
-    """Text with its control characters spelled out, so that a terminal shows and never obeys it."""
+    """Spell out control characters, so that a terminal shows them and never obeys them."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))

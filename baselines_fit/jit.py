@@ -47,7 +47,8 @@ def kernel(function: Callable[..., Any]) -> Any:
     function.__qualname__ += "_" + _digest(Path(function.__code__.co_filename).parent)
     dispatcher: Any = numba.njit(function, nogil=True, error_model="numpy")
     try:
-        dispatcher._cache = _ForgivingCache(function)
+        # Numba has no public way to give a function another cache.
+        dispatcher._cache = _ForgivingCache(function)  # noqa: SLF001
     except (RuntimeError, OSError):
         _log.info("Compiling for this CPU; set NUMBA_CACHE_DIR to a writable folder to keep it.")
     return dispatcher
@@ -67,5 +68,8 @@ def device(function: Callable[..., Any]) -> Any:
 
 
 def reduction(function: Callable[..., Any]) -> Any:
-    """As `device`, with sums reordered into vector lanes. NaN and infinity keep their meaning."""
+    """Compile a function as `device` does, and let its sums be reordered into vector lanes.
+
+    NaN and infinity keep their meaning.
+    """
     return numba.njit(function, fastmath={"reassoc", "nsz"}, **_INTERNAL)

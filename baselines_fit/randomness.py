@@ -11,25 +11,28 @@ _WORD = 2**64
 
 
 def resolved_seed(seed: Any) -> int:
-    """None draws from NumPy's global generator, so that ``np.random.seed`` repeats a run."""
+    """Check a seed. For None, draw one from NumPy's global generator, which a user can seed."""
     if seed is None:
         return int(np.random.randint(2**63 - 1, dtype=np.int64))
     return checks.integer("seed", seed, 0)
 
 
 def generator_state(rng: np.random.Generator) -> Array:
+    """Return a PCG64 generator's state as six words. Its two 128-bit numbers take two each."""
     state: Any = rng.bit_generator.state
-    words = [word for name in ("state", "inc") for word in divmod(state["state"][name], _WORD)]
-    return np.array([*words, state["has_uint32"], state["uinteger"]], np.uint64)
+    position = divmod(state["state"]["state"], _WORD)
+    increment = divmod(state["state"]["inc"], _WORD)
+    return np.array([*position, *increment, state["has_uint32"], state["uinteger"]], np.uint64)
 
 
 def restored_generator(words: Array) -> np.random.Generator:
-    a, b, c, d, has_half, half = (int(word) for word in words)
+    """Return a generator that goes on from the words of `generator_state`."""
+    state_high, state_low, inc_high, inc_low, has_uint32, uinteger = map(int, words)
     bits = np.random.PCG64(0)
     bits.state = {
         "bit_generator": "PCG64",
-        "state": {"state": a * _WORD + b, "inc": c * _WORD + d},
-        "has_uint32": has_half % 2,
-        "uinteger": half % 2**32,
+        "state": {"state": state_high * _WORD + state_low, "inc": inc_high * _WORD + inc_low},
+        "has_uint32": has_uint32 % 2,
+        "uinteger": uinteger % 2**32,
     }
     return np.random.Generator(bits)

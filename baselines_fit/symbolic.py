@@ -23,19 +23,20 @@ class Library:
     tensor: Any
 
     def variable(self, dtype: str, dimensions: int) -> Any:
-        return self.tensor.TensorType(
-            dtype, (False,) * dimensions if self.old else (None,) * dimensions
-        )()
+        """Make an input variable whose axes may have any length."""
+        # Theano asks whether each axis broadcasts, and PyTensor how long it is.
+        any_length = False if self.is_theano else None
+        return self.tensor.TensorType(dtype, (any_length,) * dimensions)()
 
     @property
-    def old(self) -> bool:
+    def is_theano(self) -> bool:
         return bool(self.module.__name__ == "theano")
 
     def shared(self, value: Any, name: str) -> Any:
         return self.module.shared(np.array(value), name=name)
 
     def along_rows(self, row: Any) -> Any:
-        """A variable of shape (1, n), as one that broadcasts over rows."""
+        """Make a variable of shape (1, n) broadcast over rows."""
         return row[0].dimshuffle("x", 0)
 
 
@@ -46,12 +47,13 @@ def load(name: str) -> Library:
 
 
 def owner_of(variable: Any) -> str | None:
-    """The name of the library that made a graph variable."""
+    """Return the name of the library that made a graph variable, or None if neither did."""
     name = type(variable).__module__.partition(".")[0]
     return name if name in ("pytensor", "theano") else None
 
 
 def _import_theano() -> Any:
+    # Theano-PyMC calls these two functions, which NumPy 2 removed.
     aliases = {"product": np.prod, "sctype2char": lambda kind: np.dtype(kind).char}
     for name, replacement in aliases.items():
         vars(np).setdefault(name, replacement)

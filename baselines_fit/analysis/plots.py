@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..checks import Array, printable
-from ..storage.files import atomic_write
+from ..storage.atomic import atomic_write
 from .comparison import RunGroup, aligned
 from .diagnosis import ending_in
 

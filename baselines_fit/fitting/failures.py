@@ -10,7 +10,8 @@ import numpy as np
 
 from ..checks import Array
 from ..parallel.group import Group, gather_bytes, gather_json
-from ..storage.files import append_whole, pack, unpack, write_npz
+from ..storage.atomic import append_whole
+from ..storage.files import pack, unpack, write_npz
 from .fit import Incident
 from .report import Failure
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from ..storage.files import append_whole, atomic_write
+from ..storage.atomic import append_whole, atomic_write
 from .cells import Cell, escape, unescape
 
 

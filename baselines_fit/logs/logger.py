@@ -15,7 +15,8 @@ from .. import checks
 from ..checks import Array, printable
 from ..errors import warn
 from ..parallel.group import Group, checked_group
-from ..storage.files import PathLike, append_whole, as_path, atomic_write
+from ..storage.atomic import append_whole, atomic_write
+from ..storage.files import PathLike, as_path
 from ..storage.state_dicts import checked_state
 from .cells import Cell, plain
 from .csv_output import CsvOutput

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from ..storage.files import append_whole
+from ..storage.atomic import append_whole
 from .cells import Cell
 
 

@@ -18,17 +18,20 @@ def checked_mapping(given: Any) -> dict[str, Any]:
 
 
 def checked_state(given: Any, template: Mapping[str, Array]) -> dict[str, Array]:
-    """Finite copies of ``given``, with the template's names, shapes and dtypes."""
+    """Return finite copies of ``given``, which must have the template's names and shapes.
+
+    The copies have the template's order and dtypes.
+    """
     given = checked_mapping(given)
     missing = sorted(template.keys() - given.keys())
     extra = sorted(given.keys() - template.keys())
-    if missing or extra:
-        found = [
-            f"{what} {names}"
-            for what, names in (("lacks", missing), ("has no place for", extra))
-            if names
-        ]
-        raise ValueError(f"state is from another kind of object: it {' and '.join(found)}")
+    problems = []
+    if missing:
+        problems.append(f"lacks {missing}")
+    if extra:
+        problems.append(f"has no place for {extra}")
+    if problems:
+        raise ValueError(f"state is from another kind of object: it {' and '.join(problems)}")
     state = {}
     for name, expected in template.items():
         array = checks.numeric(f"state[{name!r}]", given[name])
@@ -42,9 +45,12 @@ def checked_state(given: Any, template: Mapping[str, Array]) -> dict[str, Array]
 
 
 def under(prefix: str, state: Mapping[str, Array]) -> dict[str, Array]:
-    """The entries whose names begin with ``prefix``, without it."""
-    return {n.removeprefix(prefix): array for n, array in state.items() if n.startswith(prefix)}
+    """Return the entries whose names begin with ``prefix``, and take it off their names."""
+    return {
+        name.removeprefix(prefix): array for name, array in state.items() if name.startswith(prefix)
+    }
 
 
 def prefixed(prefix: str, state: Mapping[str, Array]) -> dict[str, Array]:
+    """Return the entries with ``prefix`` before their names. `under` undoes this."""
     return {prefix + name: array for name, array in state.items()}
