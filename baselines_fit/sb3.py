@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from .baselines.baseline import Baseline
 from .baselines.critic.critic import Critic
 from .checks import Array
+from .fitting.model import core_of
 from .fitting.saving import model_arrays, model_from
 from .paths.advantages import add_advantages
 from .paths.path import Path
@@ -113,9 +115,10 @@ class BaselineCallback(BaseCallback):
         self._choose_critic()
         recording = self._recording = state.recordings.setdefault(id(given), _Recording(given))
         # A `learn` that did not reset the environments goes on counting their steps.
-        if recording.recorder is None or recording.last_observations is not model._last_obs:
+        observations = model._last_obs  # noqa: SLF001  Stable-Baselines3 has no public name for it.
+        if recording.recorder is None or recording.last_observations is not observations:
             recording.recorder = PathRecorder(self.training_env)
-            recording.recorder.reset(model._last_obs)
+            recording.recorder.reset(observations)
 
     def _choose_critic(self) -> None:
         """Use the model's critic unless a baseline was given, whose discount must agree."""
@@ -214,9 +217,13 @@ class BaselineCallback(BaseCallback):
         transposing = unwrap_vec_wrapper(self.training_env, VecTransposeImage)
         if transposing is None or transposing.skip:
             return observations
-        features = getattr(self.baseline, "_features", None)
+        space = (
+            core_of(self.baseline).settings["env_spec"]
+            if isinstance(self.baseline, Baseline)
+            else None
+        )
         moved = box_shapes(describe(self.training_env.observation_space))
-        if features is not None and features.space and box_shapes(features.space) == moved:
+        if space is not None and box_shapes(space) == moved:
             return observations
         if isinstance(observations, dict):
             images = transposing.image_space_keys

@@ -14,6 +14,7 @@ import numpy as np
 import baselines_fit as bf
 from baselines_fit.baselines.names import BASELINES
 from baselines_fit.engines.base import Block, Head
+from baselines_fit.fitting.model import core_of
 from baselines_fit.optimizers.objective import old_outputs
 from baselines_fit.policy_gradient.sampler import Sampler
 
@@ -23,7 +24,7 @@ WARM_UP, BATCHES = 20, 30
 
 
 def gradient(policy: object, paths: list[dict]) -> np.ndarray:
-    learner, state = policy._learner, policy.state_dict()
+    learner, state = core_of(policy).learner, policy.state_dict()
     x, actions, advantages = (
         np.concatenate([p[key] for p in paths]) for key in ("observations", "actions", "advantages")
     )

@@ -14,6 +14,7 @@ from common import seconds
 
 import baselines_fit as bf
 from baselines_fit.engines.base import ADAM_BETAS, Block, Head, Minibatches
+from baselines_fit.fitting.model import core_of
 
 ROWS, BATCH, EPOCHS, RATE = 1_024_000, 512, 5, 1e-2
 STEPS = EPOCHS * ROWS // BATCH
@@ -62,7 +63,7 @@ class Task:
         model, rng = self.model(seed), np.random.default_rng(seed)
         zeros = np.zeros_like(model.get_param_values(trainable=True))
         start = (model.get_param_values(), zeros, zeros)
-        descent = model._learner.engine.descent(start, Head.LIKELIHOOD, np.inf, 1)
+        descent = core_of(model).learner.engine.descent(start, Head.LIKELIHOOD, np.inf, 1)
         order, edges = np.arange(BATCH), np.array([0, BATCH])
 
         def loop() -> None:

@@ -8,6 +8,7 @@ from helpers import assert_same_state, score
 from scipy.signal import correlate
 
 import baselines_fit as bf
+from baselines_fit.fitting.model import core_of
 
 GRAPHS = pytest.mark.parametrize("engine", ["pytensor", pytest.param("theano", marks=NO_THEANO)])
 
@@ -47,7 +48,10 @@ def test_the_convolution_against_scipy(engine, channels_last):
         engine=engine,
     )
     model.set_param_values(rng.normal(size=len(model.get_param_values())))
-    arrays, h = model._learner.network.split(model.get_param_values()), rng.normal(size=(2, 7, 9))
+    arrays, h = (
+        core_of(model).learner.network.split(model.get_param_values()),
+        rng.normal(size=(2, 7, 9)),
+    )
     image = h.transpose(1, 2, 0) if channels_last else h
     for layer, (size, stride, pad) in enumerate(
         [((3, 3), (2, 2), (1, 1)), ((2, 3), (1, 1), (1, 2)), ((2, 2), (1, 2), (1, 0))]
@@ -73,7 +77,7 @@ def test_the_gradient_against_differences(engine):
         model.get_param_values(),
         Block(rng.normal(size=(5, 64)), rng.normal(size=(5, 1))),
     )
-    direction, sums = rng.normal(size=len(params)), model._learner.engine.sums
+    direction, sums = rng.normal(size=len(params)), core_of(model).learner.engine.sums
     ahead, behind = (
         sums(params + h * direction, block, Head.LIKELIHOOD, None, 1).loss for h in (1e-6, -1e-6)
     )

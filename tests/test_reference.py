@@ -8,6 +8,7 @@ from helpers import DATA, Row
 
 import baselines_fit as bf
 from baselines_fit.fitting.learner import Context, Portion
+from baselines_fit.fitting.model import core_of
 from baselines_fit.fitting.rows import checked_rows
 
 REFERENCE = DATA / "reference"
@@ -45,8 +46,8 @@ def test_one_fit(file, engine):
 
     model.set_param_values(data["params0"])
     portion = Portion(checked_rows(xs, ys, None, xs.shape[1:], ys.shape[1]), np.array([len(xs)]))
-    objective = model._learner.objective(
-        model._state, portion, Context(model._options.group, None, 1)
+    objective = core_of(model).learner.objective(
+        core_of(model).state, portion, Context(core_of(model).options.group, None, 1)
     )
     close(objective.differentiate(objective.origin)[1], data["grad0"])
 

@@ -26,6 +26,7 @@ from helpers import (
 )
 
 import baselines_fit as bf
+from baselines_fit.fitting.model import core_of
 from baselines_fit.optimizers.objective import Objective
 
 XS, YS = regression()
@@ -153,7 +154,7 @@ def fit_own_share(group):
 def own_process(model, rank, results):
     model.init_rank(rank)
     model.fit(XS[rank::3], YS[rank::3])
-    model._options.logger.dump_tabular()
+    core_of(model).options.logger.dump_tabular()
     results.put(model.get_param_values().tobytes())
 
 

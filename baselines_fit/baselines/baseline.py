@@ -1,12 +1,13 @@
 """What all baselines share: fitting on paths, and the figures that they log."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
 
 from ..checks import Array
+from ..fitting.core import Widths
 from ..fitting.fit import Fit, Screened
 from ..fitting.learner import Context, Learner, State
 from ..fitting.model import Model
@@ -23,22 +24,37 @@ _JOINED_VALUES = 2**20
 
 
 class Baseline(Model):
-    _discount: float | None = None  # Of the advantages that it last served.
+    """Predicts the value of each step of a path, and is fitted to a batch of paths at a time."""
+
+    __slots__ = ("_discount", "_features")
 
     def __init__(
-        self, learner: Learner, features: Features, options: Options, arguments: Mapping[str, Any]
+        self,
+        learner: Learner,
+        features: Features,
+        options: Options,
+        arguments: Mapping[str, Any],
+        widths: Widths | None = None,
     ) -> None:
         self._features = features
-        named = options._replace(name=options.name or "vf")
-        super().__init__(learner, named, {**arguments, "env_spec": features.space})
+        self._discount: float | None = None  # This is that of the advantages it last served.
+        super().__init__(
+            learner,
+            widths or Widths(features.width, 1),
+            options._replace(name=options.name or "vf"),
+            {**arguments, "env_spec": features.space},
+        )
 
     def fit(self, paths: Any) -> FitReport:
-        """Fit the paths' ``returns``. If the call raises, the baseline is as it was."""
+        """Fit the ``returns`` of a list of paths, log the figures, and return a `FitReport`.
+
+        A path is a dict of arrays with time first. If the call raises, the baseline is as it was.
+        """
         return self._fit(lambda: self._features.rows(paths), log=True)
 
     def predict(self, path: Path) -> Array:
-        """The value of each step, of shape (T,), in float64."""
-        return self._values(self._inputs(path, "path"), what="path['observations']")
+        """Return the value of each of a path's steps, in float64, with the steps first."""
+        return self._values(self._inputs(path, "path"), warn_of="path['observations']")
 
     def advantage_settings(
         self, discount: float | None, gae_lambda: float | None
@@ -47,38 +63,32 @@ class Baseline(Model):
 
         The baseline notes the discount, to log how large a value the rewards allow.
         """
-        self._discount, gae_lambda = usual_settings(discount, gae_lambda)
-        return self._discount, gae_lambda
+        discount, gae_lambda = usual_settings(discount, gae_lambda)
+        self._discount = discount
+        return discount, gae_lambda
 
     def _inputs(self, path: Path, name: str) -> Array:
         """The rows from which a path's values are predicted."""
         return self._features.of_path(path, name)
 
-    def _values(self, xs: Array, what: str) -> Array:
-        return self._predict(xs, what=what).mean[:, 0]
+    def _values(self, xs: Array, warn_of: str | None = None) -> Array:
+        return self._core.predict(xs, warn_of=warn_of).mean[:, 0]
 
     def predict_paths(self, paths: list[Path], names: list[str]) -> list[Array]:
-        """`predict` for many paths in few calls. The caller reports what is not finite."""
-        if type(self).predict is not Baseline.predict:
+        """For `add_advantages`: `predict` for many paths, in few calls of the network.
+
+        ``names`` are for error messages. It is the caller who warns of values that are not finite.
+        """
+        if type(self).predict is not Baseline.predict:  # A subclass's own method must be used.
             return [self.predict(path) for path in paths]
         predictions: list[Array] = []
-        waiting, values = [], 0
-        for number, (path, name) in enumerate(zip(paths, names, strict=True), start=1):
-            waiting.append(self._inputs(path, name))
-            values += waiting[-1].size
-            if values > _JOINED_VALUES or number == len(paths):
-                means = self._values(np.concatenate(waiting), what="")
-                predictions += np.split(
-                    means, np.cumsum([len(xs) for xs in waiting[:-1]], dtype=int)
-                )
-                waiting, values = [], 0
+        for inputs in _in_groups(map(self._inputs, paths, names)):
+            stops = np.cumsum([len(xs) for xs in inputs])
+            predictions += np.split(self._values(np.concatenate(inputs)), stops[:-1])
         return predictions
 
     def log_diagnostics(self, paths: Any) -> None:
-        """rllab calls this. `fit` has already logged everything."""
-
-    def _widths(self) -> tuple[int, int]:
-        return self._features.width, 1
+        """Do nothing. rllab's trainers call this, but `fit` has already logged everything."""
 
     def _train(
         self, fit: Fit, state: State, screened: Screened
@@ -105,7 +115,7 @@ class Baseline(Model):
         self, state: State, rows: PathRows, discount: float | None, context: Context
     ) -> tuple[State, dict[str, float]]:
         """The state once it knows its errors on these unseen rows, and the log's figures."""
-        predict = self._learner.candidates(state, context.threads)
+        predict = self._core.learner.candidates(state, context.threads)
         largest = np.zeros(3)
         parts = []
         for chunk in rows.chunks():
@@ -113,12 +123,29 @@ class Baseline(Model):
             sized = (chunk.ys, predictions[:, 0], chunk.xs[:, : self._features.observed])
             largest = np.maximum(largest, [max_abs(array) for array in sized])
             parts.append(((chunk.ys, chunk.ys - predictions), None))
-        moments = column_moments(lambda: parts, 1 + self._learner.candidate_count, context.group)
+        moments = column_moments(
+            lambda: parts, 1 + self._core.learner.candidate_count, context.group
+        )
 
         target, value, observation = largest
         reward = 0.0 if discount is None else rows.largest_reward()
         extremes = Extremes(target, value, observation, reward)
         figures = batch_figures(moments, extremes, discount, context.group)
         if moments.weight:
-            state = self._learner.scored(state, moments.mean[1:], moments.var[1:])
+            state = self._core.learner.scored(state, moments.mean[1:], moments.var[1:])
         return state, figures
+
+
+def _in_groups(inputs: Iterable[Array]) -> Iterator[list[Array]]:
+    """Consecutive arrays that are few enough to be joined without much memory."""
+    group: list[Array] = []
+    values = 0
+    for xs in inputs:
+        group.append(xs)
+        values += xs.size
+        if values > _JOINED_VALUES:
+            yield group
+            group = []
+            values = 0
+    if group:
+        yield group

@@ -90,4 +90,4 @@ class LinearFeatureBaseline(Baseline):
         xs = super()._inputs(path, name)
         if not path.get("cut", False) and np.array_equal(xs[:, -1], np.arange(len(xs))):
             return xs  # A whole episode gets rllab's values, however long it is.
-        return with_steps_within(xs, self._state["step_range"])
+        return with_steps_within(xs, self._core.state["step_range"])

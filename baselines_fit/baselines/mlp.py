@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .. import checks
+from ..fitting.model import core_of
 from ..fitting.options import PROCESS_ARGUMENTS, arguments_of
 from ..parallel.group import Group
 from ..paths import spaces
@@ -28,12 +29,13 @@ class RegressorBaseline(Baseline):
     def __init__(
         self, regressor: GaussianRegressor, features: Features, arguments: Mapping[str, Any]
     ) -> None:
-        own = {
-            k: regressor._settings[k] for k in arguments["regressor_args"] or {} if k not in _SHARED
-        }
-        shared = {k: regressor._settings[k] for k in _SHARED if k not in PROCESS_ARGUMENTS}
+        core = core_of(regressor)
+        # The regressor has resolved the seed and the optimiser, so its settings are the ones saved.
+        given = arguments["regressor_args"] or {}
+        own = {name: core.settings[name] for name in given if name not in _SHARED}
+        shared = {name: core.settings[name] for name in _SHARED if name not in PROCESS_ARGUMENTS}
         settings = {**arguments, **shared, "regressor_args": own}
-        super().__init__(regressor._learner, features, regressor._options, settings)
+        super().__init__(core.learner, features, core.options, settings)
 
 
 def regressor_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -124,5 +124,5 @@ class ValueBaseline(Baseline):
     def set_param_values(self, flat: Any, trainable: bool = False) -> None:
         """Replace the parameters with a vector like that of `get_param_values`."""
         super().set_param_values(flat, trainable)
-        steps = np.array([0.0, self._state["ridge.last_step"]])
-        self._commit({**self._state, "step_range": steps})
+        steps = np.array([0.0, self._core.state["ridge.last_step"]])
+        self._core.commit({**self._core.state, "step_range": steps})

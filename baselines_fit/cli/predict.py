@@ -14,6 +14,7 @@ from ..baselines.baseline import Baseline
 from ..baselines.critic.critic import Critic
 from ..checks import Array, printable
 from ..errors import NonFiniteWarning, warn
+from ..fitting.model import core_of
 from ..fitting.saving import model_from
 from ..logs.cells import escape
 from ..logs.csv_output import csv_lines
@@ -80,7 +81,7 @@ def _values(baseline: Baseline, iterations: list[list[Any]]) -> dict[str, Array]
 def _names(
     source: Path, model: GaussianRegressor, arrays: Mapping[str, Array], table: Table
 ) -> tuple[list[str], list[str]]:
-    inputs, outputs = model._widths()
+    inputs, outputs = core_of(model).widths
     if "columns" in arrays:
         try:
             columns = json.loads(str(arrays["columns"]))

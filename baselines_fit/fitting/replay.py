@@ -16,7 +16,7 @@ from ..parallel.group import ALONE
 from ..parallel.threads import one_blas_thread
 from .fit import checked_step
 from .learner import Context, DivergedError, Portion, non_finite_entries
-from .model import Model
+from .model import Model, core_of
 from .rows import checked_rows
 
 
@@ -30,10 +30,10 @@ def replay(file: Path, model: Model, record: Mapping[str, Array]) -> Iterator[st
         action, reason, (begin, end) = summary["action"], summary["reason"], summary["progress"]
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{file} is damaged: its summary cannot be read ({error})") from None
-    inputs, outputs = model._widths()
+    inputs, outputs = core_of(model).widths
     weights = None if (record["weights"] == 1).all() else record["weights"]
     rows = checked_rows(record["xs"], record["ys"], weights, (inputs,), outputs)
-    yield f"{model._kind}, {len(rows)} rows, {action}. Recorded reason: {reason}"
+    yield f"{core_of(model).kind}, {len(rows)} rows, {action}. Recorded reason: {reason}"
     if len(bad := rows.screen()[0]):
         yield (
             f"Repeated: {len(bad)} of the rows are not finite. "
@@ -51,7 +51,8 @@ def replay(file: Path, model: Model, record: Mapping[str, Array]) -> Iterator[st
 def _train_again(
     model: Model, portion: Portion, record: Mapping[str, Array], begin: bool
 ) -> Iterator[str]:
-    learner, state, context = model._learner, model._state, Context(ALONE, model._rng, 1)
+    core = core_of(model)
+    learner, state, context = core.learner, core.state, Context(ALONE, core.rng, 1)
     cells = {"xs": portion.rows.xs, "ys": portion.rows.ys}
     name = max(cells, key=lambda name: float(np.abs(cells[name]).max(initial=0)))
     largest = _cell(

@@ -49,8 +49,10 @@ def describe_environment(env: Any) -> dict[str, Any]:
     wrapper = env
     while wrapper is not inner and hasattr(wrapper, "env"):
         wrappers.append(type(wrapper).__name__)
-        if hasattr(wrapper, "_max_episode_steps"):
-            arguments.setdefault("max_episode_steps", int(wrapper._max_episode_steps))
+        # A TimeLimit shows its limit in the spec, but only if the environment has one.
+        limit = vars(wrapper).get("_max_episode_steps")
+        if limit is not None:
+            arguments.setdefault("max_episode_steps", int(limit))
         wrapper = wrapper.env
     return {"id": getattr(spec, "id", type(inner).__name__), **arguments, "wrappers": wrappers}
 

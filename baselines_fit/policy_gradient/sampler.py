@@ -33,7 +33,7 @@ class Sampler:
         """The paths, and the return and length of each episode that ended with finite rewards."""
         episodes = []
         for _ in range(steps):
-            action, finite = self._policy._draw(self._observation, self._rng)
+            action, finite = self._policy.draw(self._observation, self._rng)
             if self._step(action, finite):
                 if math.isfinite(self._return):
                     episodes.append((self._reported_return(), self._length))
@@ -63,7 +63,7 @@ class Sampler:
     def _step(self, action: Array, finite: bool) -> bool:
         """Whether the episode is over. A simulation that has given a NaN is not trusted further."""
         observation, reward, terminated, truncated, info = self._env.step(
-            self._policy._actions.for_environment(action)
+            self._policy.for_environment(action)
         )
         self._info = info if isinstance(info, Mapping) else {}
         reward = float(reward)

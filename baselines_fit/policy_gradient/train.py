@@ -143,13 +143,13 @@ def _train(group: Group, options: RunOptions, makers: Portable) -> Trained:
                 log.record_tabular("TotalSteps", (number + 1) * settings["steps"])
                 record_episodes(log, episodes, group)
                 if isinstance(baseline, Critic):
-                    baseline.fit(paths, log_prob=policy._log_prob)
+                    baseline.fit(paths, log_prob=policy.log_prob)
                     add_advantages(paths, baseline, discount, gae_lambda)
                 else:
                     add_advantages(paths, baseline, discount, gae_lambda)
                     baseline.fit(paths)
                 record_explained_variance(log)
-                policy._update(paths)
+                policy.update(paths)
                 log.record_tabular("SampleTime", sampled - started)
                 log.record_tabular("IterationTime", time.perf_counter() - started)
 

@@ -11,7 +11,7 @@ from ..checks import Array
 from ..engines.choice import engine_name
 from ..engines.graph.mirror import Mirror
 from ..errors import NonFiniteWarning, warn
-from ..fitting.learner import State
+from ..fitting.core import Core, Widths
 from ..fitting.model import Model
 from ..fitting.optimization import OPTIMIZER_PREFIX, constants_of
 from ..fitting.options import checked_options
@@ -87,86 +87,102 @@ def checked_learner(a: Mapping[str, Any], network: Network) -> GaussianLearner:
 
 
 class GaussianRegressor(Model):
-    _learner: GaussianLearner
+    """A network that gives a Gaussian for each row, fitted by maximum likelihood."""
+
+    __slots__ = ("_mirrors",)
+
+    _core: Core[GaussianLearner]
 
     def __init__(
         self, learner: GaussianLearner, shape: Shape, arguments: Mapping[str, Any]
     ) -> None:
         self._mirrors: dict[str, Mirror] = {}
+        widths = Widths(learner.network.inputs, learner.network.outputs)
         resolved = {"input_shape": shape, "dtype": learner.dtype, "optimizer": learner.optimizer}
-        super().__init__(learner, checked_options(arguments), {**arguments, **resolved})
+        super().__init__(learner, widths, checked_options(arguments), {**arguments, **resolved})
 
     def fit(self, xs: Any, ys: Any, log: bool = True, *, weights: Any = None) -> FitReport:
-        """Renormalise and train. If the call raises, the model is as it was."""
-        shape, outputs = self._settings["input_shape"], self._learner.network.outputs
-        return self._fit(lambda: checked_rows(xs, ys, weights, shape, outputs), log)
+        """Renormalise, train, and return a `FitReport`. If it raises, the model is as it was.
+
+        ``xs`` has the shape (N, *input_shape), and ``ys`` (N, output_dim), or (N,) for one output.
+        A row of weight 2 counts as two rows. With ``log``, the report's figures go to the logger.
+        """
+        outputs = self._core.widths.targets
+        return self._fit(lambda: checked_rows(xs, ys, weights, self._shape, outputs), log)
 
     def predict(self, xs: Any) -> Array:
-        """The mean, of shape (N, output_dim), in float64."""
-        return self._predict(input_matrix(xs, self._settings["input_shape"])).mean
+        """Return each row's mean, of shape (N, output_dim), in float64.
+
+        A row that is not finite gets NaN, with a warning.
+        """
+        return self._core.predict(input_matrix(xs, self._shape), warn_of="xs").mean
 
     def predict_distribution(self, xs: Any) -> DiagonalGaussian:
-        """Each row's Gaussian, in the targets' units."""
-        return DiagonalGaussian(
-            *self._predict(input_matrix(xs, self._settings["input_shape"]), True)[:2]
-        )
+        """Return each row's Gaussian, in the targets' units."""
+        prediction = self._core.predict(input_matrix(xs, self._shape), True, warn_of="xs")
+        return DiagonalGaussian(prediction.mean, prediction.log_std)
 
     def sample_predict(self, xs: Any) -> Array:
-        """One draw per row, from the model's own generator."""
-        return self.predict_distribution(xs).sample(self._rng)
+        """Return one draw for each row, from the model's own random generator."""
+        return self.predict_distribution(xs).sample(self._core.rng)
 
     def predict_log_likelihood(self, xs: Any, ys: Any) -> Array:
-        """Each row's log density, of shape (N,). It is NaN where xs or ys is not finite."""
-        xs = input_matrix(xs, self._settings["input_shape"])
-        ys = target_matrix(ys, len(xs), self._learner.network.outputs)
-        mean, log_std, bad_rows = self._predict(xs, True)
-        density, finite = (
-            DiagonalGaussian(mean, log_std).log_likelihood(ys),
-            np.isfinite(ys).all(axis=1),
-        )
+        """Return each row's log density, of shape (N,). It is NaN where xs or ys is not finite."""
+        xs = input_matrix(xs, self._shape)
+        ys = target_matrix(ys, len(xs), self._core.widths.targets)
+        mean, log_std, bad_rows = self._core.predict(xs, True, warn_of="xs")
+        density = DiagonalGaussian(mean, log_std).log_likelihood(ys)
+        finite = np.isfinite(ys).all(axis=1)
         if not (bad_rows or finite.all()):
             warn(f"ys is not finite in row {finite.argmin()}; such rows get NaN", NonFiniteWarning)
         return np.where(finite, density, np.nan)
 
     def log_likelihood_sym(self, x_var: Any, y_var: Any) -> Any:
-        """`predict_log_likelihood` as a graph, on shared variables that follow later fits."""
+        """Return `predict_log_likelihood` as a graph of two PyTensor or Theano-PyMC variables.
+
+        The graph reads shared variables, so it follows later fits.
+        """
         library = symbolic.owner_of(x_var)
         if library is None or symbolic.owner_of(y_var) != library:
             raise TypeError(
                 "x_var and y_var must be variables of PyTensor, or both of Theano-PyMC, "
                 f"got {type(x_var).__name__} and {type(y_var).__name__}"
             )
+        core = self._core
         if library not in self._mirrors:
-            state = self._state
-            self._mirrors[library] = Mirror(
-                library, self._learner.network, state["params"], constants_of(state)
-            )
-        return self._mirrors[library].log_likelihood(x_var, y_var, self._learner.clip_inputs)
+            state = core.state
+            mirror = Mirror(library, core.learner.network, state["params"], constants_of(state))
+            core.followers.append(lambda new: mirror.follow(new["params"], constants_of(new)))
+            self._mirrors[library] = mirror
+        return self._mirrors[library].log_likelihood(x_var, y_var, core.learner.clip_inputs)
 
     @property
     def normalization(self) -> Normalization:
         """Copies of x_mean, x_std, y_mean and y_std, each with a leading axis of 1."""
-        x_mean, x_std, y_mean, y_std = (array.copy() for array in constants_of(self._state))
-        shape = (1, *self._settings["input_shape"])
-        return Normalization(x_mean.reshape(shape), x_std.reshape(shape), y_mean, y_std)
+        constants = constants_of(self._core.state)
+        return Normalization(
+            x_mean=constants.x_mean.reshape(1, *self._shape).copy(),
+            x_std=constants.x_std.reshape(1, *self._shape).copy(),
+            y_mean=constants.y_mean.copy(),
+            y_std=constants.y_std.copy(),
+        )
 
     @property
     def optimizer(self) -> Optimizer:
-        """Assign another to change it. One of the same kind keeps the state."""
-        return self._learner.optimizer
+        """The optimiser. Assign another to change it; one of the same kind keeps the state."""
+        return self._core.learner.optimizer
 
     @optimizer.setter
     def optimizer(self, optimizer: Optimizer) -> None:
-        learner, state = replace(self._learner, optimizer=optimizer), self._state
+        core = self._core
+        learner = replace(core.learner, optimizer=optimizer)
+        state = core.state
         if optimizer.kind != self.optimizer.kind:
             kept = {name: a for name, a in state.items() if not name.startswith(OPTIMIZER_PREFIX)}
-            self._commit({**kept, **learner.initial_optimizer_state()})
-        self._learner, self._settings["optimizer"] = learner, optimizer
+            core.commit({**kept, **learner.initial_optimizer_state()})
+        core.learner = learner
+        core.settings["optimizer"] = optimizer
 
-    def _widths(self) -> tuple[int, int]:
-        return self._learner.network.inputs, self._learner.network.outputs
-
-    def _commit(self, state: State) -> None:
-        super()._commit(state)
-        for mirror in self._mirrors.values():
-            mirror.follow(state["params"], constants_of(state))
+    @property
+    def _shape(self) -> Shape:
+        return self._core.settings["input_shape"]

@@ -10,6 +10,7 @@ import numpy as np
 
 from ... import checks
 from ...checks import Array
+from ...fitting.core import Core, Widths
 from ...fitting.fit import Fit, Screened
 from ...fitting.learner import Context, State, shared_part
 from ...fitting.options import arguments_of, checked_options
@@ -57,7 +58,7 @@ class Critic(Baseline):
     The log's keys begin with ``name``. The other arguments are those of every baseline.
     """
 
-    _learner: CriticLearner
+    _core: Core[CriticLearner]
 
     def __init__(
         self,
@@ -84,24 +85,25 @@ class Critic(Baseline):
             _checked_discounts(arguments["discount"], heads),
             checks.fraction("gae_lambda", gae_lambda),
         )
-        super().__init__(learner, features, checked_options(arguments), arguments)
+        widths = Widths(inputs=2 * features.width, targets=heads + len(ROW_FLAGS))
+        super().__init__(learner, features, checked_options(arguments), arguments, widths)
 
     @property
     def discount(self) -> float | tuple[float, ...]:
         """The discount: one number, or one for each head if it was given so."""
-        discounts = self._learner.discounts
-        one_each = self.heads > 1 and np.ndim(self._settings["discount"]) > 0
+        discounts = self._core.learner.discounts
+        one_each = self.heads > 1 and np.ndim(self._core.settings["discount"]) > 0
         return discounts if one_each else discounts[0]
 
     @property
     def gae_lambda(self) -> float:
         """The λ of its targets, and of the advantages that `update` gives."""
-        return self._learner.gae_lambda
+        return self._core.learner.gae_lambda
 
     @property
     def heads(self) -> int:
         """How many kinds of reward it predicts the value of."""
-        return self._learner.network.outputs
+        return self._core.learner.network.outputs
 
     def update(
         self,
@@ -133,10 +135,10 @@ class Critic(Baseline):
                 observations, rewards, next_observations, terminated, truncated, valid, actions
             )
 
-        batch, grid = together(self._options.group, read)
+        batch, grid = together(self._core.options.group, read)
         self._fit_batch(batch, log_prob)
         advantages = np.zeros(batch.transitions.rewards.shape)
-        advantages[batch.usable] = self._evaluate(self._state, batch.usable_steps)[1]
+        advantages[batch.usable] = self._evaluate(self._core.state, batch.usable_steps)[1]
         return grid.arranged(self._without_single_head(advantages))
 
     def fit(self, paths: Any, *, log_prob: LogProb | None = None) -> FitReport:
@@ -146,17 +148,17 @@ class Critic(Baseline):
         ``log_prob``, which is as for `update`, the paths need ``actions``.
         """
         read = partial(self._reader().from_paths, paths, with_actions=log_prob is not None)
-        return self._fit_batch(together(self._options.group, read), log_prob)
+        return self._fit_batch(together(self._core.options.group, read), log_prob)
 
     def values(self, observations: Any) -> Array:
         """The value of each observation, in float64. They may have any leading axes, or none."""
         rows, leading = spaces.flatten_leading(self._space, observations, "observations")
-        values = self._values(rows, what="observations")
+        values = self._values(rows, warn_of="observations")
         return values.reshape(leading + values.shape[1:])
 
     def advantage_settings(self, discount: Any, gae_lambda: float | None) -> tuple[Array, float]:
         """For `add_advantages`: the critic's own discounts, and by default its own λ."""
-        own = self._learner.discounts
+        own = self._core.learner.discounts
         if discount is not None and not np.allclose(
             _checked_discounts(discount, self.heads), own, rtol=1e-7, atol=0
         ):
@@ -178,19 +180,19 @@ class Critic(Baseline):
 
     @property
     def _space(self) -> spaces.Space:
-        return self._settings["env_spec"]
+        return self._core.settings["env_spec"]
 
     def _reader(self) -> BatchReader:
-        propagates = self.gae_lambda * max(self._learner.discounts) > 0
+        propagates = self.gae_lambda * max(self._core.learner.discounts) > 0
         return BatchReader(self._space, self.heads, propagates)
 
     def _capacity(self) -> int:
-        return memory.capacity(self._features.width, self._options.group.size)
+        return memory.capacity(self._features.width, self._core.options.group.size)
 
     def _fit_batch(self, batch: Batch, log_prob: LogProb | None) -> FitReport:
-        gathered = memory.count(self._state, memory.GATHERED, log_prob is not None)
-        own = [gathered + len(batch.usable_steps), self._state["x_count"]]
-        waiting, seen = self._options.group.allreduce(np.array(own, np.float64))
+        gathered = memory.count(self._core.state, memory.GATHERED, log_prob is not None)
+        own = [gathered + len(batch.usable_steps), self._core.state["x_count"]]
+        waiting, seen = self._core.options.group.allreduce(np.array(own, np.float64))
         # The first batch is fitted however small it is, so that the values have their scale.
         due = bool(waiting >= (MIN_FIT_ROWS if seen else 1))
 
@@ -209,9 +211,9 @@ class Critic(Baseline):
             )
         stores = (memory.FITTED, memory.GATHERED) if due else (memory.GATHERED,)
         earlier = [
-            memory.recalled(self._state, store)
+            memory.recalled(self._core.state, store)
             for store in stores
-            if memory.count(self._state, store, log_prob is not None)
+            if memory.count(self._core.state, store, log_prob is not None)
         ]
         if log_prob is None:
             return joined([*earlier, batch.usable_steps])
@@ -256,8 +258,8 @@ class Critic(Baseline):
     def _evaluate(self, state: State, steps: Transitions) -> tuple[Array, Array]:
         """The steps' values and advantages, with a column for each head."""
         observations, successors = steps.distinct_observations()
-        values = self._learner.predictor(state, self._threads())(observations, False).mean
-        discounts = np.array(self._learner.discounts)
+        values = self._core.learner.predictor(state, self._core.threads)(observations, False).mean
+        discounts = np.array(self._core.learner.discounts)
         with np.errstate(all="ignore"):
             advantages = steps.advantages(values, successors, discounts, self.gae_lambda)
         return values[: len(steps)], advantages
@@ -268,7 +270,7 @@ class Critic(Baseline):
         values, advantages = self._evaluate(state, steps)
         largest_input = max_abs(steps.observations)
         entries: dict[str, float] = {}
-        for head, discount in enumerate(self._learner.discounts):
+        for head, discount in enumerate(self._core.learner.discounts):
             targets = values[:, head] + advantages[:, head]
             columns = np.column_stack([targets, advantages[:, head]])
             moments = moments_of(columns, context.group)
@@ -283,14 +285,11 @@ class Critic(Baseline):
             entries |= {prefix + key: figure for key, figure in figures.items()}
         return entries
 
-    def _values(self, xs: Array, what: str) -> Array:
-        return self._without_single_head(self._predict(xs, what=what).mean)
+    def _values(self, xs: Array, warn_of: str | None = None) -> Array:
+        return self._without_single_head(self._core.predict(xs, warn_of=warn_of).mean)
 
     def _without_single_head(self, columns: Array) -> Array:
         return columns[:, 0] if self.heads == 1 else columns
-
-    def _widths(self) -> tuple[int, int]:
-        return 2 * self._features.width, self.heads + len(ROW_FLAGS)
 
     def _checked_own_part(self, entries: Mapping[str, Any]) -> State:
         return memory.checked_memory(entries, self._features.width, self.heads)

@@ -1,0 +1,155 @@
+"""The inside of a model: its learner, its settings, and the one state that it holds.
+
+A `Model` shows its users a few methods, and keeps the rest here for the library's own packages.
+"""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from ..checks import Array, frozen
+from ..engines.base import Prediction, Predictor
+from ..errors import NonFiniteWarning, warn
+from ..optimizers.adam import AdamOptimizer, FirstOrderOptimizer
+from ..optimizers.conjugate_gradient import ConjugateGradientOptimizer
+from ..optimizers.lbfgs import LbfgsOptimizer
+from ..optimizers.penalty_lbfgs import PenaltyLbfgsOptimizer
+from ..parallel.shared_memory import Rendezvous
+from ..parallel.threads import available_threads
+from ..randomness import generator_state, restored_generator
+from ..storage.migrations import current_version, migrated_state, versioned_state
+from ..storage.settings import encode
+from ..storage.state_dicts import checked_mapping, checked_state, prefixed
+from .learner import Learner, State, own_part, shared_part
+from .options import PROCESS_ARGUMENTS, Options
+
+STATE_PREFIX = "state."  # A file's arrays that hold the state have names that begin with this.
+SAVED_OPTIMIZERS = {
+    kind.__name__: kind
+    for kind in (
+        AdamOptimizer,
+        FirstOrderOptimizer,
+        ConjugateGradientOptimizer,
+        LbfgsOptimizer,
+        PenaltyLbfgsOptimizer,
+    )
+}
+
+SomeLearner = TypeVar("SomeLearner", bound=Learner)
+
+
+class Widths(NamedTuple):
+    """The columns of the rows that a learner is fitted to."""
+
+    inputs: int
+    targets: int
+
+
+class Core(Generic[SomeLearner]):
+    def __init__(
+        self,
+        kind: str,
+        learner: SomeLearner,
+        widths: Widths,
+        options: Options,
+        arguments: Mapping[str, Any],
+    ) -> None:
+        self.kind = kind  # This is the name of the library's class, under which a file is saved.
+        self.learner = learner
+        self.widths = widths
+        self.options = options
+        self.settings = {k: v for k, v in arguments.items() if k not in PROCESS_ARGUMENTS}
+        self.settings["seed"] = options.seed
+        self.rng = np.random.default_rng([options.seed, 1])
+        self.identity = object()  # A logger tells models apart by this.
+        self.rendezvous: Rendezvous | None = None
+        self.followers: list[Callable[[State], None]] = []  # Each is told of every new state.
+        self._state: State | None = None
+        self._predictor: tuple[State, Options, Predictor] | None = None
+
+    @property
+    def state(self) -> State:
+        # It is drawn on first use, so that loading a file allocates only what the file holds.
+        if self._state is None:
+            rng = np.random.default_rng(self.options.seed)
+            return self.commit(self.learner.initial_state(rng))
+        return self._state
+
+    def commit(self, state: State) -> State:
+        """Replace the state whole, and give it back as it is now held."""
+        self._state = {name: frozen(array) for name, array in state.items()}
+        for follow in self.followers:
+            follow(self._state)
+        return self._state
+
+    @property
+    def threads(self) -> int:
+        """A group's ranks already fill the cores, so by default each has one thread."""
+        if self.options.threads is not None:
+            return self.options.threads
+        return available_threads() if self.options.group.size == 1 else 1
+
+    def predict(self, xs: Array, with_std: bool = False, warn_of: str | None = None) -> Prediction:
+        """Rows that are not finite get NaN, and a warning if ``warn_of`` names their array."""
+        prediction = self._current_predictor()(xs, with_std)
+        if prediction.bad_rows and warn_of is not None:
+            first = int(np.isnan(prediction.mean).any(axis=1).argmax())
+            warn(
+                f"{warn_of} is not finite in {prediction.bad_rows} of {len(xs)} rows, first in "
+                f"row {first}; those rows are predicted as NaN",
+                NonFiniteWarning,
+            )
+        return prediction
+
+    def _current_predictor(self) -> Predictor:
+        """Making a predictor packs the weights, which costs more than predicting one row."""
+        if self._predictor is not None:
+            state, options, predictor = self._predictor
+            if state is self._state and options is self.options:
+                return predictor
+        state = self.state
+        predictor = self.learner.predictor(state, self.threads)
+        self._predictor = (state, self.options, predictor)
+        return predictor
+
+    def description(self) -> dict[str, Any]:
+        """What must be the same on every rank of a group."""
+        described = encode(self.settings, SAVED_OPTIMIZERS)
+        described |= described.pop("regressor_args", None) or {}
+        for name, array in shared_part(self.state).items():
+            described[f"the shape of {name}"] = list(array.shape)
+        may_differ = dict.fromkeys(("seed", "threads", "name"))
+        return {**described, "class": self.kind, **may_differ}
+
+    def state_dict(self) -> dict[str, Array]:
+        copies = {name: array.copy() for name, array in self.state.items()}
+        return versioned_state(self.kind, {**copies, "generator": generator_state(self.rng)})
+
+    def load_state_dict(
+        self, given: Any, checked_own_part: Callable[[Mapping[str, Any]], State]
+    ) -> None:
+        entries = migrated_state(self.kind, checked_mapping(given))
+        template = {**self.learner.initial_state(None), "generator": generator_state(self.rng)}
+        shared = checked_shared_part(shared_part(entries), template)
+        own = checked_own_part(own_part(entries))
+        self.rng = restored_generator(shared.pop("generator"))
+        self.commit({**shared, **own})
+
+    def file_arrays(self, state_dict: Mapping[str, Array]) -> dict[str, Array]:
+        """The arrays of a file that holds this model with the given state."""
+        return {
+            "format_version": np.array(current_version(self.kind)),
+            "model": np.array(self.kind),
+            "settings": np.array(json.dumps(encode(self.settings, SAVED_OPTIMIZERS))),
+            **prefixed(STATE_PREFIX, state_dict),
+        }
+
+
+def checked_shared_part(entries: Mapping[str, Any], template: State) -> dict[str, Array]:
+    checked = checked_state(entries, template)
+    for name in ("x_std", "y_std"):
+        if name in checked and not (checked[name] > 0).all():
+            raise ValueError(f"state[{name!r}] must be positive")
+    return checked
