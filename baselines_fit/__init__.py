@@ -23,7 +23,8 @@ from .optimizers.penalty_lbfgs import PenaltyLbfgsOptimizer
 from .parallel.launch import run_workers
 from .parallel.mpi import MPIGroup
 from .paths.advantages import add_advantages, gae
-from .paths.recorder import PathRecorder, to_grid
+from .paths.grid import to_grid
+from .paths.recorder import PathRecorder
 from .paths.returns import add_returns, explained_variance
 from .paths.rollouts import read_rollouts, write_rollouts
 from .policy_gradient.train import train

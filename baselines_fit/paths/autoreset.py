@@ -15,7 +15,7 @@ _FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
 
 
 def mode_of(envs: Any, given: Any) -> str:
-    """One of Gymnasium's modes, or "StableBaselines" for a VecEnv, whose steps differ too."""
+    """Return one of Gymnasium's modes, or "StableBaselines" for a VecEnv, whose steps differ."""
     if not (hasattr(envs, "num_envs") or hasattr(envs, "step")):
         raise TypeError(f"envs must be a Gymnasium environment or a VecEnv, got {envs!r}")
     mode = None if given is None else _checked(given)
@@ -50,19 +50,30 @@ def _declared_mode(envs: Any) -> str:
 
 
 def final_observation(info: Any, env: int | None, like: Any) -> Any:
-    """A copy of an environment's final observation from a step's info, or None if it has none.
+    """Return a copy of an environment's final observation from a step's info, or else None.
 
     ``like`` is one observation, and ``env`` is None for a single environment.
     """
     if isinstance(info, list | tuple) and env is not None:
         return final_observation(info[env], None, like)
-    entries = info if isinstance(info, Mapping) else {}
-    final = next((entries[key] for key in _FINAL_KEYS if entries.get(key) is not None), None)
+    final = _final_entry(info)
     if final is not None and env is not None:
-        batched_parts = isinstance(final, Mapping) or (
-            isinstance(final, tuple) and isinstance(like, tuple)
-        )
-        final = map_nested(lambda _, part: part[env], like, final) if batched_parts else final[env]
+        final = _one_of_batch(final, env, like)
     if final is None:
         return None
     return map_nested(lambda _, part: np.array(checks.numeric("final_obs", part)), like, final)
+
+
+def _final_entry(info: Any) -> Any:
+    if isinstance(info, Mapping):
+        for key in _FINAL_KEYS:
+            if info.get(key) is not None:
+                return info[key]
+    return None
+
+
+def _one_of_batch(batch: Any, env: int, like: Any) -> Any:
+    """Return one environment's observation, from a list of them or from a batch of each part."""
+    if isinstance(batch, Mapping) or (isinstance(batch, tuple) and isinstance(like, tuple)):
+        return map_nested(lambda _, part: part[env], like, batch)
+    return batch[env]

@@ -15,6 +15,6 @@ def discounted_sums(terms: Array, ends: Array, ratios: Array, factor: float, out
     for t in range(last, -1, -1):
         ratio = ratios[t] if len(ratios) else 1.0
         for column in range(terms.shape[1]):
-            fresh = t == last or factor == 0 or ends[t, column]
-            later = 0.0 if fresh else factor * out[t + 1, column]
+            starts_afresh = t == last or factor == 0 or ends[t, column]
+            later = 0.0 if starts_afresh else factor * out[t + 1, column]
             out[t, column] = ratio * (terms[t, column] + later)

@@ -9,14 +9,17 @@ from .. import checks
 def map_nested(function: Callable[..., Any], first: Any, *others: Any) -> Any:
     """Apply a function to the corresponding arrays of values with one structure."""
     if isinstance(first, Mapping):
-        return {key: map_nested(function, first[key], *(o[key] for o in others)) for key in first}
+        return {
+            key: map_nested(function, first[key], *(other[key] for other in others))
+            for key in first
+        }
     if isinstance(first, tuple):
         return tuple(map_nested(function, *parts) for parts in zip(first, *others, strict=True))
     return function(first, *others)
 
 
 def stacked(name: str, value: Any) -> Any:
-    """The value with an array at each leaf. A list of dicts or tuples becomes one of arrays."""
+    """Return the value with an array at each leaf. A list of dicts or tuples becomes one."""
     if isinstance(value, list) and value and isinstance(value[0], Mapping | tuple):
         try:
             value = map_nested(lambda *steps: list(steps), *value)
@@ -26,7 +29,7 @@ def stacked(name: str, value: Any) -> Any:
 
 
 def leaf_names(value: Any, name: str) -> Any:
-    """The value's structure, with a name such as ``name/key/0`` in the place of each array."""
+    """Return the value's structure, with a name like ``name/key/0`` in the place of each array."""
     if isinstance(value, Mapping):
         return {key: leaf_names(part, f"{name}/{key}") for key, part in value.items()}
     if isinstance(value, tuple):
@@ -35,12 +38,12 @@ def leaf_names(value: Any, name: str) -> Any:
 
 
 def named_leaves(value: Any, name: str) -> dict[str, Any]:
-    """The value's arrays, under their `leaf_names`."""
+    """Return the value's arrays in one flat dict, under their `leaf_names`."""
     leaves: dict[str, Any] = {}
     map_nested(leaves.__setitem__, leaf_names(value, name), value)
     return leaves
 
 
 def with_leaves(like: Any, name: str, leaves: Mapping[str, Any]) -> Any:
-    """The inverse of `named_leaves`, for a value with the structure of ``like``."""
+    """Undo `named_leaves`, for a value with the structure of ``like``."""
     return map_nested(leaves.__getitem__, leaf_names(like, name))

@@ -12,7 +12,7 @@ Path = MutableMapping[str, Any]
 
 
 def listed(paths: Any) -> list[Path]:
-    """A single path stands for a list of one."""
+    """Return the paths as a list. A single path stands for a list of one."""
     if isinstance(paths, Mapping):
         paths = [paths]
     if isinstance(paths, str) or not isinstance(paths, Iterable):
@@ -21,6 +21,7 @@ def listed(paths: Any) -> list[Path]:
 
 
 def entry(path: Any, key: str, name: str) -> Any:
+    """Return ``path[key]``. Errors call the path by ``name``."""
     if not isinstance(path, dict | Mapping):
         raise TypeError(f"{name} must be a dict of arrays, got {type(path).__name__}")
     if key not in path:
@@ -30,7 +31,7 @@ def entry(path: Any, key: str, name: str) -> Any:
 
 
 def series(path: Any, key: str, name: str, length: int | None = None) -> Array:
-    """An entry with one number per step."""
+    """Return an entry that has one number per step, with shape (steps,)."""
     values = checks.numeric(f"{name}[{key!r}]", entry(path, key, name))
     if values.ndim == 2 and values.shape[1] == 1:
         values = values[:, 0]
@@ -41,7 +42,7 @@ def series(path: Any, key: str, name: str, length: int | None = None) -> Array:
 
 
 def rewards_of(path: Any, name: str, heads: int) -> Array:
-    """The rewards, with a column for each head."""
+    """Return the rewards, with a column for each head."""
     if heads == 1:
         return series(path, "rewards", name)[:, None]
     rewards = checks.numeric(f"{name}['rewards']", entry(path, "rewards", name))
@@ -54,6 +55,7 @@ def rewards_of(path: Any, name: str, heads: int) -> Array:
 
 
 def steps_of(path: Path, name: str, length: int) -> Array:
+    """Return each row's step number in its episode. By default they count from 0."""
     if "steps" in path:
         return series(path, "steps", name, length)
     if "rewards" not in path:
@@ -65,5 +67,9 @@ def steps_of(path: Path, name: str, length: int) -> Array:
 
 
 def is_terminated(path: Path, name: str) -> bool:
+    """Return whether the path ends in a terminal state, as it does unless it says otherwise.
+
+    Its ``terminated`` may be one flag, or one for each step.
+    """
     flags = checks.numeric(f"{name}['terminated']", path.get("terminated", True))
     return bool(flags.size == 0 or flags.flat[-1])

@@ -9,8 +9,9 @@ from .. import checks
 from ..checks import Array
 from ..errors import warn
 from .autoreset import final_observation, mode_of
+from .grid import to_grid as to_grid  # Programs and pickles may look for it in this module.
 from .nested import map_nested
-from .path import Path, entry, listed
+from .path import Path
 
 _OWN_KEYS = {
     "observations",
@@ -36,11 +37,35 @@ class _Piece(NamedTuple):
     final_observation: Any
 
 
-class PathRecorder:
-    """Records a Gymnasium environment, single or vector, or a Stable-Baselines3 VecEnv.
+class _Step(NamedTuple):
+    """What a step of any kind of environment gave."""
 
-    Where the environment does not reset itself, pass what ``envs.reset`` gives to `reset`.
-    ``autoreset_mode`` is "NextStep", "SameStep" or "Disabled", for one that does not declare it.
+    observations: Any
+    rewards: Any
+    terminated: Any  # It has a flag for each environment, which counts only if that one ended.
+    ended_envs: list[int]
+    info: Any
+
+
+class PathRecorder:
+    """Records the steps of your own training loop, and turns them into paths for a baseline.
+
+    Call `reset` once, `add` after each step, and `take` when a batch is complete::
+
+        recorder = PathRecorder(envs)
+        recorder.reset(envs.reset()[0])
+        for _ in range(128):
+            actions = envs.action_space.sample()
+            recorder.add(actions, *envs.step(actions))
+        paths = recorder.take()
+
+    Where the environment does not reset itself, pass what each ``envs.reset`` gives to `reset`.
+
+    Args:
+        envs: A Gymnasium environment, single or vector, a Stable-Baselines3 VecEnv, or a batched
+            simulator with ``num_envs`` whose step gives Gymnasium's five results.
+        autoreset_mode: "NextStep", "SameStep" or "Disabled", for environments that do not
+            declare when they reset.
     """
 
     _warned_of_finals = False
@@ -51,83 +76,130 @@ class PathRecorder:
         self._count = 1 if self._single else int(envs.num_envs)
         space = getattr(envs, "observation_space", ())
         self._space_is_no_tuple = not isinstance(getattr(space, "spaces", space), tuple)
-        self._current: Any = None
+        self._current: Any = None  # These are the observations that the next step starts from.
         self._rows: list[dict[str, Any]] = []
         self._pieces: list[_Piece] = []
-        self._starts, self._first_steps = [0] * self._count, [0] * self._count
+        # Each environment's open piece begins at this row, and at this step of its episode.
+        self._starts = [0] * self._count
+        self._first_steps = [0] * self._count
         self._ended: set[int] = set()  # These await their reset.
 
     def reset(self, observations: Any, mask: Any = None) -> None:
-        """Start new episodes in the environments of ``mask``.
+        """Start new episodes. One that was still going on is cut.
 
-        Without it, all restart; but if some episodes have just ended, an environment whose
-        observation is unchanged goes on, as it does after Gymnasium's ``reset_mask``.
+        Args:
+            observations: The observations that ``envs.reset`` gave, for all environments.
+            mask: A flag for each environment that was reset. Without it all restart, unless some
+                episodes have just ended: then an environment whose observation is unchanged
+                goes on, as it does after Gymnasium's ``reset_mask``.
         """
         if (
             isinstance(observations, tuple)
             and self._space_is_no_tuple
             and isinstance(observations[-1], dict)
         ):
-            observations = observations[0]  # All that `envs.reset()` returned.
+            observations = observations[0]  # The caller passed on the reset's info too.
         new = self._copied("observations", observations)
         if mask is not None and np.shape(mask) != (self._count,):
             raise ValueError(f"mask must have shape ({self._count},), got {np.shape(mask)}")
-        for env in range(self._count):
-            if self._current is None or env in self._ended:
-                restarts = mask is None or mask[env]
-            elif mask is None:
-                restarts = not (self._ended and _equal(_of(new, env), _of(self._current, env)))
-            else:
-                restarts = mask[env]
-            if restarts and self._current is not None:
-                self._close(env, False, True, _of(self._current, env))
-                self._first_steps[env] = 0
-        self._ended = set() if mask is None else {env for env in self._ended if not mask[env]}
+        if self._current is not None:
+            for env in range(self._count):
+                if self._restarts(env, new, mask):
+                    self._cut(env)
+                    self._first_steps[env] = 0
+        if mask is None:
+            self._ended = set()
+        else:
+            self._ended = {env for env in self._ended if not mask[env]}
         self._current = new
 
     def add(self, actions: Any, *step: Any, **extras: Any) -> None:
-        """``recorder.add(actions, *envs.step(actions), **extras)``. Everything is copied."""
+        """Record one step, as in ``recorder.add(actions, *envs.step(actions))``.
+
+        Everything is copied, so the caller may reuse its arrays.
+
+        Args:
+            actions: The actions that were taken.
+            *step: All that ``envs.step`` returned.
+            **extras: Further values of this step, such as log-probabilities, with the
+                environments first. Each becomes a key of the paths, and every step of a take
+                must have the same ones.
+        """
         if self._current is None or (self._ended and self._mode == "Disabled"):
             raise ValueError(
                 "an episode has not begun: pass what envs.reset gives to recorder.reset"
             )
-        observations, rewards, terminated, ends, info = self._unpacked(step)
-        if extras.keys() & _OWN_KEYS or (
-            self._rows and extras.keys() != self._rows[0].keys() - _OWN_KEYS
-        ):
-            raise ValueError(
-                f"extras must be the same at each step, and none of {sorted(_OWN_KEYS)}, "
-                f"got {list(extras)}"
-            )
-        given = {"actions": actions, "rewards": rewards, **extras}
-        row = {key: self._copied(key, value) for key, value in given.items()}
-        following = self._copied("observations", observations)
-        finals = {env: self._final(env, following, info) for env in ends if env not in self._ended}
-        self._rows.append({"observations": self._current, **row})
+        result = self._unpacked(step)
+        self._check_extras(extras)
+        row = {"observations": self._current}
+        for key, value in {"actions": actions, "rewards": result.rewards, **extras}.items():
+            row[key] = self._copied(key, value)
+        following = self._copied("observations", result.observations)
+        finals = {
+            env: self._final(env, following, result.info)
+            for env in result.ended_envs
+            if env not in self._ended
+        }
+
+        # Nothing is kept until here, so a step that is refused leaves no trace.
+        self._rows.append(row)
         for env in self._ended:  # This step only reset it, and ignored its action.
             self._starts[env] = len(self._rows)
         for env, final in finals.items():
-            self._close(env, bool(terminated[env]), False, final)
+            self._close(env, final, terminated=bool(result.terminated[env]), cut=False)
             self._first_steps[env] = 0
         self._ended = set(finals) if self._mode in ("NextStep", "Disabled") else set()
         self._current = following
 
     def take(self) -> list[Path]:
-        """The paths since the last take. Unfinished episodes are cut, and go on in the next."""
-        for env in range(self._count if self._rows else 0):
-            self._close(env, False, True, _of(self._current, env))
-        rows, pieces = self._rows, sorted(self._pieces, key=lambda piece: piece[:2])
-        self._rows, self._pieces, self._starts = [], [], [0] * self._count
-        grid = map_nested(lambda *steps: np.array(steps), *rows) if rows else {}
+        """Return the paths since the last take, and forget their steps.
+
+        A path has ``observations``, ``actions``, ``rewards``, ``steps`` and the extras, each with
+        time first. It also has ``terminated``, ``cut``, ``final_observation``, and ``grid`` for
+        `to_grid`. An unfinished episode has ``cut`` true, and goes on in the next take.
+        """
+        if not self._rows:
+            return []
+        for env in range(self._count):
+            self._cut(env)
+        rows = self._rows
+        pieces = sorted(self._pieces, key=lambda piece: (piece.env, piece.start))
+        self._rows = []
+        self._pieces = []
+        self._starts = [0] * self._count
+        grid = map_nested(lambda *steps: np.array(steps), *rows)
         return [_path(grid, piece, (len(rows), self._count)) for piece in pieces]
 
-    def _close(self, env: int, terminated: bool, cut: bool, final: Any) -> None:
-        start, stop, first_step = self._starts[env], len(self._rows), self._first_steps[env]
+    def _restarts(self, env: int, new_observations: Any, mask: Any) -> bool:
+        """Return whether a reset begins a new episode in this environment."""
+        if mask is not None:
+            return bool(mask[env])
+        if env in self._ended or not self._ended:
+            return True
+        return not _equal(_of_env(new_observations, env), _of_env(self._current, env))
+
+    def _check_extras(self, extras: Mapping[str, Any]) -> None:
+        expected = self._rows[0].keys() - _OWN_KEYS if self._rows else extras.keys()
+        if extras.keys() & _OWN_KEYS or extras.keys() != expected:
+            raise ValueError(
+                f"extras must be the same at each step, and none of {sorted(_OWN_KEYS)}, "
+                f"got {list(extras)}"
+            )
+
+    def _cut(self, env: int) -> None:
+        self._close(env, _of_env(self._current, env), terminated=False, cut=True)
+
+    def _close(self, env: int, final: Any, *, terminated: bool, cut: bool) -> None:
+        """End an environment's open piece after the latest row, and open its next."""
+        start = self._starts[env]
+        stop = len(self._rows)
+        first_step = self._first_steps[env]
         if stop > start:
             self._pieces.append(_Piece(env, start, stop, first_step, terminated, cut, final))
-        self._starts[env], self._first_steps[env] = stop, first_step + stop - start
+        self._starts[env] = stop
+        self._first_steps[env] = first_step + stop - start
 
-    def _unpacked(self, step: tuple[Any, ...]) -> tuple[Any, Any, Any, list[int], Any]:
+    def _unpacked(self, step: tuple[Any, ...]) -> _Step:
         expected = 4 if self._mode == "StableBaselines" else 5
         if len(step) != expected:
             raise TypeError(
@@ -136,19 +208,20 @@ class PathRecorder:
         if self._mode == "StableBaselines":
             observations, rewards, dones, info = step
             terminated = [not own.get("TimeLimit.truncated", False) for own in info]
-            return observations, rewards, terminated, np.flatnonzero(dones).tolist(), info
+            return _Step(observations, rewards, terminated, np.flatnonzero(dones).tolist(), info)
         observations, rewards, terminated, truncated, info = step
         if self._single:
-            return observations, rewards, [terminated], [0] if terminated or truncated else [], info
+            ended_envs = [0] if terminated or truncated else []
+            return _Step(observations, rewards, [terminated], ended_envs, info)
         terminated = self._copied("terminated", terminated)
-        ends = np.flatnonzero(np.logical_or(terminated, self._copied("truncated", truncated)))
-        return observations, rewards, terminated, ends.tolist(), info
+        dones = np.logical_or(terminated, self._copied("truncated", truncated))
+        return _Step(observations, rewards, terminated, np.flatnonzero(dones).tolist(), info)
 
     def _final(self, env: int, following: Any, info: Any) -> Any:
-        """The observation that ended an episode."""
+        """Return the observation that ended an environment's episode."""
         if self._mode in ("NextStep", "Disabled"):
-            return _of(following, env)
-        last = _of(self._current, env)
+            return _of_env(following, env)
+        last = _of_env(self._current, env)
         final = final_observation(info, None if self._single else env, last)
         if final is not None:
             return final
@@ -161,7 +234,7 @@ class PathRecorder:
         return last
 
     def _copied(self, name: str, value: Any) -> Any:
-        """A copy with the environments first."""
+        """Return a copy whose first axis is the environments, even if there is only one."""
 
         def copy(leaf: Any) -> Array:
             array = checks.numeric(name, leaf).copy()
@@ -176,13 +249,17 @@ class PathRecorder:
         return copy(value) if type(value) is np.ndarray else map_nested(copy, value)
 
 
-def _of(batch: Any, env: int) -> Any:
+def _of_env(batch: Any, env: int) -> Any:
     return map_nested(lambda array: array[env].copy(), batch)
 
 
 def _equal(first: Any, second: Any) -> bool:
     same: list[bool] = []
-    map_nested(lambda a, b: same.append(np.array_equal(a, b, equal_nan=True)), first, second)
+
+    def compare(one: Array, other: Array) -> None:
+        same.append(np.array_equal(one, other, equal_nan=True))
+
+    map_nested(compare, first, second)
     return all(same)
 
 
@@ -195,39 +272,3 @@ def _path(grid: Mapping[str, Any], piece: _Piece, shape: tuple[int, int]) -> Pat
         "final_observation": piece.final_observation,
         "grid": np.array([piece.start, piece.env, *shape]),
     }
-
-
-def to_grid(paths: Any, key: str) -> tuple[Any, Array]:
-    """One take's entry in the trainer's (steps, envs) order, and where that is valid.
-
-    Reset steps hold 0. They are not valid, nor are steps that `add_advantages` marked.
-    """
-    paths = listed(paths)
-    places = [
-        entry(path, "grid", f"paths[{i}], which must come from a PathRecorder,")
-        for i, path in enumerate(paths)
-    ]
-    if len({tuple(place[2:]) for place in places}) != 1:
-        raise ValueError(f"paths must be those of one take, got {len(paths)} that are not")
-    cells = [
-        (slice(start, start + len(p["rewards"])), env)
-        for p, (start, env, *_) in zip(paths, places, strict=True)
-    ]
-    valid, filled = np.zeros((2, *places[0][2:]), bool)
-    for path, cell in zip(paths, cells, strict=True):
-        if filled[cell].any():
-            raise ValueError("paths must be those of one take, but two of them overlap")
-        valid[cell], filled[cell] = path.get("valid", True), True
-
-    def arranged(*parts: Any) -> Array:
-        arrays = [checks.numeric(key, part) for part in parts]
-        if any(a.shape[:1] != p["rewards"].shape[:1] for a, p in zip(arrays, paths, strict=True)):
-            raise ValueError(f"key must name an entry with a value for each step, got {key!r}")
-        grid = np.zeros(
-            valid.shape + arrays[0].shape[1:], np.result_type(*{a.dtype for a in arrays})
-        )
-        for array, cell in zip(arrays, cells, strict=True):
-            grid[cell] = array
-        return grid
-
-    return map_nested(arranged, *(entry(p, key, f"paths[{i}]") for i, p in enumerate(paths))), valid

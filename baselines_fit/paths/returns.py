@@ -14,7 +14,7 @@ from .path import listed, series
 def discounted(
     terms: Array, factor: float, ends: Array | None = None, ratios: Array | None = None
 ) -> Array:
-    """Discounted sums to each episode's end, along the first axis, in float64.
+    """Return the discounted sums to each episode's end, along the first axis, in float64.
 
     Each step's sum is multiplied by its entry of ``ratios``, before earlier steps build on it.
     """
@@ -32,32 +32,47 @@ def discounted(
 def discounted_by_head(
     terms: Array, factors: Array, ends: Array, ratios: Array | None = None
 ) -> Array:
-    """`discounted` for each column of ``terms``, with that column's factor."""
+    """Apply `discounted` to each column of ``terms``, with that column's factor."""
     columns = zip(terms.T, factors.tolist(), strict=True)
     sums = [discounted(column, factor, ends, ratios) for column, factor in columns]
     return np.stack(sums, axis=1)
 
 
 def add_returns(paths: Any, discount: float = 0.99) -> None:
-    """Write ``returns[t] = rewards[t] + discount * returns[t + 1]``, ending in 0, to each path."""
-    paths, discount = listed(paths), checks.fraction("discount", discount)
-    rewards = [series(path, "rewards", f"paths[{i}]") for i, path in enumerate(paths)]
-    if cut := [i for i, path in enumerate(paths) if path.get("cut", False)]:
+    """Write each path's discounted ``returns``, in place.
+
+    ``returns[t] = rewards[t] + discount * returns[t + 1]``, and nothing follows the last step.
+    Paths that a `PathRecorder` cut therefore get a warning; `add_advantages` bootstraps those.
+
+    Args:
+        paths: A list of dicts with ``rewards``, or one such dict.
+        discount: The discount γ, from 0 to 1.
+    """
+    paths = listed(paths)
+    discount = checks.fraction("discount", discount)
+    all_rewards = [series(path, "rewards", f"paths[{number}]") for number, path in enumerate(paths)]
+    cut = [number for number, path in enumerate(paths) if path.get("cut", False)]
+    if cut:
         warn(
             f"{len(cut)} of {len(paths)} paths, first paths[{cut[0]}], were cut before their "
             "episodes ended, so their returns lack the rest; add_advantages bootstraps them"
         )
-    for path, own in zip(paths, rewards, strict=True):
-        path["returns"] = discounted(own, discount)
+    for path, rewards in zip(paths, all_rewards, strict=True):
+        path["returns"] = discounted(rewards, discount)
 
 
 def explained_variance(*, predicted: Any, actual: Any) -> float:
-    """``1 - Var(actual - predicted) / Var(actual)``, or NaN where ``actual`` does not vary."""
-    predicted, actual = (
-        checks.numeric(name, value).astype(np.float64)
-        for name, value in (("predicted", predicted), ("actual", actual))
-    )
-    predicted, actual = (a[:, 0] if a.shape[1:] == (1,) else a for a in (predicted, actual))
+    """Return ``1 - Var(actual - predicted) / Var(actual)``.
+
+    It is 1 for a perfect prediction, 0 for a constant one, and negative for one that is worse.
+    It is NaN if ``actual`` does not vary. Both arguments are keywords, so they cannot be swapped.
+
+    Args:
+        predicted: A baseline's values. Shape (N, 1) counts as (N,).
+        actual: The returns, in the same shape.
+    """
+    predicted = _float_series("predicted", predicted)
+    actual = _float_series("actual", actual)
     if predicted.shape != actual.shape:
         raise ValueError(
             f"predicted and actual must have one shape, got {predicted.shape} and {actual.shape}"
@@ -66,3 +81,8 @@ def explained_variance(*, predicted: Any, actual: Any) -> float:
         return math.nan
     with np.errstate(all="ignore"):
         return float(1 - np.var(actual - predicted) / np.var(actual))
+
+
+def _float_series(name: str, values: Any) -> Array:
+    array = checks.numeric(name, values).astype(np.float64)
+    return array[:, 0] if array.shape[1:] == (1,) else array

@@ -18,6 +18,7 @@ Space = dict[str, Any]
 
 
 def describe(env_spec: Any) -> Space:
+    """Return the `Space` of an environment, of a space object, or of a width or a shape."""
     spec = env_spec
     for attribute in ("single_observation_space", "observation_space"):
         spec = getattr(spec, attribute, spec)
@@ -25,18 +26,16 @@ def describe(env_spec: Any) -> Space:
         return spec
     if isinstance(spec, Integral | tuple | list):
         return {"box": list(checks.shape("env_spec", spec))}
-    kinds = {kind.__name__ for kind in type(spec).__mro__}
     if hasattr(spec, "flat_dim"):
-        shape = getattr(spec, "shape", None)
-        whole = isinstance(shape, tuple) and math.prod(shape) == spec.flat_dim
-        return {"box": [int(n) for n in shape or ()] if whole else [int(spec.flat_dim)]}
+        return _describe_rllab(spec)
+    # Classes are known by their names, so that Gymnasium need not be imported.
+    kinds = {kind.__name__ for kind in type(spec).__mro__}
     if kinds & {"Box", "MultiBinary"}:
-        return {"box": [int(n) for n in spec.shape]}
-    if kinds & {"Discrete", "MultiDiscrete"}:
-        sizes = np.ravel(spec.nvec if "MultiDiscrete" in kinds else spec.n)
-        starts = np.broadcast_to(np.ravel(getattr(spec, "start", 0)), sizes.shape)
-        shape = {"shape": list(np.shape(spec.nvec))} if "MultiDiscrete" in kinds else {}
-        return {"discrete": sizes.tolist(), "start": starts.tolist(), **shape}
+        return {"box": [int(length) for length in spec.shape]}
+    if "MultiDiscrete" in kinds:
+        return {**_describe_discrete(spec, spec.nvec), "shape": list(np.shape(spec.nvec))}
+    if "Discrete" in kinds:
+        return _describe_discrete(spec, spec.n)
     if "Tuple" in kinds:
         return {"tuple": [describe(part) for part in spec.spaces]}
     if "Dict" in kinds:
@@ -50,7 +49,21 @@ def describe(env_spec: Any) -> Space:
     )
 
 
+def _describe_rllab(spec: Any) -> Space:
+    shape = getattr(spec, "shape", None)
+    if isinstance(shape, tuple) and math.prod(shape) == spec.flat_dim:
+        return {"box": [int(length) for length in shape]}
+    return {"box": [int(spec.flat_dim)]}
+
+
+def _describe_discrete(spec: Any, sizes: Any) -> Space:
+    sizes = np.ravel(sizes)
+    starts = np.broadcast_to(np.ravel(getattr(spec, "start", 0)), sizes.shape)
+    return {"discrete": sizes.tolist(), "start": starts.tolist()}
+
+
 def width_of(space: Space) -> int:
+    """Return the number of columns of a flat observation."""
     if "box" in space:
         return math.prod(space["box"])
     if "discrete" in space:
@@ -66,21 +79,25 @@ def _is_nested(space: Space) -> bool:
     return "dict" in space or "tuple" in space
 
 
+def _container_type(space: Space) -> Any:
+    return Mapping if "dict" in space else tuple
+
+
 def box_shapes(space: Space) -> list[list[int]]:
-    """The shape of each box in the space."""
+    """Return the shape of each box in the space."""
     if _is_nested(space):
         return [shape for part in _parts(space).values() for shape in box_shapes(part)]
     return [list(space["box"])] if "box" in space else []
 
 
 def as_arrays(space: Space, observations: Any, name: str) -> Any:
-    """The observations as an array, or as the dict or tuple of arrays that the space calls for.
+    """Return observations as an array, or as the dict or tuple of arrays that the space calls for.
 
     A dict keeps its own keys, and loses those that the space does not have.
     """
     is_listed = isinstance(observations, list) and len(observations) > 0
     example = observations[0] if is_listed else observations
-    if not _is_nested(space) or not isinstance(example, Mapping if "dict" in space else tuple):
+    if not _is_nested(space) or not isinstance(example, _container_type(space)):
         return checks.numeric(name, observations)
     columns = _columns(space, observations, name)
     parts = {
@@ -93,7 +110,7 @@ def as_arrays(space: Space, observations: Any, name: str) -> Any:
 
 
 def flatten_leading(space: Space, observations: Any, name: str) -> tuple[Array, tuple[int, ...]]:
-    """`flatten` for observations with any leading axes; and the shape of those axes."""
+    """Flatten observations with any leading axes. Return the rows, and the shape of those axes."""
     arrays = as_arrays(space, observations, name)
     leading = _leading_axes(space, arrays, name)
 
@@ -108,7 +125,7 @@ def flatten_leading(space: Space, observations: Any, name: str) -> tuple[Array, 
 
 
 def _leading_axes(space: Space, arrays: Any, name: str) -> tuple[int, ...]:
-    """The axes before one observation's. The space's own form goes before the flat one."""
+    """Return the axes before one observation's, trying the space's shape before the flat one."""
     if not isinstance(arrays, np.ndarray):
         key, part = next(iter(_parts(space).items()))
         return _leading_axes(part, _part(arrays, key), f"{name}[{key!r}]")
@@ -129,29 +146,32 @@ def _leading_axes(space: Space, arrays: Any, name: str) -> tuple[int, ...]:
 
 
 def flatten(space: Space, observations: Any, name: str, widths: tuple[int, ...] = ()) -> Array:
-    """A matrix with a row per step, in the observations' own dtype where they have one.
+    """Return a matrix with a row per step, in the observations' own dtype where they have one.
 
     Rows that are already flat pass as they are; so do rows of any of the other ``widths``.
     """
-    if _is_nested(space):
-        columns = _columns(space, observations, name)
-        if columns is not None:
-            parts = [
-                flatten(part, columns[key], f"{name}[{key!r}]")
-                for key, part in _parts(space).items()
-            ]
-            if len({len(part) for part in parts}) > 1:
-                raise ValueError(f"the parts of {name} differ in length: {[len(p) for p in parts]}")
-            return np.concatenate(parts, axis=1)
-    array, width = checks.numeric(name, observations), width_of(space)
+    columns = _columns(space, observations, name) if _is_nested(space) else None
+    if columns is None:
+        return _flatten_array(space, checks.numeric(name, observations), name, widths)
+    parts = [flatten(part, columns[key], f"{name}[{key!r}]") for key, part in _parts(space).items()]
+    lengths = [len(part) for part in parts]
+    if len(set(lengths)) > 1:
+        raise ValueError(f"the parts of {name} differ in length: {lengths}")
+    return np.concatenate(parts, axis=1)
+
+
+def _flatten_array(space: Space, array: Array, name: str, widths: tuple[int, ...]) -> Array:
+    width = width_of(space)
     if array.ndim == 2 and (array.shape[1] == width or array.shape[1] in widths):
         return array
-    if array.shape == (0,) or (
-        array.ndim and "box" in space and list(array.shape[1:]) == list(space["box"])
-    ):
-        return array.reshape(len(array), width)
-    if array.ndim and "discrete" in space and math.prod(array.shape[1:]) == len(space["discrete"]):
-        return _one_hot(space, array.reshape(len(array), len(space["discrete"])), name)
+    if array.shape == (0,):
+        return array.reshape(0, width)
+    if array.ndim > 0:
+        step_shape = array.shape[1:]
+        if "box" in space and step_shape == tuple(space["box"]):
+            return array.reshape(len(array), width)
+        if "discrete" in space and math.prod(step_shape) == len(space["discrete"]):
+            return _one_hot(space, array.reshape(len(array), len(space["discrete"])), name)
     if array.ndim == 1 and width == 1:
         return array[:, None]
     shape = ", ".join(map(str, space.get("box") or [width]))
@@ -161,11 +181,12 @@ def flatten(space: Space, observations: Any, name: str, widths: tuple[int, ...] 
 
 
 def _columns(space: Space, observations: Any, name: str) -> Any:
-    """Each part's values over time, from a container of arrays or a list of containers.
+    """Return each part's values over time, from a container of arrays or a list of containers.
 
     None means that the observations are flat.
     """
-    keys, kind = list(_parts(space)), Mapping if "dict" in space else tuple
+    keys = list(_parts(space))
+    kind = _container_type(space)
     try:
         if isinstance(observations, kind):
             return {key: _part(observations, key) for key in keys}
@@ -173,8 +194,10 @@ def _columns(space: Space, observations: Any, name: str) -> Any:
             return {key: [_part(step, key) for step in observations] for key in keys}
     except (KeyError, IndexError, TypeError):
         raise ValueError(f"{name} must have the parts {keys} at every step") from None
-    if "tuple" in space and np.shape(observations)[1:] == (len(keys),) != (width_of(space),):
-        return dict(enumerate(np.asarray(observations).T))  # Tuples of scalars, stacked by NumPy.
+    # NumPy stacks tuples of scalars into one array, which has a column for each part.
+    has_column_per_part = "tuple" in space and np.shape(observations)[1:] == (len(keys),)
+    if has_column_per_part and len(keys) != width_of(space):
+        return dict(enumerate(np.asarray(observations).T))
     return None
 
 
@@ -185,9 +208,12 @@ def _part(container: Any, key: Any) -> Any:
 
 
 def _one_hot(space: Space, values: Array, name: str) -> Array:
-    sizes, finite = np.array(space["discrete"]), np.isfinite(values)
+    """Return each column as a one-hot block. A row with a non-finite value becomes all NaN."""
+    sizes = np.array(space["discrete"])
+    finite = np.isfinite(values)
     codes = np.where(finite, values - np.array(space["start"]), 0)
-    if (wrong := (codes < 0) | (codes >= sizes) | (codes % 1 != 0)).any():
+    wrong = (codes < 0) | (codes >= sizes) | (codes % 1 != 0)
+    if wrong.any():
         step, column = np.argwhere(wrong)[0]
         low = space["start"][column]
         raise ValueError(
@@ -195,7 +221,8 @@ def _one_hot(space: Space, values: Array, name: str) -> Array:
             f"its space holds the integers from {low} to {low + sizes[column] - 1}"
         )
     flat = np.zeros((len(values), sizes.sum()), np.uint8 if finite.all() else np.float32)
-    np.put_along_axis(flat, codes.astype(np.int64) + np.cumsum(sizes) - sizes, 1, axis=1)
+    block_starts = np.cumsum(sizes) - sizes
+    np.put_along_axis(flat, block_starts + codes.astype(np.int64), 1, axis=1)
     if not finite.all():
         flat[~finite.all(axis=1)] = np.nan
     return flat
