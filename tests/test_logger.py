@@ -9,6 +9,7 @@ import pytest
 from helpers import python
 
 import baselines_fit as bf
+from baselines_fit.cli.main import main
 
 
 def rows_in(folder):
@@ -68,6 +69,89 @@ def test_a_torn_row_is_removed_before_the_log_goes_on(tmp_path, torn):
         stream.write(torn)
     write(tmp_path, {"b": 4})
     assert rows_in(tmp_path) == [{"a": "1", "b": "2"}, {"a": "", "b": "4"}]
+
+
+@pytest.fixture
+def resume(tmp_path):
+    """Run three epochs, and return a function that goes on to five."""
+    (tmp_path / "table.csv").write_text("x,y\n1,2\n3,5\n4,4\n")
+    command = ["fit", str(tmp_path / "table.csv"), "--target", "y", "--out", str(tmp_path / "run")]
+    assert main([*command, "--epochs", "3"]) == 0
+    return lambda: main([*command, "--epochs", "5", "--resume"])
+
+
+HARMLESS_EDITS = {
+    "no last newline": lambda text: text[:-1],
+    "windows line endings": lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+    "old mac line endings": lambda text: text.replace("\n", "\r"),
+    "a whole row that no checkpoint has": lambda text: text + text.splitlines()[-1],
+}
+
+
+@pytest.mark.parametrize("edit", HARMLESS_EDITS)
+def test_a_resume_keeps_every_row_of_an_edited_log(edit, resume, tmp_path, capsys):
+    log = tmp_path / "run/progress.csv"
+    before = log.read_text()
+    log.write_bytes(HARMLESS_EDITS[edit](before).encode())
+    assert resume() == 0
+    assert log.read_text().startswith(before)
+    assert bf.read_log(log)["Iteration"].tolist() == [0, 1, 2, 3, 4]
+    assert "has only" not in capsys.readouterr().err
+
+
+HARMFUL_EDITS = {
+    "semicolons": lambda text: text.replace(",", ";"),
+    "decimal commas": lambda text: text.replace(",", ";").replace(".", ","),
+    "tabs": lambda text: text.replace(",", "\t"),
+    "a title": lambda text: "My run\n" + text,
+    "a quote before a cell": lambda text: text.replace("\n1,", '\n1,"'),
+    "a quote after a cell": lambda text: text.replace("\n1,", '\n1",'),
+    "a quote in the last row": lambda text: text.replace("\n2,", '\n2,"'),
+    "a quote in the header": lambda text: '"' + text,
+    "a quote and no last newline": lambda text: text.replace("\n0,", '\n0,"')[:-1],
+    "two quotes": lambda text: text.replace("\n0,", '\n0,"').replace("\n1,", '\n1",'),
+}
+
+
+@pytest.mark.parametrize("edit", HARMFUL_EDITS)
+def test_a_resume_refuses_a_log_that_it_would_garble(edit, resume, tmp_path, capsys):
+    def contents():
+        return {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
+
+    log = tmp_path / "run/progress.csv"
+    log.write_text(HARMFUL_EDITS[edit](log.read_text()))
+    before = contents()
+    capsys.readouterr()
+    assert resume() == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "progress.csv is not a log that can be continued" in line
+    assert contents() == before
+
+
+@pytest.mark.parametrize(
+    "text", ["a\0b", "a" * 200_000, "1,\n" * 70_000, 'json:"a"'], ids=lambda text: repr(text[:6])
+)
+def test_any_text_is_continued_and_read_back(text, tmp_path):
+    write(tmp_path, {"i": 0, "note": text}, {"i": 1, "late": 1})
+    write(tmp_path, {"i": 2, "note": text})
+    log = bf.read_log(tmp_path)
+    assert log["i"].tolist() == [0, 1, 2]
+    assert log["note"].dropna().tolist() == [text, text]
+
+
+def test_a_nul_that_an_earlier_release_logged(tmp_path):
+    write(tmp_path, {"i": 0, "note": "a"})
+    with (tmp_path / "progress.csv").open("ab") as stream:
+        stream.write(b"1,a\0b\n")
+    assert bf.read_log(tmp_path)["note"].tolist() == ["a", r"a\x00b"]
+
+
+def test_a_growing_log_may_end_within_a_character(tmp_path):
+    write(tmp_path, {"µs": 1, "note": "é"}, {"µs": 2, "note": "é"})
+    log = tmp_path / "progress.csv"
+    log.write_bytes(log.read_bytes()[:-2])
+    with pytest.warns(UserWarning, match="left out line 3"):
+        assert bf.read_log(tmp_path).to_dict("list") == {"µs": [1], "note": ["é"]}
 
 
 def test_text_is_no_formula_and_numbers_are_exact(tmp_path):

@@ -1,6 +1,7 @@
 """Tables as people save them, through `read_log`, `fit` and `predict`."""
 
 import io
+import time
 
 import numpy as np
 import pandas as pd
@@ -23,7 +24,12 @@ FORMS = {
     "tabs": CLEAN.replace(",", "\t"),
     "byte-order mark": "\ufeff" + CLEAN,
     "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
-    "utf-16 without a mark": CLEAN.encode("utf-16-be"),
+    "question marks": CLEAN.replace(",,", ",?,"),
+    "bars": CLEAN.replace(",", "|"),
+    "title wider than the table": "Run 3, seed 4, by Ann, on Monday\n" + CLEAN,
+    "title with a number": "Seed,4,\n" + CLEAN,
+    "title above a numpy header": "Run 3\n# " + CLEAN,
+    "comment with an open quote": CLEAN.replace("\n1,", '\n# 5,"inches\n1,'),
     "windows title": ("Messung für März\n" + CLEAN).encode("cp1252"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
@@ -61,6 +67,18 @@ def test_every_form_reads_as_the_clean_file(form, tmp_path):
         ("x,y\n1,2\n12 kg,2\n", "line 3: '12 kg' in column 'x' is not a number; --ignore"),
         ('x,y\n1,2\n"3,4\n5,6\n', "line 3: a quotation"),
         ("1,2\n3,4\n", "line 1: a header"),
+        ("20.5,False,1,ab12\n21.5,True,2,cd34\n", "line 1: a header"),
+        ("20.5,False,1,ab12\n", "line 1: a header"),
+        ("M,0.455,15\nM,0.35,7\nF,0.53,9\n", "line 1: a header"),
+        ("Ann,Leeds,UK,,3\nBo,Lund,SE,1,4\nCy,Bonn,DE,2,5\n", "line 1: a header"),
+        ("Ann,1990,2005\nBo,1985,2001\n", "line 1: a header"),
+        ("x,y\n1,5,2\n2,5,3\n", "line 2: 3 cells"),
+        ("x,y\n1,2\n#1002\n", "line 3: 1 cells"),
+        ("x,town,y\n1,Leeds,2\n", "'Leeds' in column 'town' is not a number; --ignore"),
+        ("x;y\n1;650\n2;900\n3;1.250\n", "line 4: 1.250 could be 1250 or 1.25, so it is ambiguous"),
+        ("x\ty\n1\t650\n2\t1.250\n", "with --decimal comma or --decimal point"),
+        ("x;y\n0,5;1.250\n", "line 2: 1.250 could be 1250 or 1.25"),
+        (CLEAN.encode("utf-16-be"), "UTF-16 with no byte-order mark; save it as CSV in UTF-8"),
         ("x,x,y\n1,2,3\n", "'x' stands twice"),
         ("x,,y\n1,2.5,3\n", "column 2 has values, but no name"),
         ("x,z\n1,2\n", r"no column 'y'; it has ['x', 'z']"),
@@ -81,6 +99,66 @@ def test_what_cannot_be_read_is_named(content, message, tmp_path, capsys):
     )
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ('x,y,layers\n1.234,2.125,"64,64"\n', {"x": [1.234], "y": [2.125], "layers": [64.64]}),
+        ("x\ty\n1.234\t0,5\n", {"x": [1.234], "y": [0.5]}),
+        ("x;y\n1.234;0,5\n0.5;1.234\n", {"x": [1.234, 0.5], "y": [0.5, 1234]}),
+        (
+            'order,customer,items\n#1002,"Smith, Ann",1\n#A7,"Li, Bo",2\n',
+            {"order": ["#1002", "#A7"], "customer": ["Smith, Ann", "Li, Bo"], "items": [1, 2]},
+        ),
+        (
+            "Yields\ncountry,2019,2020,y\nPeru,1.5,2,3\nChad,4,5,6\n",
+            {"country": ["Peru", "Chad"], "2019": [1.5, 4], "2020": [2, 5], "y": [3, 6]},
+        ),
+        ("country,2019,2020\nPeru,1,2\n", {"country": ["Peru"], "2019": [1], "2020": [2]}),
+        ('"","x","y"\n"Fiat 128",1,2\n"Volvo",3,4\n', {"x": [1, 3], "y": [2, 4]}),
+        ('"x" "y"\n"1" 1 2\n"2" 3 4\n', {"x": [1, 3], "y": [2, 4]}),
+        ("x\ty\nFiat\t1\t2\nVolvo\t3\t4\n", {"x": [1, 3], "y": [2, 4]}),
+        (",x,y\n2024-01-01,1,2\n2024-01-02,3,4\n", {"x": [1, 3], "y": [2, 4]}),
+        ("  x   y\n  1 2.5\n 10   3\n", {"x": [1, 10], "y": [2.5, 3]}),
+        ("Heights\nx\n1,5\n2,5\n", {"x": [1.5, 2.5]}),
+        ("±;€\n1;2\n", {"±": [1], "€": [2]}),
+        ("°C;µs\n1;2\n".encode("cp1252"), {"°C": [1], "µs": [2]}),
+    ],
+)
+def test_small_tables_give_these_columns(content, expected, tmp_path):
+    assert bf.read_log(saved(tmp_path, content)).to_dict("list") == expected
+
+
+def test_an_ambiguous_number_in_a_log_is_named_and_kept_as_text(tmp_path):
+    with pytest.warns(UserWarning, match="line 3: in 'y', 1.250 could be 1250 or 1.25"):
+        frame = bf.read_log(saved(tmp_path, "x;y\n1;900\n2;1.250\n"))
+    assert frame["y"].tolist() == [900, "1.250"]
+
+
+@pytest.mark.parametrize(("mark", "rent"), [("comma", 1250), ("point", 1.25)])
+def test_a_flag_settles_an_ambiguous_number(mark, rent, tmp_path, capsys):
+    file = saved(tmp_path, "Zimmer;Miete\n1;650\n2;900\n3;1.250\n")
+    run = tmp_path / "run"
+    flags = ["--target", "Miete", "--epochs", "1", "--decimal", mark]
+    assert main(["fit", str(file), "--out", str(run), *flags]) == 0
+    assert bf.load(run / "model.npz").normalization.y_mean == pytest.approx((1550 + rent) / 3)
+    assert main(["predict", str(run), str(file)]) == 2
+    capsys.readouterr()
+    assert main(["predict", str(run), str(file), "--decimal", mark]) == 0
+    last = pd.read_csv(io.StringIO(capsys.readouterr().out)).iloc[-1]
+    density = stats.norm(last["Miete_mean"], last["Miete_std"]).logpdf(rent)
+    assert last["log_likelihood"] == pytest.approx(density)
+
+
+@pytest.mark.parametrize("layers", ["64,64", "128,128"])
+def test_an_ignored_column_changes_nothing(layers, tmp_path):
+    file = saved(tmp_path, f'x,y,layers\n1.234,2.125,"{layers}"\n')
+    flags = ["--target", "y", "--ignore", "layers", "--epochs", "1"]
+    assert main(["fit", str(file), "--out", str(tmp_path / "run"), *flags]) == 0
+    constants = bf.load(tmp_path / "run/model.npz").normalization
+    assert constants.x_mean == pytest.approx(1.234)
+    assert constants.y_mean == pytest.approx(2.125)
 
 
 def test_a_decimal_comma_far_down_a_long_file(tmp_path):
@@ -193,6 +271,58 @@ def test_predict_with_models_from_python(tmp_path, capsys):
         bf.save(each, tmp_path / "m.npz")
         assert main(["predict", str(tmp_path / "m.npz"), str(file)]) == 0
         assert capsys.readouterr().out.splitlines()[-1] == expected
+
+
+@pytest.mark.parametrize(
+    ("inputs", "content", "predicted"),
+    [
+        (2, "a,b\n1,2\n,\n\n3,4\n,\n", [True, False, True, False]),
+        (1, 'a\n1\n\n""\n3\n\n', [True, False, False, True]),
+    ],
+)
+def test_predict_gives_a_row_for_a_row_of_empty_cells(inputs, content, predicted, tmp_path, capsys):
+    bf.save(regressor(inputs), tmp_path / "m.npz")
+    assert main(["predict", str(tmp_path / "m.npz"), str(saved(tmp_path, content))]) == 0
+    output = capsys.readouterr()
+    assert pd.read_csv(io.StringIO(output.out))["output0_mean"].notna().tolist() == predicted
+    assert "no prediction for line 3" in output.err
+
+
+def test_predict_takes_time_linear_in_the_columns(tmp_path):
+    def seconds(columns):
+        frame = pd.DataFrame(np.ones((20, columns + 1))).add_prefix("x")
+        run = tmp_path / f"run{columns}"
+        file = saved(tmp_path, frame.to_csv())
+        assert main(["fit", str(file), "--out", str(run), "--target", "x0", "--epochs", "1"]) == 0
+        file = saved(tmp_path, frame.rename(columns=str.upper).to_csv())
+        start = time.process_time()
+        assert main(["predict", str(run), str(file)]) == 0
+        return time.process_time() - start
+
+    # Ten times the columns would take a hundred times as long if each were compared with each.
+    assert seconds(2000) < 30 * seconds(200)
+
+
+@pytest.mark.parametrize("opening", ["[", '{"a":'])
+def test_deeply_nested_json_gets_one_message(opening, tmp_path, capsys):
+    file = saved(tmp_path, "x,y\n1,2\n3,4\n")
+    run = tmp_path / "run"
+    fitting = ["fit", str(file), "--out", str(run), "--target", "y", "--epochs", "1"]
+    assert main(fitting) == 0
+    nested = opening * 100_000 + "1" + ("]" if opening == "[" else "}") * 100_000
+    (run / "variant.json").write_text(nested)
+    with np.load(run / "model.npz") as archive:
+        arrays = {**archive, "columns": nested}
+    np.savez(run / "model.npz", **arrays)
+    for command, status, message in [
+        ([*fitting, "--resume"], 2, "variant.json does not hold a run's settings"),
+        (["predict", str(run), str(file)], 2, "its columns' names cannot be read"),
+        (["show", str(run)], 0, "its settings are left out"),
+    ]:
+        capsys.readouterr()
+        assert main(command) == status
+        (line,) = capsys.readouterr().err.splitlines()
+        assert message in line
 
 
 @pytest.mark.parametrize(

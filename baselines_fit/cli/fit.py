@@ -14,7 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, metavar="FILE", help="an .npz of rollouts, or a table")
     runs.add_writing_flags(parser, fit_rollouts.DEFAULTS["baseline"])
     runs.add_limit(parser)
-    add = parser.add_argument_group("for a table").add_argument
+    table_flags = parser.add_argument_group("for a table")
+    add = table_flags.add_argument
     add("--target", action="append", metavar="COLUMN", help="a column to predict; may be repeated")
     add(
         "--ignore",
@@ -22,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="COLUMN",
         help="a column that is no input; may be repeated",
     )
+    fit_table.add_decimal_flag(table_flags)
     add("--epochs", type=int, metavar="N", help="default: 100")
     add("--learning-rate", type=float, metavar="X", help="default: 0.003")
     add(

@@ -14,6 +14,7 @@ from ..optimizers.adam import AdamOptimizer
 from ..parallel.group import Group, announcing_errors
 from ..regressors.mlp import GaussianMLPRegressor
 from ..storage.files import write_npz
+from ..tables.numbers import DECIMAL_MARKS
 from ..tables.reader import listed_numbers, parse_table
 from ..tables.text import read_text
 from ..training.hooks import Annealing, EarlyStopping, Validation
@@ -23,6 +24,7 @@ from ..training.run import RunOptions, open_run
 DEFAULTS: dict[str, Any] = {
     "target": None,
     "ignore": [],
+    "decimal": None,
     "epochs": 100,
     "learning_rate": 3e-3,
     "validation": None,
@@ -39,9 +41,18 @@ class Data(NamedTuple):
     held_out: int  # The first rows, after a shuffle.
 
 
+def add_decimal_flag(parser: Any) -> None:
+    """Add --decimal to a parser, or to one of its groups."""
+    parser.add_argument(
+        "--decimal",
+        choices=DECIMAL_MARKS,
+        help="the decimal mark, for a column in which 1.250 could mean 1.25 or 1250",
+    )
+
+
 def read(file: Path, max_bytes: int, settings: dict[str, Any]) -> Data:
     share = _checked_validation(settings)
-    table = parse_table(file, read_text(file, max_bytes))
+    table = parse_table(file, read_text(file, max_bytes), decimal=settings["decimal"])
     targets, ignored = (
         [table.find(name) for name in settings[key]] for key in ("target", "ignore")
     )

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import sys
 import warnings
 from collections.abc import Mapping
@@ -22,9 +23,10 @@ from ..paths.path import steps_of
 from ..paths.rollouts import read_rollouts
 from ..regressors.regressor import GaussianRegressor
 from ..storage.files import atomic_write, read_npz
-from ..tables.reader import Table, listed_numbers, match_name, parse_table
+from ..tables.reader import Table, listed_numbers, parse_table
 from ..tables.text import read_text
 from . import runs
+from .fit_table import add_decimal_flag
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,61 +34,70 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", type=Path, metavar="MODEL", help="a model.npz, or the run's directory")
     add("file", type=Path, metavar="FILE", help="a table, or an .npz of rollouts")
     add("-o", "--out", type=Path, metavar="FILE", help="default: standard output")
+    add_decimal_flag(parser)
     runs.add_limit(parser)
 
 
 def run(options: argparse.Namespace) -> None:
     source = options.model / "model.npz" if options.model.is_dir() else options.model
-    if (
-        options.out
-        and options.out.exists()
-        and any(map(options.out.samefile, (source, options.file)))
-    ):
-        raise ValueError(f"-o {options.out} would overwrite an input; choose another file")
+    out = options.out
+    if out is not None and out.exists() and (out.samefile(source) or out.samefile(options.file)):
+        raise ValueError(f"-o {out} would overwrite an input; choose another file")
     arrays = read_npz(source, options.max_bytes)
     model = model_from(source, arrays, {})
     if isinstance(model, Baseline):
         columns = _values(model, read_rollouts(options.file, max_bytes=options.max_bytes))
     elif isinstance(model, GaussianRegressor):
-        table = parse_table(options.file, read_text(options.file, options.max_bytes))
-        columns = _distributions(model, table, *_names(source, model, arrays, table))
+        text = read_text(options.file, options.max_bytes)
+        # Empty rows stay, so that the predictions can be pasted beside the table.
+        table = parse_table(options.file, text, decimal=options.decimal, keep_empty=True)
+        inputs, targets = _names(source, model, arrays, table)
+        columns = _distributions(model, table, inputs, targets)
     else:
         raise ValueError(f"{source} holds a policy; predict needs a baseline or a regressor")
-    rows = zip(*(column.tolist() for column in columns.values()), strict=True)
-    header = [escape(printable(name)) for name in columns]
-    text = csv_lines([header, *(["" if v != v else repr(v) for v in row] for row in rows)])
-    if options.out is None:
-        sys.stdout.write(text.decode())
+    if out is None:
+        sys.stdout.write(_as_csv(columns).decode())
     else:
-        with atomic_write(options.out) as stream:
-            stream.write(text)
+        with atomic_write(out) as stream:
+            stream.write(_as_csv(columns))
+
+
+def _as_csv(columns: Mapping[str, Array]) -> bytes:
+    lines = [[escape(printable(name)) for name in columns]]
+    for row in zip(*(column.tolist() for column in columns.values()), strict=True):
+        lines.append(["" if math.isnan(value) else repr(value) for value in row])
+    return csv_lines(lines)
 
 
 def _values(baseline: Baseline, iterations: list[list[Any]]) -> dict[str, Array]:
+    """Return columns with a row for each step: where it is, and the baseline's value of it."""
     heads = baseline.heads if isinstance(baseline, Critic) else 1
     value_names = ["value"] if heads == 1 else [f"value{head}" for head in range(heads)]
-    names = ["iteration", "episode", "step", *value_names]
-    parts = []
+    parts: dict[str, list[Array]] = {
+        name: [] for name in ("iteration", "episode", "step", *value_names)
+    }
     for iteration, paths in enumerate(iterations):
         for episode, path in enumerate(paths):
             values = baseline.predict(path).reshape(-1, heads)
             rows = len(values)
-            steps = steps_of(path, "path", rows)
-            parts.append((np.full(rows, iteration), np.full(rows, episode), steps, *values.T))
-    if not parts:
-        return dict.fromkeys(names, np.zeros(0))
-    return dict(zip(names, map(np.concatenate, zip(*parts, strict=True)), strict=True))
+            parts["iteration"].append(np.full(rows, iteration))
+            parts["episode"].append(np.full(rows, episode))
+            parts["step"].append(steps_of(path, "path", rows))
+            for name, head_values in zip(value_names, values.T, strict=True):
+                parts[name].append(head_values)
+    return {name: np.concatenate(arrays or [np.zeros(0)]) for name, arrays in parts.items()}
 
 
 def _names(
     source: Path, model: GaussianRegressor, arrays: Mapping[str, Array], table: Table
 ) -> tuple[list[str], list[str]]:
+    """Return the names of the model's inputs and of its targets."""
     inputs, outputs = core_of(model).widths
     if "columns" in arrays:
         try:
             columns = json.loads(str(arrays["columns"]))
             return list(map(str, columns["inputs"])), list(map(str, columns["targets"]))
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, RecursionError):
             raise ValueError(f"{source} is damaged: its columns' names cannot be read") from None
     if len(table.columns) != inputs:
         raise ValueError(
@@ -99,8 +110,10 @@ def _names(
 def _distributions(
     model: GaussianRegressor, table: Table, inputs: list[str], targets: list[str]
 ) -> dict[str, Array]:
+    """Return each target's mean and std, and the log-likelihood if the table has the targets."""
     xs = table.matrix(inputs)
-    if len(incomplete := table.lines[~np.isfinite(xs).all(axis=1)]):
+    incomplete = table.lines[~np.isfinite(xs).all(axis=1)]
+    if len(incomplete):
         warn(
             f"{table.file}: no prediction for line {listed_numbers(incomplete)}, "
             "where an input is missing or not finite"
@@ -111,9 +124,10 @@ def _distributions(
     for name, mean, log_std in zip(
         targets, distribution.mean.T, distribution.log_std.T, strict=True
     ):
-        columns |= {f"{name}_mean": mean, f"{name}_std": np.exp(log_std)}
-    others = [name for name in table.columns if name not in map(table.find, inputs)]
-    absent = [name for name in targets if match_name(name, others) is None]
+        columns[f"{name}_mean"] = mean
+        columns[f"{name}_std"] = np.exp(log_std)
+    not_targets = {None, *map(table.find, inputs)}
+    absent = [name for name in targets if table.match(name) in not_targets]
     if not absent:
         columns["log_likelihood"] = distribution.log_likelihood(table.matrix(targets))
     elif len(absent) < len(targets):

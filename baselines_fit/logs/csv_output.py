@@ -5,13 +5,27 @@ import io
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from ..storage.atomic import append_whole, atomic_write
+from ..tables.splitting import csv_reader
 from .cells import Cell, escape, unescape
 
 
+class _Contents(NamedTuple):
+    """The cells of a log, as they stand in its file."""
+
+    header: list[str]
+    rows: list[list[str]]
+    # This last row has all its cells but no line ending, so its last cell may be cut off.
+    unended: list[str] | None = None
+
+
 class CsvOutput:
-    """It continues a file that exists, and holds no handle between rows."""
+    """Writes rows to a file, which it continues if it exists. It holds no handle between rows.
+
+    A file that it cannot continue without garbling or losing rows is refused, and left alone.
+    """
 
     def __init__(self, file: Path) -> None:
         self.file = file
@@ -20,68 +34,115 @@ class CsvOutput:
         self._size = -1
 
     def write(self, row: Mapping[str, Cell]) -> None:
+        """Append a row, after adding a column for each key that is new."""
         if self._keys is None or self._size != self._current_size():
-            self._keys = self._read_keys()
+            self._keys = self._take_over()
         known = set(self._keys)
-        if added := [key for key in row if key not in known]:
-            self._rewrite([*self._keys, *added])
+        added = [key for key in row if key not in known]
+        if added:
+            self._rewrite([*self._keys, *added], self._read().rows)
         append_whole(self.file, csv_lines([[escape(row.get(key)) for key in self._keys]]))
         self._size = self._current_size()
 
     def keep_rows(self, count: int) -> None:
-        """Forget the rows after the first ``count``."""
-        if len(self._records()) - 1 > count:
-            self._rewrite(self._read_keys(), count)
+        """Forget the rows after the first ``count``, which are known to have been written whole."""
+        header, rows, unended = self._read()
+        if unended is not None:
+            rows.append(unended)
+        if len(rows) > count or unended is not None:
+            self._rewrite([unescape(cell) for cell in header], rows[:count])
 
     def flush(self) -> None:
+        """Wait until the rows are on the disk."""
         if self.file.exists():
             with self.file.open("ab") as stream:
                 os.fsync(stream.fileno())
 
     def count_rows(self) -> int:
-        return max(0, len(self._records()) - 1)
+        """Return the number of whole rows in the file."""
+        return len(self._read().rows)
 
     def _current_size(self) -> int:
         return self.file.stat().st_size if self.file.exists() else 0
 
-    def _read_keys(self) -> list[str]:
-        records = self._records()
-        keys = [unescape(cell) for cell in records[0]] if records else []
-        if records and self.file.read_bytes() != csv_lines(records):
-            self._rewrite(keys)
-        elif not records:
+    def _take_over(self) -> list[str]:
+        """Bring the file into the form that we write, with no torn row, and return its keys."""
+        header, rows, _ = self._read()
+        keys = [unescape(cell) for cell in header]
+        if not header:
             self.file.unlink(missing_ok=True)
+        elif self.file.read_bytes() != csv_lines([header, *rows]):
+            self._rewrite(keys, rows)
         return keys
 
-    def _records(self) -> list[list[str]]:
-        """The header and the whole rows; a killed process may have left part of one more."""
-        data = self.file.read_bytes() if self.file.exists() else b""
-        data = data[: data.rfind(b"\n") + 1]
-        while data.count(b'"') % 2:
-            data = data[: data.rfind(b"\n", 0, data.rfind(b'"')) + 1]
+    def _read(self) -> _Contents:
         try:
-            return [
-                record
-                for record in csv.reader(io.StringIO(data.decode("utf-8-sig"), newline=""))
-                if record
-            ]
-        except (UnicodeDecodeError, csv.Error) as error:
+            return _parse(self.file.read_bytes() if self.file.exists() else b"")
+        except ValueError as error:
             raise ValueError(f"{self.file} is not a log that can be continued: {error}") from None
 
-    def _rewrite(self, keys: list[str], count: int | None = None) -> None:
-        rows = [row + [""] * (len(keys) - len(row)) for row in self._records()[1:][:count]]
+    def _rewrite(self, keys: list[str], rows: list[list[str]]) -> None:
+        padded = [row + [""] * (len(keys) - len(row)) for row in rows]
         with atomic_write(self.file) as stream:
-            stream.write(csv_lines([[escape(key) for key in keys], *rows]))
+            stream.write(csv_lines([[escape(key) for key in keys], *padded]))
         self._keys = keys
 
 
+def _parse(data: bytes) -> _Contents:
+    """Split a log into cells. A killed process may have left part of a row, which is left out."""
+    data = data.rstrip(b"\0")  # A crash may leave NULs at the end.
+    end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+    # Only the last line may end within a character.
+    text = data[:end].decode("utf-8-sig") + data[end:].decode("utf-8-sig", errors="replace")
+    lines = list(io.StringIO(text, newline=""))
+    reader = csv_reader(lines, strict=True)
+    header: list[str] = []
+    rows: list[list[str]] = []
+    unended = None
+    lines_read = 0
+    try:
+        for cells in reader:
+            source = "".join(lines[lines_read : reader.line_num])
+            if source.count('"') % 2:
+                raise ValueError(f"line {lines_read + 1} has a stray quotation mark")
+            if not header:
+                header = cells
+            elif not source.endswith(("\n", "\r")) and len(cells) <= len(header):
+                unended = cells if len(cells) == len(header) else None
+            elif len(cells) == len(header):
+                rows.append(cells)
+            elif cells:
+                raise ValueError(
+                    f"line {lines_read + 1} has {len(cells)} cells between commas, but the header "
+                    f"has {len(header)}; mend it, or save it with commas and decimal points"
+                )
+            lines_read = reader.line_num
+    except csv.Error:
+        if not (header and _is_torn_row(lines[lines_read:], len(header))):
+            raise ValueError(
+                f"line {lines_read + 1} has a stray quotation mark, or is not separated by commas"
+            ) from None
+    if len(header) == 1:
+        for delimiter in ";\t|":
+            if all(delimiter in cells[0] for cells in [header, *rows]):
+                raise ValueError(f"its cells are separated by {delimiter!r}; save it with commas")
+    return _Contents(header, rows, unended)
+
+
+def _is_torn_row(lines: list[str], width: int) -> bool:
+    """Say whether lines with an open quotation are the start of one row, not several rows."""
+    if lines[-1].endswith(("\n", "\r")):
+        return False
+    return all(line.count(",") < max(width - 1, 1) for line in lines[1:])
+
+
 def csv_lines(rows: Iterable[Sequence[str]]) -> bytes:
-    return "".join(",".join(map(_quoted, row)) + "\n" for row in rows).encode(
-        errors="backslashreplace"
-    )
+    """Return rows of cells as the lines of a CSV file in UTF-8."""
+    text = "".join(",".join(map(_quoted, row)) + "\n" for row in rows)
+    return text.encode(errors="backslashreplace")
 
 
 def _quoted(cell: str) -> str:
-    # Semicolons and tabs too: a spreadsheet may split at them, and start a formula there.
+    # A spreadsheet may split at semicolons and tabs too, and start a formula there.
     needs_quotes = any(character in cell for character in ',;\t"\r\n')
     return '"' + cell.replace('"', '""') + '"' if needs_quotes else cell

@@ -184,12 +184,15 @@ class TabularLogger:
         """Remove the rows that were written after that state, so that none will stand twice."""
         rows = int(checked_state(state, {"rows": np.array(0)})["rows"])
         if self._writes:
+            for output in self._outputs.values():
+                output.keep_rows(rows)
+            if self.directory is not None and rows > self._rows_written:
+                # A last row that had only lost its line ending counts again by now.
+                self._rows_written = CsvOutput(self.directory / "progress.csv").count_rows()
             if self.directory is not None and rows > self._rows_written:
                 warn(
                     f"the log in {self.directory} has only {self._rows_written} of its {rows} rows"
                 )
-            for output in self._outputs.values():
-                output.keep_rows(rows)
             self._rows_written = rows if self.directory is None else min(rows, self._rows_written)
         self._row = {}
 

@@ -42,6 +42,7 @@ IMPLIED_SETTINGS: dict[str, dict[str, Any]] = {
         "baseline": "value",
         "discount": 0.99,
         "ignore": [],
+        "decimal": None,
         "learning_rate": 3e-3,
         "validation": None,
         "patience": None,

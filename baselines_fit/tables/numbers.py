@@ -2,65 +2,76 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 
-MISSING = ("", "nan", "NaN", "NAN", "-nan", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None")
+MISSING = ("", "?", "nan", "NaN", "NAN", "-nan", "NA", "N/A", "n/a", "#N/A", "null", "NULL", "None")
+DECIMAL_MARKS = {"point": ".", "comma": ","}
+WHOLE_NUMBER = re.compile(r"\s*[+-]?\d{1,15}\s*")
+
 _WORDS = {"true": 1.0, "false": 0.0, "inf": math.inf, "infinity": math.inf, "∞": math.inf}
-_NUMBER = re.compile(r"([+-]?)([0-9.,]*[0-9][.,]?)([eE][+-]?[0-9]+)?")
-_SPACED = re.compile(r"[+-]?[0-9]{1,3}([ \xa0\u202f'’][0-9]{3})+([.,][0-9]+)?")
-_GROUPED = {mark: re.compile(rf"[1-9][0-9]{{0,2}}(\{mark}[0-9]{{3}})+") for mark in ".,"}
-_OTHER = {".": ",", ",": "."}
 
 
-class AmbiguousNumberError(ValueError):
-    """Such as 1,234 in a file that shows no decimal mark elsewhere."""
+def _number_pattern(decimal: str, thousands: str) -> re.Pattern[str]:
+    plain = rf"([0-9]+[{decimal}]?|[0-9]*[{decimal}][0-9]+)([eE][+-]?[0-9]+)?"
+    grouped = rf"[1-9][0-9]{{0,2}}([{thousands} \xa0\u202f'’][0-9]{{3}})+([{decimal}][0-9]*)?"
+    return re.compile(rf"[+-]?({plain}|{grouped})")
+
+
+_NUMBERS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
+_SEPARATORS = {
+    ".": str.maketrans("", "", ", \xa0\u202f'’"),
+    ",": str.maketrans(",", ".", ". \xa0\u202f'’"),
+}
 
 
 def readings(cell: str) -> dict[str, float]:
-    """A cell's value under each decimal mark that makes it a number."""
+    """Return a cell's value under each decimal mark that makes it a number."""
     text = cell.strip().replace("−", "-")
     if text in MISSING:
-        return dict.fromkeys(_OTHER, math.nan)
-    if (word := _WORDS.get(text.lower().lstrip("+-"))) is not None:
-        return dict.fromkeys(_OTHER, -word if text[0] == "-" else word)
-    if _SPACED.fullmatch(text):
-        return dict.fromkeys(_OTHER, float(re.sub(r"[^-0-9.]", "", text.replace(",", "."))))
-    match, found = _NUMBER.fullmatch(text), {}
-    for mark, other in _OTHER.items() if match else ():
-        sign, digits, exponent = match.groups("") if match else ()
-        whole, _, fraction = digits.partition(mark)
-        grouped = not exponent and _GROUPED[other].fullmatch(whole)
-        if (other not in whole or grouped) and (fraction or "0").isdigit():
-            found[mark] = float(f"{sign}{whole.replace(other, '')}.{fraction}{exponent}")
-    return found
+        return dict.fromkeys(_NUMBERS, math.nan)
+    word = _WORDS.get(text.lower().lstrip("+-"))
+    if word is not None:
+        return dict.fromkeys(_NUMBERS, -word if text.startswith("-") else word)
+    return {
+        mark: float(text.translate(_SEPARATORS[mark]))
+        for mark, pattern in _NUMBERS.items()
+        if pattern.fullmatch(text)
+    }
 
 
 def looks_numeric(cell: str) -> bool:
+    """Say whether a cell is a number or a missing value."""
     return bool(readings(cell))
 
 
-def decimal_marks(cells: Iterable[str]) -> set[str]:
-    """The marks that some cell can only be read with."""
-    marks: set[str] = set()
-    for cell in cells:
-        if (
-            any(mark in cell for mark in _OTHER.keys() - marks)
-            and len(found := readings(cell)) == 1
-        ):
-            marks |= found.keys()
-    return marks
+def parse_cells(
+    cells: Collection[str], decimal: str | None, usual: str | None
+) -> dict[str, float | str]:
+    """Return the value of each of one column's cells. Text and ambiguous numbers stay text.
+
+    A cell such as 1.234 is a number under either decimal mark. It is read with the mark that the
+    column's other cells show. Failing that it is read with ``decimal``, which the user gave, or
+    with ``usual``, if the column has no mark that contradicts it.
+    """
+    found = {cell: readings(cell) for cell in cells}
+    shown = {mark for values in found.values() if len(values) == 1 for mark in values}
+    mark = decimal
+    if len(shown) == 1:
+        (mark,) = shown
+    elif mark is None and not any("," in cell for cell, values in found.items() if values):
+        mark = usual
+    parsed: dict[str, float | str] = {}
+    for cell, values in found.items():
+        if len(values) == 2 and ("." in cell or "," in cell):
+            parsed[cell] = cell if mark is None else values[mark]
+        else:
+            parsed[cell] = next(iter(values.values()), cell)
+    return parsed
 
 
-def parse(cell: str, marks: set[str]) -> float | None:
-    """None for text. ``marks`` are the decimal marks that the file is known to use."""
-    found = readings(cell)
-    if len(found) < 2 or found["."] == found[","] or math.isnan(found["."]):
-        return next(iter(found.values()), None)
-    if len(marks) == 1:
-        return found[min(marks)]
-    if not marks and "," not in cell:
-        return found["."]
-    raise AmbiguousNumberError(
-        f"{cell.strip()} could be {found['.']:g} or {found[',']:g}; save the file with one "
-        "decimal mark and no thousands separators"
-    )
+def ambiguity(cell: str) -> str | None:
+    """Describe the two values of a number that `parse_cells` left as text."""
+    values = sorted(readings(cell).values(), reverse=True)
+    if len(values) < 2:
+        return None
+    return f"{cell.strip()} could be {values[0]:g} or {values[1]:g}, so it is ambiguous"

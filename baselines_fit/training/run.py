@@ -151,7 +151,7 @@ def saved_settings(out: Path) -> dict[str, Any]:
     file = out / "variant.json"
     try:
         return migrated_settings(dict(json.loads(file.read_bytes())))
-    except (ValueError, TypeError, FileNotFoundError) as error:
+    except (ValueError, TypeError, FileNotFoundError, RecursionError) as error:
         raise ValueError(
             f"{file} does not hold a run's settings, so it cannot resume: {error}"
         ) from None
