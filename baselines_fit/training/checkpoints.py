@@ -28,12 +28,20 @@ from ..storage.files import (
 from ..storage.state_dicts import prefixed, under
 
 FORMAT_VERSION = 1
+_FILE_NAME = re.compile(r"checkpoint-(\d{9,})\.npz")
 
 
 class Checkpoints:
-    """``checkpoint-STEP.npz`` files in a directory, of which the newest ``keep`` stay.
+    """Saves and restores the state of several objects together, as ``checkpoint-STEP.npz`` files.
 
-    In a group every rank makes the same calls, and rank 0 writes and reads for all.
+    Args:
+        directory: Where the files go. It is made at the first `save`.
+        objects: The objects, by name. Each has ``load_state_dict``, and a ``state_dict`` that
+            gives a flat dict of arrays, numbers or text. Models, loops, loggers, statistics and
+            `EarlyStopping` all do.
+        keep: The number of newest checkpoints that stay.
+        group: In a group every rank makes the same calls, and rank 0 writes and reads for all.
+        max_bytes: A checkpoint that declares more data than this is refused.
     """
 
     def __init__(
@@ -50,52 +58,51 @@ class Checkpoints:
                 raise ValueError(f"an object's name must be text without '/', got {name!r}")
             if not (hasattr(item, "state_dict") and hasattr(item, "load_state_dict")):
                 raise TypeError(f"objects[{name!r}] must have state_dict and load_state_dict")
-        self.directory, self._objects = as_path("directory", directory), dict(objects)
-        self._keep, self._group = checks.integer("keep", keep), checked_group(group)
+        self.directory = as_path("directory", directory)
+        self._objects = dict(objects)
+        self._keep = checks.integer("keep", keep)
+        self._group = checked_group(group)
         self._max_bytes = checks.integer("max_bytes", max_bytes)
 
     def steps(self) -> list[int]:
-        """The steps that have a checkpoint, oldest first."""
-        names = (
-            re.fullmatch(r"checkpoint-(\d{9,})\.npz", f.name) for f in self.directory.glob("*.npz")
-        )
-        return sorted(int(match[1]) for match in names if match)
+        """Return the steps that have a checkpoint, oldest first."""
+        matches = [_FILE_NAME.fullmatch(file.name) for file in self.directory.glob("*.npz")]
+        return sorted(int(match[1]) for match in matches if match)
 
     def save(self, step: int) -> Path:
-        """Write a checkpoint atomically, and flush it to disk."""
-        file, group = self._file(checks.integer("step", step, 0)), self._group
+        """Write the objects' state as this step's checkpoint, and return its file.
+
+        The write is atomic, and flushed to disk. Then all but the newest ``keep`` checkpoints are
+        removed, and any of later steps are renamed to end in ``.superseded``.
+        """
+        file = self._file(checks.integer("step", step, 0))
+        group = self._group
         own = together(group, self._states)
         arrays = prefixed("0/", own)
-        if group.size > 1:  # The other ranks add only what differs from rank 0's.
-            digests = {
-                k: hashlib.sha256(
-                    f"{array.shape}{array.dtype}".encode() + array.tobytes()
-                ).hexdigest()
-                for k, array in own.items()
-            }
-            first = gather_json(group, None if group.rank else digests)[0]
-            differing = {k: array for k, array in own.items() if digests[k] != first.get(k)}
-            for rank, part in enumerate(gather_bytes(group, pack(differing))):
-                arrays |= prefixed(f"{rank}/", unpack(part))
-            for rank, names in enumerate(gather_json(group, sorted(first.keys() - own.keys()))):
-                if names:
-                    arrays[f"absent/{rank}"] = np.array(names)
+        if group.size > 1:
+            arrays |= _differences_from_rank_zero(group, own)
         contents = {"objects": list(self._objects), "ranks": group.size}
-        arrays |= {
-            "format_version": np.array(FORMAT_VERSION),
-            "checkpoint": np.array(json.dumps(contents)),
-        }
-        together(group, lambda: None if group.rank else self._write(step, arrays))
+        arrays["format_version"] = np.array(FORMAT_VERSION)
+        arrays["checkpoint"] = np.array(json.dumps(contents))
+        together(group, lambda: self._write(step, arrays) if group.rank == 0 else None)
         return file
 
     def restore(self, step: int | None = None, *, missing: str = "error") -> int | None:
-        """Load a step's checkpoint, by default the newest that is whole, and give its step.
+        """Load a checkpoint into the objects. If one of them refuses it, none is changed.
 
-        With none at all, ``missing="error"`` raises, and ``missing="fresh"`` gives None.
+        Args:
+            step: The step to load. None is the newest; if that one is damaged, the one before
+                is loaded, with a warning.
+            missing: What happens if there is no checkpoint at all. "error" raises
+                FileNotFoundError, and "fresh" leaves the objects as they are.
+
+        Returns:
+            The step that was loaded, or None for a fresh start.
         """
         checks.choice("missing", missing, ("error", "fresh"))
-        group, chosen = self._group, checks.optional_integer("step", step, 0)
-        found = together(group, lambda: {} if group.rank else self._read(chosen, missing))
+        step = checks.optional_integer("step", step, 0)
+        group = self._group
+        found = together(group, lambda: self._read(step, missing) if group.rank == 0 else {})
         if group.size > 1:
             found = unpack(gather_bytes(group, pack(found))[0])
         if not found:
@@ -113,9 +120,11 @@ class Checkpoints:
         states = {}
         for name, item in self._objects.items():
             for key, value in item.state_dict().items():
-                label = f"objects[{name!r}].state_dict()[{key!r}]"
-                text = np.asarray(value) if isinstance(value, str) else None
-                states[f"{name}/{key}"] = checks.numeric(label, value) if text is None else text
+                if isinstance(value, str):
+                    array = np.asarray(value)
+                else:
+                    array = checks.numeric(f"objects[{name!r}].state_dict()[{key!r}]", value)
+                states[f"{name}/{key}"] = array
         return states
 
     def _write(self, step: int, arrays: Mapping[str, Array]) -> None:
@@ -126,36 +135,43 @@ class Checkpoints:
                 self._file(other).replace(self._file(other).with_suffix(".superseded"))
         for old in self.steps()[: -self._keep]:
             self._file(old).unlink()
-        for draft in self.directory.glob(".checkpoint-*.tmp"):  # Left by a process that was killed.
+        # A process that was killed may have left a draft.
+        for draft in self.directory.glob(".checkpoint-*.tmp"):
             draft.unlink()
 
     def _read(self, chosen: int | None, missing: str) -> dict[str, Array]:
-        steps, problem = self.steps(), None
+        """Return a checkpoint's arrays and its "step", or nothing for a fresh start."""
+        steps = self.steps()
         if not steps and missing == "fresh":
             return {}
         if not steps or chosen not in (None, *steps):
             which = "" if chosen is None else f" of step {chosen}; it has {steps}"
             raise FileNotFoundError(f"{self.directory} has no checkpoint{which}")
-        for step in reversed(steps) if chosen is None else [chosen]:
-            if problem is not None:
-                warn(f"{problem}; going back to the checkpoint of step {step}")
+        candidates = steps[::-1] if chosen is None else [chosen]
+        damage = None
+        for step in candidates:
+            if damage is not None:
+                warn(f"{damage}; going back to the checkpoint of step {step}")
+            file = self._file(step)
             try:
-                arrays, contents = self._whole(self._file(step))
+                arrays, contents = self._read_file(file)
             except (NewerFormatError, OverLimitError):
-                raise
+                raise  # The file is whole, so going back would throw its work away.
             except ValueError as error:
-                problem = error
+                damage = error
                 continue
-            if absent := [name for name in self._objects if name not in contents["objects"]]:
-                raise ValueError(f"{self._file(step)} holds {contents['objects']}, not {absent}")
-            if contents["ranks"] != self._group.size:
-                raise ValueError(
-                    f"{self._file(step)} is of {contents['ranks']} workers, not {self._group.size}"
-                )
+            self._check_contents(file, contents)
             return {**arrays, "step": np.array(step)}
-        raise ValueError(f"no checkpoint could be read: {problem}")
+        raise ValueError(f"no checkpoint could be read: {damage}")
 
-    def _whole(self, file: Path) -> tuple[dict[str, Array], dict[str, Any]]:
+    def _check_contents(self, file: Path, contents: Mapping[str, Any]) -> None:
+        absent = [name for name in self._objects if name not in contents["objects"]]
+        if absent:
+            raise ValueError(f"{file} holds {contents['objects']}, not {absent}")
+        if contents["ranks"] != self._group.size:
+            raise ValueError(f"{file} is of {contents['ranks']} workers, not {self._group.size}")
+
+    def _read_file(self, file: Path) -> tuple[dict[str, Array], dict[str, Any]]:
         arrays = read_npz(file, self._max_bytes)
         check_version(file, arrays, FORMAT_VERSION)
         if "checkpoint" not in arrays:
@@ -163,12 +179,13 @@ class Checkpoints:
         return arrays, json.loads(str(arrays["checkpoint"]))
 
     def _load(self, states: Mapping[str, Array]) -> None:
-        """All objects or none. Logs go last, since the rows that they drop cannot be put back."""
+        """Load all of the objects, or after an error put back those that were loaded."""
+        # Loggers go last, since the rows that they drop cannot be put back.
+        names = sorted(self._objects, key=lambda name: hasattr(self._objects[name], "dump_tabular"))
         loaded: list[tuple[Any, Any]] = []
         try:
-            for name, item in sorted(
-                self._objects.items(), key=lambda pair: hasattr(pair[1], "dump_tabular")
-            ):
+            for name in names:
+                item = self._objects[name]
                 before = {key: np.array(value) for key, value in item.state_dict().items()}
                 item.load_state_dict(under(f"{name}/", states))
                 loaded.append((item, before))
@@ -176,3 +193,26 @@ class Checkpoints:
             for item, before in loaded:
                 item.load_state_dict(before)
             raise
+
+
+def _differences_from_rank_zero(group: Group, own: Mapping[str, Array]) -> dict[str, Array]:
+    """Return what a checkpoint holds of the other ranks: only where they differ from rank 0.
+
+    A rank's own arrays are under ``RANK/``, and ``absent/RANK`` lists those that it lacks.
+    """
+    digests = {name: _digest(array) for name, array in own.items()}
+    rank_zero = gather_json(group, digests if group.rank == 0 else None)[0]
+    differing = {name: array for name, array in own.items() if digests[name] != rank_zero.get(name)}
+    absent = sorted(rank_zero.keys() - own.keys())
+
+    arrays: dict[str, Array] = {}
+    for rank, packed in enumerate(gather_bytes(group, pack(differing))):
+        arrays |= prefixed(f"{rank}/", unpack(packed))
+    for rank, names in enumerate(gather_json(group, absent)):
+        if names:
+            arrays[f"absent/{rank}"] = np.array(names)
+    return arrays
+
+
+def _digest(array: Array) -> str:
+    return hashlib.sha256(f"{array.shape}{array.dtype}".encode() + array.tobytes()).hexdigest()

@@ -16,35 +16,61 @@ STAGES = ("evaluate", "anneal", "log", "checkpoint")
 
 
 class Hook:
-    """Override the events that matter. Hooks run by ``stage``; ``after_`` events run in reverse."""
+    """A base class for objects that act at the events of a `TrainingLoop`.
+
+    Override the events that matter; each gets the loop. They come in this order: ``before_run``,
+    ``before_epoch``, ``before_step``, ``on_step``, ``after_step``, ``on_epoch``, ``after_epoch``,
+    ``after_run``.
+
+    Attributes:
+        stage: Hooks run in the order of their stages, which is "evaluate", "anneal", "log",
+            "checkpoint", and within a stage as they are listed. The ``after_`` events run in
+            the reverse order.
+    """
 
     stage = "evaluate"
 
-    def before_run(self, loop: "TrainingLoop") -> None: ...
+    def before_run(self, loop: "TrainingLoop") -> None:
+        """Called when `TrainingLoop.run` begins, whether or not the loop was restored."""
 
-    def before_epoch(self, loop: "TrainingLoop") -> None: ...
+    def before_epoch(self, loop: "TrainingLoop") -> None:
+        """Called before an epoch's first step, and again if the loop resumes within it."""
 
-    def before_step(self, loop: "TrainingLoop") -> None: ...
+    def before_step(self, loop: "TrainingLoop") -> None:
+        """Called before each step."""
 
     def on_step(self, loop: "TrainingLoop") -> None:
-        """A step is done and counted."""
+        """Called when a step is done, and counted in ``loop.step``."""
 
-    def after_step(self, loop: "TrainingLoop") -> None: ...
+    def after_step(self, loop: "TrainingLoop") -> None:
+        """Called after every hook's `on_step`."""
 
     def on_epoch(self, loop: "TrainingLoop") -> None:
-        """An epoch is done and counted."""
+        """Called when an epoch is done, and counted in ``loop.epoch``."""
 
-    def after_epoch(self, loop: "TrainingLoop") -> None: ...
+    def after_epoch(self, loop: "TrainingLoop") -> None:
+        """Called after every hook's `on_epoch`."""
 
     def after_run(self, loop: "TrainingLoop") -> None:
-        """The run is complete. An exception skips this."""
+        """Called when the run is complete. An exception skips this."""
 
 
 class TrainingLoop:
-    """Calls ``train_step(batch)`` for each of ``batches(epoch)``, until a limit or `stop`.
+    """Runs epochs of steps until a limit is reached or `stop` is called, with hooks between.
 
-    Without ``batches`` an epoch is one step, whose batch is the epoch's number. A step may return
-    a dict of metrics. ``epoch`` and ``step`` count what is done.
+    Args:
+        train_step: Is called with each batch. If it returns a dict, that is recorded as metrics.
+        batches: Gives the batches of an epoch, from its number. To resume within an epoch, it
+            must give the same order for the same number. Without it an epoch is one step, whose
+            batch is the epoch's number.
+        max_epochs: The most epochs, counting those from before a restore. None is no limit.
+        max_steps: The most steps, counted in the same way.
+        hooks: The `Hook` objects to call.
+
+    Attributes:
+        epoch: The number of epochs that are done.
+        step: The number of steps that are done, in all epochs.
+        hooks: The list of hooks, to which more may be appended.
     """
 
     def __init__(
@@ -56,45 +82,60 @@ class TrainingLoop:
         max_steps: int | None = None,
         hooks: Iterable[Hook] = (),
     ) -> None:
-        self._train_step, self._batches = train_step, batches or (lambda epoch: [epoch])
+        self._train_step = train_step
+        self._batches = batches or (lambda epoch: [epoch])
         self.max_epochs = checks.optional_integer("max_epochs", max_epochs, 0)
         self.max_steps = checks.optional_integer("max_steps", max_steps, 0)
         self.hooks = list(hooks)
-        self.epoch = self.step = self._position = 0
-        self._stopped = self._running = False
+        self.epoch = 0
+        self.step = 0
+        self._position = 0  # This counts the steps that are done in the current epoch.
+        self._stopped = False
+        self._running = False
         self._sums: dict[str, Array] = {}
         self._weights: dict[str, Array] = {}
 
     @property
     def metrics(self) -> dict[str, Any]:
-        """This epoch's weighted means, and its timers' total seconds."""
+        """This epoch's metrics by name: the weighted means of `record`, and each timer's total."""
         with np.errstate(invalid="ignore"):
             return {name: total / self._weights[name] for name, total in self._sums.items()}
 
     def record(self, name: str, value: Any, weight: float = 1.0) -> None:
-        """Add a number or an array to the epoch's mean of that name."""
-        weight, value = checks.number("weight", weight, closed="["), checks.numeric(name, value)
+        """Add a number or an array to this epoch's weighted mean of that name, in `metrics`."""
+        weight = checks.number("weight", weight, closed="[")
+        value = checks.numeric(name, value)
         total = self._sums.get(name, np.zeros(value.shape))
         if total.shape != value.shape:
             raise ValueError(f"the metric {name!r} had shape {total.shape}, and now {value.shape}")
-        self._sums[name] = np.asarray(total + weight * value if weight else total)
+        if weight > 0:  # A value of no weight must not count, even if it is NaN.
+            total = total + weight * value
+        self._sums[name] = np.asarray(total)
         self._weights[name] = np.asarray(self._weights.get(name, 0.0) + weight)
 
     @contextmanager
     def timer(self, name: str) -> Iterator[None]:
-        """Add the block's seconds to the epoch's total of that name."""
+        """Time a ``with`` block, and add its seconds to this epoch's metric of that name."""
         start = time.perf_counter()
         try:
             yield
         finally:
             self.record(name, time.perf_counter() - start)
-            self._weights[name] = np.ones(())
+            self._weights[name] = np.ones(())  # A weight of 1 turns the mean into a total.
 
     def stop(self) -> None:
         """End the run after the current step, and close its epoch."""
         self._stopped = True
 
+    def is_stopping(self) -> bool:
+        """Return whether `stop` was called or ``max_steps`` is reached, so that no step follows."""
+        return self._stopped or (self.max_steps is not None and self.step >= self.max_steps)
+
     def run(self) -> None:
+        """Run to the end, from the beginning or from where a restored state left off.
+
+        Calling this from one of the loop's own steps or hooks is a RuntimeError.
+        """
         if self._running:
             raise RuntimeError(
                 "run() was called from within this loop's own run(); use another loop"
@@ -102,47 +143,51 @@ class TrainingLoop:
         self._running = True
         try:
             self._fire("before_run")
-            while not self._over() and (self.max_epochs is None or self.epoch < self.max_epochs):
+            while not self.is_stopping() and self._has_epochs_left():
                 self._run_epoch()
-            if self._position:  # Restored at a last step, before its epoch was closed.
+            if self._position:  # It was restored at a last step, before that epoch was closed.
                 self._close_epoch()
             self._fire("after_run")
         finally:
             self._running = False
 
-    def _over(self) -> bool:
-        return self._stopped or (self.max_steps is not None and self.step >= self.max_steps)
+    def _has_epochs_left(self) -> bool:
+        return self.max_epochs is None or self.epoch < self.max_epochs
 
     def _run_epoch(self) -> None:
         if not self._position:
-            self._sums, self._weights = {}, {}
+            self._sums = {}
+            self._weights = {}
         self._fire("before_epoch")
         for batch in islice(self._batches(self.epoch), self._position, None):
             self._fire("before_step")
             result = self._train_step(batch)
-            for name, value in result.items() if isinstance(result, Mapping) else ():
-                self.record(name, value)
-            self.step, self._position = self.step + 1, self._position + 1
+            if isinstance(result, Mapping):
+                for name, value in result.items():
+                    self.record(name, value)
+            self.step += 1
+            self._position += 1
             self._fire("on_step", "after_step")
-            if self._over():
+            if self.is_stopping():
                 break
         if not self._position:
             raise ValueError(f"batches({self.epoch}) gave no batch")
         self._close_epoch()
 
     def _close_epoch(self) -> None:
-        self.epoch, self._position = self.epoch + 1, 0
+        self.epoch += 1
+        self._position = 0
         self._fire("on_epoch", "after_epoch")
 
     def _fire(self, *events: str) -> None:
-        hooks = sorted(
-            self.hooks, key=lambda h: STAGES.index(checks.choice("stage", h.stage, STAGES))
-        )
+        hooks = sorted(self.hooks, key=_stage_number)
         for event in events:
-            for hook in reversed(hooks) if event.startswith("after_") else hooks:
+            ordered = reversed(hooks) if event.startswith("after_") else hooks
+            for hook in ordered:
                 getattr(hook, event)(self)
 
     def state_dict(self) -> dict[str, Array]:
+        """Return the loop's counters and this epoch's metrics so far, as a dict of arrays."""
         counters = np.array([self.epoch, self.step, self._position, self._stopped], np.int64)
         return {
             "counters": counters,
@@ -151,6 +196,15 @@ class TrainingLoop:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.epoch, self.step, self._position, stopped = (int(n) for n in state["counters"])
+        """Take what `state_dict` gave, so that `run` goes on from there."""
+        epoch, step, position, stopped = state["counters"]
+        self.epoch = int(epoch)
+        self.step = int(step)
+        self._position = int(position)
         self._stopped = bool(stopped)
-        self._sums, self._weights = under("sum.", state), under("weight.", state)
+        self._sums = under("sum.", state)
+        self._weights = under("weight.", state)
+
+
+def _stage_number(hook: Hook) -> int:
+    return STAGES.index(checks.choice("stage", hook.stage, STAGES))

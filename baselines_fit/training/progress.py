@@ -13,25 +13,36 @@ class _CompileNotice(logging.Handler):
 
 
 @contextmanager
+def _compile_notice() -> Iterator[None]:
+    """Within the block, say so on the terminal when kernels are first compiled."""
+    log = logging.getLogger("baselines_fit.jit")
+    notice = _CompileNotice()
+    previous_level = log.level
+    log.setLevel(logging.INFO)
+    log.addHandler(notice)
+    try:
+        yield
+    finally:
+        log.removeHandler(notice)
+        log.setLevel(previous_level)
+
+
+@contextmanager
 def progress_bar(total: int, shown: bool) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal, and a notice when compiling. Gives a function of the work done."""
+    """Show a bar on a terminal, and give a function to call with the count of what is done."""
     if not shown:
         yield lambda done: None
         return
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    log, notice = logging.getLogger("baselines_fit.jit"), _CompileNotice()
-    level, columns = log.level, (*Progress.get_default_columns(), MofNCompleteColumn())
-    log.setLevel(logging.INFO)
-    log.addHandler(notice)
     bar = Progress(
-        *columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        disable=not sys.stderr.isatty(),
     )
-    try:
-        with bar:
-            task = bar.add_task("Iterations", total=total)
-            yield lambda done: bar.update(task, completed=done)
-    finally:
-        log.removeHandler(notice)
-        log.setLevel(level)
+    with _compile_notice(), bar:
+        task = bar.add_task("Iterations", total=total)
+        yield lambda done: bar.update(task, completed=done)

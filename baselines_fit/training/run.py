@@ -47,6 +47,8 @@ class _Progress(Hook):
 
 @dataclass(frozen=True)
 class RunOptions:
+    """Where a run is written, the settings that it records, and how it starts and reports."""
+
     out: Path | None
     settings: Mapping[str, Any]
     resume: bool = False
@@ -55,15 +57,20 @@ class RunOptions:
 
 
 class Run:
+    """One rank's part in a run. `open_run` makes it."""
+
     def __init__(self, options: RunOptions, group: Group) -> None:
-        self.options, self.group, self.rows = options, group, _Rows()
+        self.options = options
+        self.group = group
+        self.rows = _Rows()
         self.logger = TabularLogger(options.out, group=group)
         self.logger.add_output(self.rows)
         self.started = False
 
-    def _begin(self) -> None:
+    def claim_directory(self) -> None:
+        """Record a new run's settings, or check that the run in the directory may resume."""
         out = self.options.out
-        if out is None or self.group.rank:
+        if out is None or self.group.rank != 0:
             return
         if not any((out / name).exists() for name in _RUN_FILES):
             # These come before the first checkpoint, which could not resume without them.
@@ -81,31 +88,36 @@ class Run:
         hooks: Iterable[Hook] = (),
     ) -> None:
         """Run an epoch per row of the log, from the newest checkpoint of these objects."""
-        options, group = self.options, self.group
         loop = TrainingLoop(step, max_epochs=epochs, hooks=[*hooks, Logging(self.logger)])
-        if options.out is not None:
-            named = {**objects, "loop": loop, "logger": self.logger}
-            checkpoints = Checkpoints(options.out / "checkpoints", named, group=group)
-            if checkpoints.restore(missing="fresh") is None:
-                together(group, self._require_empty_log)
-                checkpoints.save(0)
-            self.started = True
-            together(group, lambda: self.logger.log_variant(options.settings))
-            loop.hooks.append(Checkpointing(checkpoints))
-            if options.tensorboard:
-                folder = options.out / "tensorboard"
-                together(group, lambda: self.logger.add_tensorboard_output(folder))
-            self.logger.log(f"Starting at iteration {loop.epoch}")
-        with progress_bar(epochs, options.progress and group.rank == 0) as advance:
+        if self.options.out is not None:
+            self._start_in(self.options.out, loop, objects)
+        shown = self.options.progress and self.group.rank == 0
+        with progress_bar(epochs, shown) as advance:
             advance(loop.epoch)
             loop.hooks.append(_Progress(advance))
             loop.run()
+
+    def _start_in(self, out: Path, loop: TrainingLoop, objects: Mapping[str, Any]) -> None:
+        """Restore the newest checkpoint or write the first, and have the loop write the next."""
+        group = self.group
+        named = {**objects, "loop": loop, "logger": self.logger}
+        checkpoints = Checkpoints(out / "checkpoints", named, group=group)
+        if checkpoints.restore(missing="fresh") is None:
+            together(group, self._require_empty_log)
+            checkpoints.save(0)
+        self.started = True
+        together(group, lambda: self.logger.log_variant(self.options.settings))
+        loop.hooks.append(Checkpointing(checkpoints))
+        if self.options.tensorboard:
+            together(group, lambda: self.logger.add_tensorboard_output(out / "tensorboard"))
+        self.logger.log(f"Starting at iteration {loop.epoch}")
 
     def _require_empty_log(self) -> None:
         if self.logger.state_dict()["rows"]:
             raise ValueError(f"{self.options.out} has a log but no checkpoint, so it cannot resume")
 
     def save(self, **models: Model) -> None:
+        """Write each model to the directory, as ``NAME.npz``."""
         if self.options.out is not None and self.group.rank == 0:
             for name, model in models.items():
                 save(model, self.options.out / f"{name}.npz")
@@ -113,19 +125,22 @@ class Run:
 
 @contextmanager
 def open_run(options: RunOptions, group: Group) -> Iterator[Run]:
-    """Nothing in the directory changes unless the run is new, or may resume."""
+    """Give this rank's `Run`. The directory changes only if the run is new, or may resume."""
     if options.tensorboard:
-        together(group, lambda: None if group.rank else require_tensorboard())
-    lock = None if options.out is None or group.rank else options.out / LOCK_NAME
+        together(group, lambda: require_tensorboard() if group.rank == 0 else None)
+    lock = None
+    if options.out is not None and group.rank == 0:
+        lock = options.out / LOCK_NAME
     had_lock = lock is not None and lock.exists()
     run = together(group, lambda: Run(options, group))
     with run.logger, warnings.catch_warnings():
-        if group.rank:  # Rank 0 gives the same warnings.
+        if group.rank != 0:  # Rank 0 gives the same warnings.
             warnings.simplefilter("ignore", NonFiniteWarning)
         try:
-            together(group, run._begin)
+            together(group, run.claim_directory)
             yield run
         finally:
+            # A run that was refused takes away the lock file that its logger made.
             if lock is not None and not (had_lock or run.started):
                 lock.unlink(missing_ok=True)
 
@@ -148,6 +163,7 @@ def _require_same_settings(out: Path, settings: Mapping[str, Any]) -> None:
 
 
 def saved_settings(out: Path) -> dict[str, Any]:
+    """Return the settings of the run in a directory, with any that its release did not have."""
     file = out / "variant.json"
     try:
         return migrated_settings(dict(json.loads(file.read_bytes())))
@@ -166,6 +182,8 @@ def on_workers(job: Callable[..., Any], workers: int, group: Group | None, *args
     try:
         return run_workers(job, workers, *args)[0]
     except WorkerError as error:
-        if isinstance(error.__cause__, ValueError | TypeError | OSError):
-            raise error.__cause__ from error.__cause__.__cause__
+        # Bad input raises the same error as it does without workers.
+        cause = error.__cause__
+        if isinstance(cause, ValueError | TypeError | OSError):
+            raise cause from cause.__cause__
         raise
