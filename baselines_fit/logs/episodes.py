@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from ..parallel.group import Group, gather_json
 from .logger import TabularLogger
 
-_OF_RETURNS = {
+_RETURN_STATISTICS: dict[str, Any] = {
     "AverageReturn": np.mean,
     "StdReturn": np.std,
     "MinReturn": np.min,
@@ -19,14 +20,18 @@ _OF_RETURNS = {
 def record_episodes(
     log: TabularLogger, episodes: Sequence[tuple[float, int]], group: Group
 ) -> None:
-    """From each rank's (return, length) pairs. A return that is not finite counts in no figure."""
-    pairs = np.array([pair for own in gather_json(group, episodes) for pair in own]).reshape(-1, 2)
-    returns = pairs[np.isfinite(pairs[:, 0]), 0]
+    """Record the statistics of all ranks' episodes, which are (return, length) pairs.
+
+    A return that is not finite is left out of the returns' statistics.
+    """
+    all_episodes = [episode for own in gather_json(group, episodes) for episode in own]
+    returns, lengths = np.array(all_episodes).reshape(-1, 2).T
+    returns = returns[np.isfinite(returns)]
     with np.errstate(all="ignore"):
-        for key, statistic in _OF_RETURNS.items():
-            log.record_tabular(key, statistic(returns) if len(returns) else math.nan)  # type: ignore[operator]
-    log.record_tabular("AverageLength", pairs[:, 1].mean() if len(pairs) else math.nan)
-    log.record_tabular("NumTrajs", len(pairs))
+        for key, statistic in _RETURN_STATISTICS.items():
+            log.record_tabular(key, statistic(returns) if len(returns) else math.nan)
+    log.record_tabular("AverageLength", lengths.mean() if len(lengths) else math.nan)
+    log.record_tabular("NumTrajs", len(lengths))
 
 
 def record_explained_variance(log: TabularLogger) -> None:

@@ -43,17 +43,24 @@ class Output(Protocol):
 
 
 class TabularLogger:
-    """Collects one row at a time, and writes progress.csv, variant.json and debug.log.
+    """Collects one row of figures at a time, and writes the rows as a CSV file.
 
-    A log that exists is continued. With nowhere to write it prints. In a group, rank 0 writes.
+    Record values with `record_tabular`, and end each row with `dump_tabular`. Use the logger in
+    a ``with`` block, or call `close`. `read_log` reads what it writes.
+
+    Args:
+        directory: Where progress.csv, variant.json and debug.log go. A log that exists there is
+            continued, and a directory that another process is writing is refused. With nowhere
+            to write, the logger prints.
+        group: In a group every rank makes the same calls, and only rank 0 writes.
     """
 
     def __init__(self, directory: PathLike | None = None, *, group: Group | None = None) -> None:
         self.directory = None if directory is None else as_path("directory", directory).absolute()
         self._writes = checked_group(group).rank == 0
         self._row: dict[str, Cell] = {}
-        self._writers: dict[str, object] = {}
-        self._overwritten: str | None = None
+        self._writers: dict[str, object] = {}  # This holds the model that last claimed each key.
+        self._overwritten: str | None = None  # This is the first key that two models claimed.
         self._prefix = ""
         self._outputs: dict[Any, Any] = {}
         self._rows_written = 0
@@ -81,19 +88,24 @@ class TabularLogger:
         self._writes = False
 
     def add_output(self, output: Output) -> None:
-        """Pass later rows to this object too."""
+        """Pass later rows to an object too, which has ``write(row)`` and ``keep_rows(count)``."""
         self._outputs[id(output)] = output
 
     def record_tabular(self, key: str, value: Any) -> None:
-        """Put a number or text in the current row."""
+        """Put a number or text in the current row, under ``key``. Rows may differ in their keys."""
         key = self._prefix + str(key)
         self._row[key] = plain(key, value)
 
     def claim_keys(self, keys: Iterable[str], writer: object) -> None:
-        """For models: note who records these keys, so that two with one name get a warning."""
-        for key in (self._prefix + key for key in keys):
-            if key in self._row and self._writers.get(key, writer) is not writer:
-                self._overwritten = self._overwritten or key
+        """Note which model records these keys, so that two models with one name get a warning.
+
+        The library's models call this before they record their figures.
+        """
+        for name in keys:
+            key = self._prefix + name
+            is_taken = key in self._row and self._writers.get(key, writer) is not writer
+            if is_taken and self._overwritten is None:
+                self._overwritten = key
             self._writers[key] = writer
         # Unrelated models share the default logger, whose row matters only if it is dumped.
         if self._outputs:
@@ -109,7 +121,10 @@ class TabularLogger:
             )
 
     def record_tabular_misc_stat(self, key: str, values: Any) -> None:
-        """Record key + Average, Std, Median, Min and Max, which are NaN for no values."""
+        """Summarise an array, under ``key`` followed by Average, Std, Median, Min and Max.
+
+        For an empty array all five are NaN.
+        """
         values = checks.numeric("values", values).astype(np.float64)
         with np.errstate(all="ignore"):
             for name, statistic in _STATISTICS.items():
@@ -118,14 +133,15 @@ class TabularLogger:
     @contextmanager
     def tabular_prefix(self, text: str) -> Iterator[None]:
         """Put ``text`` before the keys that are recorded within the block."""
-        outer, self._prefix = self._prefix, self._prefix + text
+        outer = self._prefix
+        self._prefix = outer + text
         try:
             yield
         finally:
             self._prefix = outer
 
     def dump_tabular(self) -> None:
-        """Write the current row and start the next."""
+        """Write the current row, or print it if there is nowhere to write, and start the next."""
         self._require_open()
         self._warn_of_overwriting()
         if self._writes and self._row:
@@ -137,7 +153,7 @@ class TabularLogger:
         self._row = {}
 
     def log(self, text: str) -> None:
-        """Add a line, with the time, to debug.log."""
+        """Add the text, with the time, to debug.log. Without a directory, print it."""
         self._require_open()
         stamp = datetime.now().astimezone().isoformat(" ", "seconds")
         lines = "".join(f"{stamp} | {printable(line)}\n" for line in str(text).split("\n"))
@@ -147,7 +163,10 @@ class TabularLogger:
             print(lines, end="")
 
     def log_variant(self, settings: Mapping[str, Any]) -> None:
-        """Write the run's settings to variant.json."""
+        """Write a dict of the run's settings to variant.json. Without a directory, print it.
+
+        Arrays become lists, and any other value that JSON cannot hold becomes text.
+        """
         if not isinstance(settings, Mapping):
             raise TypeError(f"settings must be a dict, got {type(settings).__name__}")
         self._require_open()
@@ -159,7 +178,7 @@ class TabularLogger:
                 stream.write(text.encode() + b"\n")
 
     def add_tabular_output(self, file: PathLike) -> None:
-        """Write later rows to this CSV file too."""
+        """Write later rows to this CSV file too. If it exists, it is continued."""
         path = as_path("file", file).resolve()
         if self._writes and path not in self._outputs:
             self._outputs[path] = CsvOutput(path)
@@ -167,14 +186,21 @@ class TabularLogger:
     def add_tensorboard_output(
         self, directory: PathLike, *, keys: str | Sequence[str] = "*", every: int = 1
     ) -> None:
-        """Write the numbers of one row in ``every``, for keys that match a pattern like vf_*."""
-        path, every = as_path("directory", directory).resolve(), checks.integer("every", every)
+        """Write the numbers of later rows as TensorBoard scalars too. This needs that extra.
+
+        Args:
+            directory: Where the event file goes. A scalar's step is the number of its row.
+            keys: The keys to write, as a pattern such as "vf_*" or a list of patterns.
+            every: One row in so many is written.
+        """
+        path = as_path("directory", directory).resolve()
+        every = checks.integer("every", every)
         if self._writes:
             patterns = [keys] if isinstance(keys, str) else list(keys)
             self._outputs[path] = TensorBoardOutput(path, patterns, every, self._rows_written)
 
     def state_dict(self) -> dict[str, Array]:
-        """The number of rows, which are first flushed to disk."""
+        """Flush the rows to disk, and return their number in a dict, for a checkpoint."""
         for output in self._outputs.values():
             if isinstance(output, CsvOutput):
                 output.flush()
@@ -193,7 +219,8 @@ class TabularLogger:
                 warn(
                     f"the log in {self.directory} has only {self._rows_written} of its {rows} rows"
                 )
-            self._rows_written = rows if self.directory is None else min(rows, self._rows_written)
+            if self.directory is None or rows < self._rows_written:
+                self._rows_written = rows
         self._row = {}
 
     def close(self) -> None:
@@ -203,7 +230,8 @@ class TabularLogger:
                 self.dump_tabular()
         finally:
             # Without a directory the logger goes back to printing, so the default one stays usable.
-            self._outputs, self._closed = {}, self.directory is not None
+            self._closed = self.directory is not None
+            self._outputs = {}
             if self._unlock is not None:
                 self._unlock()
 
@@ -233,8 +261,12 @@ def _jsonable(value: Any) -> Any:
 
 def _table(row: Mapping[str, Cell]) -> str:
     width = max(len(printable(key)) for key in row)
-    shown = {k: f"{v:.6g}" if isinstance(v, float) else printable(v) for k, v in row.items()}
-    return "".join(f"{printable(key):<{width}}  {value}\n" for key, value in shown.items())
+    lines = []
+    for key, value in row.items():
+        shown = f"{value:.6g}" if isinstance(value, float) else printable(value)
+        lines.append(f"{printable(key):<{width}}  {shown}\n")
+    return "".join(lines)
 
 
+# Models that are given no logger record their figures here.
 logger = TabularLogger()

@@ -22,34 +22,39 @@ def require_tensorboard() -> None:
 
 
 class TensorBoardOutput:
-    """The step is the row's number. Like the CSV file, it holds no handle and no thread."""
+    """Appends rows to an event file, with each row's number as its step.
+
+    Like the CSV output, it holds no handle and no thread between rows.
+    """
 
     def __init__(self, directory: Path, keys: Sequence[str], every: int, step: int) -> None:
         require_tensorboard()
         directory.mkdir(parents=True, exist_ok=True)
         # TensorBoard reads a folder's files in the order of their names.
         self._file = directory / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
-        self._keys, self._every = keys, every
+        self._keys = keys
+        self._every = every
         self._append(file_version="brain.Event:2")
         self.keep_rows(step)
 
     def keep_rows(self, count: int) -> None:
-        """A start event makes TensorBoard discard what it has from that step on."""
+        """Write a start event, which makes TensorBoard discard what it has from that step on."""
         self._step = count
         self._append(step=count, session_log={"status": "START"})
 
     def write(self, row: Mapping[str, Cell]) -> None:
-        step, self._step = self._step, self._step + 1
+        step = self._step
+        self._step += 1
         if step % self._every == 0:
-            wanted = (
-                key for key in row if any(key == p or fnmatchcase(key, p) for p in self._keys)
-            )
-            values = [
-                {"tag": k, "simple_value": row[k]}
-                for k in wanted
-                if isinstance(row[k], int | float)
+            scalars = [
+                {"tag": key, "simple_value": value}
+                for key, value in row.items()
+                if self._is_wanted(key) and isinstance(value, int | float)
             ]
-            self._append(step=step, summary={"value": values})
+            self._append(step=step, summary={"value": scalars})
+
+    def _is_wanted(self, key: str) -> bool:
+        return any(key == pattern or fnmatchcase(key, pattern) for pattern in self._keys)
 
     def _append(self, **fields: Any) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
