@@ -145,7 +145,7 @@ class BaselineCallback(BaseCallback):
         return critic
 
     def _on_rollout_start(self) -> None:
-        self._paths()  # What an interrupted rollout left.
+        self._paths()  # This throws away what an interrupted rollout left.
 
     def _on_step(self) -> bool:
         # The recorder copies the rewards now; next, the algorithm adds its own bootstrap to them.

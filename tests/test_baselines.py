@@ -228,7 +228,7 @@ def test_two_models_in_one_row_need_names(kind, tmp_path):
             model.fit(paths)
         log.dump_tabular()
         second.fit(paths)
-        with pytest.warns(UserWarning, match="two models logged vf_LossBefore.*set name") as caught:
+        with pytest.warns(UserWarning, match="two models logged vf_.*set name") as caught:
             first.fit(paths)
     assert len(caught) == 1
     assert {"vf_TargetMean", "cost_TargetMean"} < set(bf.read_log(tmp_path))

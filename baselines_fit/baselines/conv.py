@@ -14,7 +14,12 @@ from .mlp import RegressorBaseline, regressor_arguments
 
 
 class GaussianConvBaseline(RegressorBaseline):
-    """A `GaussianConvRegressor`; by default, twice 16 3×3 filters at stride 2, then 32 units."""
+    """A `GaussianConvRegressor` of the returns, for observations that are images.
+
+    By default it has two layers of 16 3×3 filters at stride 2, and then 32 units.
+    ``regressor_args`` are passed to the regressor, and so are the other arguments. ``env_spec`` is
+    an environment, an observation space, or the shape of an image.
+    """
 
     def __init__(
         self,
@@ -30,17 +35,22 @@ class GaussianConvBaseline(RegressorBaseline):
         on_nonfinite: str = "drop",
     ) -> None:
         arguments = arguments_of(locals())
-        space, given = spaces.describe(env_spec), regressor_arguments(arguments)
+        space = spaces.describe(env_spec)
+        given = regressor_arguments(arguments)
         if len(space.get("box", ())) not in (2, 3):
             raise ValueError(
                 f"the conv baseline needs images with 2 or 3 axes, but env_spec is {space}; "
                 "use the value baseline"
             )
         filters = checks.integers("conv_filters", given.get("conv_filters", (16, 16)))
-        layers = {"conv_filter_sizes": 3, "conv_strides": 2, "conv_pads": "same"}
-        defaults: dict[str, Any] = {name: (value,) * len(filters) for name, value in layers.items()}
-        defaults |= {"hidden_sizes": (32,), "conv_filters": filters}
+        defaults: dict[str, Any] = {
+            "hidden_sizes": (32,),
+            "conv_filters": filters,
+            "conv_filter_sizes": (3,) * len(filters),
+            "conv_strides": (2,) * len(filters),
+            "conv_pads": ("same",) * len(filters),
+        }
         regressor = GaussianConvRegressor(
-            input_shape=space["box"], output_dim=1, **defaults | given
+            input_shape=space["box"], output_dim=1, **(defaults | given)
         )
         super().__init__(regressor, Features(space), arguments)

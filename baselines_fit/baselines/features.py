@@ -49,12 +49,12 @@ class Features:
 
     @cached_property
     def observed(self) -> int:
-        """The columns that come from observations."""
+        """The number of columns that come from observations."""
         return 0 if self.space is None else self.window * spaces.width_of(self.space)
 
     @property
     def width(self) -> int:
-        return self.observed + self.uses_step
+        return self.observed + 1 if self.uses_step else self.observed
 
     def of_path(self, path: Path, name: str = "path") -> Array:
         observations = self._observations(path, name)
@@ -64,11 +64,14 @@ class Features:
 
     def rows(self, paths: Any) -> PathRows:
         paths = listed(paths)
-        observations, steps, returns = [], [], []
+        observations = []
+        steps = []
+        returns = []
         bootstrapped = False
         for number, path in enumerate(paths):
             name = f"paths[{number}]"
-            observations.append(own := self._observations(path, name))
+            own = self._observations(path, name)
+            observations.append(own)
             returns.append(series(path, "returns", name, len(own)))
             if self.uses_step:
                 steps.append(steps_of(path, name, len(own)))
@@ -98,7 +101,9 @@ class Features:
                 f"{name} is not one episode in order, so num_seq_inputs cannot make its windows; "
                 f"give rows that are already {self.observed} wide"
             )
-        recent = np.maximum(np.arange(len(flat))[:, None] + np.arange(1 - self.window, 1), 0)
+        # Before a path's start, its first observation is repeated.
+        offsets = np.arange(1 - self.window, 1)
+        recent = np.maximum(np.arange(len(flat))[:, None] + offsets, 0)
         return flat[recent].reshape(len(flat), self.observed)
 
     def _join(self, observations: list[Array], steps: list[Array]) -> Array:
@@ -114,7 +119,8 @@ class Features:
             start = 0
             for part in observations:
                 bits = frozen(np.ascontiguousarray(part)).view(np.uint16)
-                widen(bits, _every_float16(), xs[start : (start := start + len(part))])
+                widen(bits, _every_float16(), xs[start : start + len(part)])
+                start += len(part)
         else:
             np.concatenate(observations, out=xs[:, : self.observed])
         if self.uses_step:
@@ -124,13 +130,14 @@ class Features:
     def _origin(self, path: Path, number: int, observations: Array) -> str:
         """Where a path's trouble began: a bad return usually comes from a later reward."""
         suspects = {"observations": observations}
-        suspects |= {
-            k: np.asarray(path[k], np.float64) for k in ("rewards", "steps", "returns") if k in path
-        }
+        for key in ("rewards", "steps", "returns"):
+            if key in path:
+                suspects[key] = np.asarray(path[key], np.float64)
         for key, values in suspects.items():
             cells = np.argwhere(~np.isfinite(values))
             if len(cells):
-                step, *column = cell = cells[-1 if key == "returns" else 0]
-                where = f", column {column[0]}" if key == "observations" else ""
-                return f"{key} has {values[tuple(cell)]} in path {number} at step {step}{where}"
+                # A bad return spreads backwards, so the last one is its origin.
+                cell = tuple(cells[-1] if key == "returns" else cells[0])
+                column = f", column {cell[1]}" if key == "observations" else ""
+                return f"{key} has {values[cell]} in path {number} at step {cell[0]}{column}"
         return f"path {number} overflows"

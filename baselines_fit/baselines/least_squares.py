@@ -8,6 +8,7 @@ import numpy as np
 from ..checks import Array
 from ..engines.base import Prediction
 from ..fitting.learner import DivergedError
+from ..fitting.rows import finite_rows
 from ..networks.gaussian import HALF_LOG_2PI
 from ..parallel.group import Group
 
@@ -16,7 +17,7 @@ _ATTEMPTS = 12
 
 
 def solve(gram: Array, right: Array, penalty: float | Array, group: Group) -> Array:
-    """``(gram + diag(penalty))⁻¹ right``, from rank 0, since LAPACK differs between machines."""
+    """Give ``(gram + diag(penalty))⁻¹ right``. Rank 0 solves, as LAPACK varies by machine."""
     if not (np.isfinite(gram).all() and np.isfinite(right).all()):
         raise DivergedError("the normal equations overflowed")
     return group.broadcast(_solve(gram, right, penalty) if group.rank == 0 else right)
@@ -28,7 +29,8 @@ def _solve(gram: Array, right: Array, penalty: float | Array) -> Array:
     # Rounding in the sums outweighs a penalty that is tiny beside a column's own scale.
     for floor in np.logspace(-13, -2, _ATTEMPTS):
         matrix = gram.copy()
-        matrix.flat[:: len(gram) + 1] += np.maximum(penalty, floor * gram.diagonal()) + 1e-300
+        added = np.maximum(penalty, floor * gram.diagonal()) + 1e-300
+        matrix[np.diag_indices_from(matrix)] += added
         try:
             return cho_solve(cho_factor(matrix, overwrite_a=True, check_finite=False), right)
         except LinAlgError:
@@ -37,18 +39,21 @@ def _solve(gram: Array, right: Array, penalty: float | Array) -> Array:
 
 
 def unit_loss(squared_error: float, target_variance: float) -> float:
-    """The regressor's loss for a fixed std, so that all baselines log on one scale."""
-    return HALF_LOG_2PI + 0.5 * squared_error / target_variance if target_variance else HALF_LOG_2PI
+    """Give the regressor's loss for a fixed std, so that all baselines log on one scale."""
+    if not target_variance:
+        return HALF_LOG_2PI
+    return HALF_LOG_2PI + 0.5 * squared_error / target_variance
 
 
 def predict_in_chunks(xs: Array, values: Callable[[Array], Array]) -> Prediction:
-    means, rows = np.empty((len(xs), 1)), max(1, _PREDICT_VALUES // xs.shape[1])
+    """Apply a function of rows in bounded memory. Rows that are not finite get NaN."""
+    means = np.empty((len(xs), 1))
+    chunk_rows = max(1, _PREDICT_VALUES // xs.shape[1])
     bad_rows = 0
-    for start in range(0, len(xs), rows):
-        chunk = xs[start : start + rows]
+    for start in range(0, len(xs), chunk_rows):
+        span = slice(start, start + chunk_rows)
+        finite = finite_rows([xs[span]])
         with np.errstate(all="ignore"):
-            means[start : start + rows, 0] = values(chunk)
-        if not (finite := np.isfinite(chunk)).all():
-            bad = ~finite.all(axis=1)
-            means[start : start + rows][bad], bad_rows = math.nan, bad_rows + int(bad.sum())
+            means[span, 0] = np.where(finite, values(xs[span]), math.nan)
+        bad_rows += int(np.count_nonzero(~finite))
     return Prediction(means, means[:0], bad_rows)

@@ -22,8 +22,9 @@ from .steps import UNLIMITED, step_range, with_steps_within
 
 
 def _design(xs: Array) -> Array:
-    """[o, o², t, t², t³, 1], with o clipped to ±10 and t = step / 100."""
-    o, t = np.clip(xs[:, :-1], -10, 10, dtype=np.float64), xs[:, -1:].astype(np.float64) / 100
+    """Give the features of rows whose last column is the step number."""
+    o = np.clip(xs[:, :-1], -10, 10, dtype=np.float64)
+    t = xs[:, -1:].astype(np.float64) / 100
     return np.hstack([o, o * o, t, t * t, t * t * t, np.ones_like(t)])
 
 
@@ -40,13 +41,15 @@ class LinearLearner(Learner):
 
     def predictor(self, state: State, threads: int) -> Predictor:
         def values(xs: Array) -> Array:
-            # Not BLAS, whose bits change with its number of threads.
+            # This avoids BLAS, whose bits change with its number of threads.
             return np.einsum("ij,j->i", _design(xs), state["coefficients"])
 
         return lambda xs, with_std: predict_in_chunks(xs, values)
 
     def train(self, state: State, portion: Portion, context: Context) -> Step:
-        rows, group = portion.rows, context.group
+        rows = portion.rows
+        group = context.group
+        # The Gram matrix and, in a last row, the right-hand side are added up in one exchange.
         sums = np.zeros((self.size + 1, self.size))
         for chunk in rows.chunks():
             design = _design(chunk.xs)
@@ -60,13 +63,20 @@ class LinearLearner(Learner):
             return np.square(chunk.ys - _design(chunk.xs) @ both)
 
         variance = rows.target_moments(group).var[0]
-        before, after = (unit_loss(e, variance) for e in rows.average(squared_errors, 2, group))
+        before, after = rows.average(squared_errors, 2, group)
         fitted = {"coefficients": coefficients, "step_range": step_range(rows, group)}
-        return Step(fitted, before, after)
+        return Step(fitted, unit_loss(before, variance), unit_loss(after, variance))
 
 
 class LinearFeatureBaseline(Baseline):
-    """Ridge regression on [o, o², t, t², t³, 1], with o clipped to ±10 and t = step / 100."""
+    """rllab's linear baseline: ridge regression of the returns, with the penalty ``reg_coeff``.
+
+    Its features are [o, o², t, t², t³, 1], where o is the observation clipped to ±10, and t is the
+    step number divided by 100. A fit to bootstrapped returns does without t.
+
+    ``env_spec`` is an environment, an observation space, a width or a shape. The log's keys begin
+    with ``name``. The other keyword arguments are as for `GaussianMLPRegressor`.
+    """
 
     def __init__(
         self,

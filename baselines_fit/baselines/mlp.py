@@ -14,6 +14,7 @@ from ..storage.files import PathLike
 from .baseline import Baseline
 from .features import Features
 
+# A baseline and its regressor both take these arguments, with these defaults.
 _SHARED = {
     "subsample_factor": 1.0,
     "name": "vf",
@@ -43,7 +44,8 @@ def regressor_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
     given = {} if arguments["regressor_args"] is None else arguments["regressor_args"]
     if not isinstance(given, Mapping):
         raise TypeError(f"regressor_args must be a dict or None, got {given!r}")
-    if fixed := given.keys() & {"input_shape", "output_dim"}:
+    fixed = given.keys() & {"input_shape", "output_dim"}
+    if fixed:
         raise ValueError(f"regressor_args cannot set {min(fixed)}, which follows from env_spec")
     for name, default in _SHARED.items():
         if name in given and arguments[name] not in (default, given[name]):
@@ -54,7 +56,12 @@ def regressor_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class GaussianMLPBaseline(RegressorBaseline):
-    """A `GaussianMLPRegressor` of the last ``num_seq_inputs`` observations."""
+    """rllab's baseline: a `GaussianMLPRegressor` of the returns.
+
+    Its input is the last ``num_seq_inputs`` observations, padded with a path's first.
+    ``regressor_args`` are passed to the regressor, and so are the other arguments. ``env_spec`` is
+    an environment, an observation space, a width or a shape.
+    """
 
     def __init__(
         self,
@@ -71,8 +78,7 @@ class GaussianMLPBaseline(RegressorBaseline):
         on_nonfinite: str = "drop",
     ) -> None:
         arguments = arguments_of(locals())
-        features = Features(
-            spaces.describe(env_spec), window=checks.integer("num_seq_inputs", num_seq_inputs)
-        )
+        window = checks.integer("num_seq_inputs", num_seq_inputs)
+        features = Features(spaces.describe(env_spec), window=window)
         regressor = GaussianMLPRegressor((features.width,), 1, **regressor_arguments(arguments))
         super().__init__(regressor, features, arguments)

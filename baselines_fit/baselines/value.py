@@ -32,7 +32,8 @@ LEARNING_RATE = 6e-3
 MAX_EPOCHS = 10
 FLOP_PER_ROW = 300_000  # Wide inputs get fewer epochs, which also keeps them from overfitting.
 MINIBATCH_ROWS = (32, 256)
-STEPS_PER_EPOCH = (16, 64)  # In a group each step is an exchange, so their number is bounded.
+STEPS_PER_EPOCH = 16
+MAX_STEPS_PER_EPOCH = 64  # In a group each step is an exchange, so their number is bounded.
 FIRST_LAYER_SCALE = 0.3  # The network starts nearly linear, and bends only as the data asks.
 
 
@@ -51,20 +52,23 @@ class ValueLearner(Learner):
         return {**state, **self.ridge.initial_state(), **blend.initial_state(), **steps}
 
     def param_sizes(self, state: State, trainable: bool) -> dict[str, int]:
-        """All that predictions depend on. The ridge model's last step stands for the range."""
+        """They are all that predictions depend on. The last step stands for the steps' range."""
         left_out = (OPTIMIZER_PREFIX, "ridge.equations", "step_range")
         sizes = {name: a.size for name, a in state.items() if not name.startswith(left_out)}
         return sizes | self.mlp.param_sizes(state, trainable)
 
     def candidates(self, state: State, threads: int) -> Callable[[Array], Array]:
-        mlp, (of_mlp, of_ridge) = self.mlp.predictor(state, threads), blend.weights(state)
+        predict_mlp = self.mlp.predictor(state, threads)
+        mlp_weight, ridge_weight = blend.weights(state)
         bias = blend.expected_bias(state)
 
         def columns(xs: Array) -> Array:
             if self.ridge.uses_step:
                 xs = with_steps_within(xs, state["step_range"])
-            first, second = mlp(xs, False).mean[:, 0], self.ridge.predict(state, xs)
-            return np.array([of_mlp * first + of_ridge * second + bias, first, second]).T
+            of_mlp = predict_mlp(xs, False).mean[:, 0]
+            of_ridge = self.ridge.predict(state, xs)
+            blended = mlp_weight * of_mlp + ridge_weight * of_ridge + bias
+            return np.array([blended, of_mlp, of_ridge]).T
 
         return columns
 
@@ -83,9 +87,11 @@ class ValueLearner(Learner):
         return self.mlp.begin(state, rows, context)
 
     def train(self, state: State, portion: Portion, context: Context) -> Step:
-        rows, (fewest, most) = int(portion.counts.sum()), STEPS_PER_EPOCH
-        size = max(int(np.clip(rows // fewest, *MINIBATCH_ROWS)), rows // most)
-        epochs = min(max(FLOP_PER_ROW // (6 * self.mlp.network.size), 1), MAX_EPOCHS)
+        rows = int(portion.counts.sum())
+        size = int(np.clip(rows // STEPS_PER_EPOCH, *MINIBATCH_ROWS))
+        size = max(size, rows // MAX_STEPS_PER_EPOCH)
+        flop_per_epoch = 6 * self.mlp.network.size
+        epochs = min(max(FLOP_PER_ROW // flop_per_epoch, 1), MAX_EPOCHS)
         adam = AdamOptimizer(LEARNING_RATE, epochs, size, decay="linear")
         step = optimize(adam, self.mlp.objective(state, portion, context), state)
         fitted = dict(step.state)
@@ -99,6 +105,10 @@ class ValueBaseline(Baseline):
 
     With ``time_feature`` both see the step number, which matters for the returns of whole episodes
     with a time limit. A fit to bootstrapped returns does without it. There is nothing to tune.
+    It regresses the returns that it is given; where a trainer bootstraps, use a `Critic`.
+
+    ``env_spec`` is an environment, an observation space, a width or a shape. The log's keys begin
+    with ``name``. The other keyword arguments are as for `GaussianMLPRegressor`.
     """
 
     def __init__(

@@ -23,14 +23,19 @@ class ZeroLearner(Learner):
         return lambda xs, with_std: Prediction(np.zeros((len(xs), 1)), np.zeros((0, 1)), 0)
 
     def train(self, state: State, portion: Portion, context: Context) -> Step:
-        rows, group = portion.rows, context.group
+        rows = portion.rows
+        group = context.group
         squared = rows.average(lambda chunk: np.square(chunk.ys, dtype=np.float64), 1, group)[0]
         loss = unit_loss(squared, rows.target_moments(group).var[0])
         return Step(state, loss, loss, evaluations=0)
 
 
 class ZeroBaseline(Baseline):
-    """Predicts 0. Its fit checks and logs the paths as the others do. ``env_spec`` may be None."""
+    """A baseline that always predicts 0, to compare the others with.
+
+    Its fit checks and logs the paths as theirs do, and it takes the same arguments as
+    `ValueBaseline`. ``env_spec`` may be None, and then the observations are not looked at.
+    """
 
     def __init__(
         self,

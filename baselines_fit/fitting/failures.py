@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,11 +18,18 @@ from .report import Failure
 
 # The first failures are kept, since the later ones tend to follow from them.
 MAX_RECORDS = 100
-MAX_RECORD_BYTES = 256 * 2**20  # Over all the .npz files beside one error file.
+MAX_RECORD_BYTES = 256 * 2**20  # This is for all the .npz files beside one error file.
 MAX_LINES_BYTES = 16 * 2**20
 _LISTED_ROWS = 1000
 
 ModelArrays = Callable[[Incident], Mapping[str, Array]]
+
+
+class _Record(NamedTuple):
+    """The .npz file of a failure, if it gets one, and a sentence for the user about it."""
+
+    file: Path | None
+    note: str
 
 
 class Recorder:
@@ -35,92 +43,131 @@ class Recorder:
         name: str,
         log_row: int | None = None,
     ) -> None:
-        self.file, self.group, self.model_arrays, self.name = file, group, model_arrays, name
+        self.file = file
+        self.group = group
+        self.model_arrays = model_arrays
+        self.name = name
         self.log_row = log_row
-        self.outcomes: list[str] = []  # What became of each batch and its record.
+        self.outcomes: list[str] = []  # Each says what became of a batch and of its record.
 
     def __call__(self, incident: Incident) -> Failure:
-        rows, group = incident.portion.rows, self.group
-        numbers, record, note = rows.numbers(), None, ""
-        if group.rank == 0:
-            record, note = self._choose_record(incident)
-        parts = []
-        if group.broadcast(np.array([record is not None], np.uint8))[0]:
-            parts = gather_bytes(group, _packed(incident, numbers))
+        group = self.group
+        numbers = incident.portion.rows.numbers()
+        record = self._choose_record(incident) if group.rank == 0 else _Record(None, "")
+        # The ranks send their rows only if rank 0 has room for them.
+        (wanted,) = group.broadcast(np.array([record.file is not None], np.uint8))
+        parts = gather_bytes(group, _packed(incident, numbers)) if wanted else []
         if group.rank == 0 and self.file is not None:
-            record, note = self._write(self.file, incident, record, parts, note)
-        where, note = gather_json(group, [record and str(record), note])[0]
+            summary = self._summary(incident)
+            record = self._write_rows(record, incident, summary, parts)
+            record = self._write_line(self.file, record, incident, summary)
+
+        own = [None if record.file is None else str(record.file), record.note]
+        where, note = gather_json(group, own)[0]
         self.outcomes.append(f"{incident.action}: {incident.reason}. {note}")
-        return Failure(numbers, incident.reason, where and Path(where))
+        return Failure(numbers, incident.reason, None if where is None else Path(where))
 
-    def _choose_record(self, incident: Incident) -> tuple[Path | None, str]:
+    def message(self) -> str:
+        """The fit's one warning, which tells of its first failure."""
+        first = self.outcomes[0]
+        subject = "Rows were" if first.startswith("dropped") else "A batch was"
+        message = f"{self.name}: {subject} {first}."
+        if len(self.outcomes) > 1:
+            message += f" {len(self.outcomes) - 1} more failed in this fit."
+        return message
+
+    def _choose_record(self, incident: Incident) -> _Record:
         if self.file is None:
-            return None, "No record was written; give the model an error_file to keep one"
-        rows, pattern = incident.portion.rows, re.escape(self.file.stem) + r"-(\d+)\.npz"
-        row_bytes = 24 + sum(array.shape[1] * array.itemsize for array in (rows.xs, rows.ys))
-        needed = row_bytes * incident.portion.counts.sum() + sum(
-            a.nbytes for a in incident.state.values()
-        )
+            return _Record(None, "No record was written; give the model an error_file to keep one")
         try:
-            self.file.parent.mkdir(parents=True, exist_ok=True)
-            matches = (re.fullmatch(pattern, file.name) for file in self.file.parent.iterdir())
-            sizes = {int(m[1]): self.file.with_name(m[0]).stat().st_size for m in matches if m}
-            if len(sizes) >= MAX_RECORDS or sum(sizes.values()) + needed > MAX_RECORD_BYTES:
-                return None, (
-                    f"It is listed in {self.file} without its rows, as records there are capped "
-                    f"at {MAX_RECORDS} files and {MAX_RECORD_BYTES >> 20} MiB"
-                )
+            sizes = _sizes_of_records(self.file)
         except OSError as error:
-            return None, f"The record could not be written: {error}"
-        record = self.file.with_name(f"{self.file.stem}-{max(sizes, default=0) + 1:04d}.npz")
-        return record, f"The record is {record}, listed in {self.file}"
+            return _Record(None, f"The record could not be written: {error}")
+        if len(sizes) >= MAX_RECORDS or sum(sizes.values()) + _bytes(incident) > MAX_RECORD_BYTES:
+            return _Record(
+                None,
+                f"It is listed in {self.file} without its rows, as records there are capped "
+                f"at {MAX_RECORDS} files and {MAX_RECORD_BYTES >> 20} MiB",
+            )
+        number = max(sizes, default=0) + 1
+        file = self.file.with_name(f"{self.file.stem}-{number:04d}.npz")
+        return _Record(file, f"The record is {file}, listed in {self.file}")
 
-    def _write(
-        self, file: Path, incident: Incident, record: Path | None, parts: list[bytes], note: str
-    ) -> tuple[Path | None, str]:
-        portion = incident.portion
-        summary = {
+    def _summary(self, incident: Incident) -> dict[str, Any]:
+        return {
             "time": datetime.now(UTC).isoformat(timespec="seconds"),
             "model": self.name,
             "log_row": self.log_row,
             "action": incident.action,
             "cause": incident.cause,
             "reason": incident.reason,
-            "row_counts": portion.counts.tolist(),
-            "progress": portion.progress,
+            "row_counts": incident.portion.counts.tolist(),
+            "progress": incident.portion.progress,
         }
+
+    def _write_rows(
+        self, record: _Record, incident: Incident, summary: Mapping[str, Any], parts: list[bytes]
+    ) -> _Record:
+        if record.file is None:
+            return record
+        failure = {"failure": np.array(json.dumps(summary)), **_joined(parts)}
         try:
-            if record is not None:
-                failure = {"failure": np.array(json.dumps(summary)), **_joined(parts)}
-                write_npz(record, {**self.model_arrays(incident), **failure})
+            write_npz(record.file, {**self.model_arrays(incident), **failure})
         except OSError as error:
-            record, note = None, f"The record could not be written: {error}"
-        listed = portion.rows.select(slice(_LISTED_ROWS)).numbers().tolist()
-        line = {**summary, "file": record and record.name, "rows": listed}
+            return _Record(None, f"The record could not be written: {error}")
+        return record
+
+    def _write_line(
+        self, file: Path, record: _Record, incident: Incident, summary: Mapping[str, Any]
+    ) -> _Record:
+        line = {
+            **summary,
+            "file": None if record.file is None else record.file.name,
+            "rows": incident.portion.rows.select(slice(_LISTED_ROWS)).numbers().tolist(),
+        }
         try:
             if file.exists() and file.stat().st_size > MAX_LINES_BYTES:
                 raise OSError(f"{file} is at its cap of {MAX_LINES_BYTES >> 20} MiB")
             append_whole(file, json.dumps(line).encode() + b"\n")
         except OSError as error:
-            saved = f"The record is {record}, but it" if record else "The record"
-            note = f"{saved} could not be listed: {error}"
-        return record, note
+            subject = f"The record is {record.file}, but it" if record.file else "The record"
+            return record._replace(note=f"{subject} could not be listed: {error}")
+        return record
 
-    def message(self) -> str:
-        subject = "Rows were" if self.outcomes[0].startswith("dropped") else "A batch was"
-        more = f" {len(self.outcomes) - 1} more failed in this fit." * (len(self.outcomes) > 1)
-        return f"{self.name}: {subject} {self.outcomes[0]}.{more}"
+
+def _sizes_of_records(error_file: Path) -> dict[int, int]:
+    """The bytes of each record beside an error file, by its number."""
+    error_file.parent.mkdir(parents=True, exist_ok=True)
+    sizes = {}
+    for file in error_file.parent.iterdir():
+        if match := re.fullmatch(re.escape(error_file.stem) + r"-(\d+)\.npz", file.name):
+            sizes[int(match[1])] = file.stat().st_size
+    return sizes
+
+
+def _bytes(incident: Incident) -> int:
+    """About how large an incident's record will be."""
+    rows = incident.portion.rows
+    # Each row also has a weight, a number and a rank, of eight bytes each.
+    row_bytes = 24 + sum(array.shape[1] * array.itemsize for array in (rows.xs, rows.ys))
+    state_bytes = sum(array.nbytes for array in incident.state.values())
+    return row_bytes * int(incident.portion.counts.sum()) + state_bytes
 
 
 def _packed(incident: Incident, numbers: Array) -> bytes:
+    """This rank's part of a record."""
     xs, ys, weights = incident.portion.rows.read()
-    own = {"xs": xs, "ys": ys, "weights": np.ones(len(xs)) if weights is None else weights}
-    return pack({**own, "rows": numbers, "generators": incident.generator[None]})
+    if weights is None:
+        weights = np.ones(len(xs))
+    generators = incident.generator[None]
+    return pack({"xs": xs, "ys": ys, "weights": weights, "rows": numbers, "generators": generators})
 
 
 def _joined(parts: list[bytes]) -> dict[str, Array]:
     """The ranks' arrays end to end, with each row's rank."""
     loaded = [unpack(part) for part in parts]
-    ranks = np.repeat(np.arange(len(loaded)), [len(part["rows"]) for part in loaded])
-    joined = {name: [part[name] for part in loaded if len(part[name])] for name in loaded[0]}
-    return {"ranks": ranks, **{name: np.concatenate(arrays) for name, arrays in joined.items()}}
+    joined = {"ranks": np.repeat(np.arange(len(loaded)), [len(part["rows"]) for part in loaded])}
+    for name in loaded[0]:
+        # A rank without rows is left out, since its empty arrays may have another dtype.
+        joined[name] = np.concatenate([part[name] for part in loaded if len(part[name])])
+    return joined

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -18,25 +18,32 @@ from .rows import Rows
 
 _MAX_RISE = 10  # A loss that ends this many times max(1, |loss|) above its start has diverged.
 
+Cause = Literal["data", "constants", "step"]
+Action = Literal["dropped", "rolled back"]
+
 
 class Incident(NamedTuple):
-    """A failed batch, with the state and the generator from before it."""
+    """A failed batch, with the state and the random generator from before it."""
 
     portion: Portion
     state: State
     generator: Array
-    cause: str  # "data", "constants" or "step"
+    cause: Cause
     reason: str
-    action: str  # "dropped" or "rolled back"
+    action: Action
 
 
 class Screened(NamedTuple):
+    """The rows that can be fitted, and the sorted numbers of those that are not finite."""
+
     good: Rows
-    bad: Array  # Row numbers, sorted.
+    bad: Array
 
 
 @dataclass
 class Fit:
+    """Trains batch by batch, and keeps what the report needs. Every rank decides alike."""
+
     learner: Learner
     context: Context
     on_nonfinite: str
@@ -47,27 +54,28 @@ class Fit:
     total_kl: float = math.nan
 
     def run(self, state: State, screened: Screened) -> State | None:
-        """The new state, or None if no batch trained."""
+        """Give the new state, or None if no batch trained."""
         good, bad = screened
-        group = self.context.group
         used = self._subsample(good)
-        sizes = gather(group, [len(used), len(bad)])
-        any_bad = bool(sizes[:, 1].any())
-        if any_bad and self.on_nonfinite == "drop":
-            self._drop(state, screened, sizes[:, 1])
-            bad, any_bad, sizes[:, 1] = bad[:0], False, 0
-        begun = self.learner.begin(state, used, self.context) if sizes[:, 0].any() else state
-        overflow = non_finite_entries(begun)
-        current = state if overflow else begun
-        trained = []
-        for portion in self._batches(used, bad, sizes.sum(axis=1)):
-            among = np.intersect1d(portion.rows.numbers(), bad) if len(bad) else bad
-            if any_bad and (reason := _describe(good, among, group)):
-                self._fail(portion, current, "data", reason)
-            elif overflow:
-                reason = f"the data was finite, but so large that {overflow[0]} overflowed"
+        used_counts, bad_counts = gather(self.context.group, [len(used), len(bad)]).T
+        if bad_counts.any() and self.on_nonfinite == "drop":
+            self._drop(state, screened, bad_counts)
+            bad = bad[:0]
+            bad_counts = np.zeros_like(bad_counts)
+        counts = used_counts + bad_counts
+
+        begun = self.learner.begin(state, used, self.context) if used_counts.any() else state
+        overflowed = non_finite_entries(begun)
+        current = state if overflowed else begun
+        trained: list[Rows] = []
+        for portion in self._batches(used, bad, counts):
+            bad_data = self._bad_data(portion, screened) if bad_counts.any() else ""
+            if bad_data:
+                self._fail(portion, current, "data", bad_data)
+            elif overflowed:
+                reason = f"the data was finite, but so large that {overflowed[0]} overflowed"
                 self._fail(portion, current, "constants", reason)
-            elif step := self._attempt(current, portion):
+            elif (step := self._attempt(current, portion)) is not None:
                 current = step.state
                 self.steps.append(step._replace(state={}))
                 self.trained_rows += int(portion.counts.sum())
@@ -76,8 +84,10 @@ class Fit:
                 return None
         if not self.steps:
             return None
-        if self.trained_rows < sizes.sum() and self.learner.trust_region:
-            used = replace(used, index=np.concatenate([r.numbers() for r in trained]))
+
+        # The KL is over the rows that trained, since the others may not even be finite.
+        if self.trained_rows < counts.sum() and self.learner.trust_region:
+            used = replace(used, index=np.concatenate([rows.numbers() for rows in trained]))
         self.total_kl = self.learner.divergence(state, current, used, self.context)
         return current
 
@@ -121,8 +131,13 @@ class Fit:
             failures=self.failures,
         )
 
+    def _bad_data(self, portion: Portion, screened: Screened) -> str:
+        """Say where a batch's rows are not finite on any rank, or give "" if they all are."""
+        among = np.intersect1d(portion.rows.numbers(), screened.bad)
+        return _describe(screened.good, among, self.context.group)
+
     def _subsample(self, rows: Rows) -> Rows:
-        share = self.learner.batching[1]
+        _, share = self.learner.batching
         if share == 1 or len(rows) == 0:
             return rows
         drawn = self.context.rng.integers(len(rows), size=max(1, int(share * len(rows))))
@@ -130,20 +145,25 @@ class Fit:
 
     def _batches(self, used: Rows, bad: Array, counts: Array) -> Iterator[Portion]:
         """Bad rows join the others whatever the subsample was, so that none goes unnoticed."""
-        if not (total := int(counts.sum())):
+        total = int(counts.sum())
+        if total == 0:
             return
-        parts, group = math.ceil(total / (self.learner.batching[0] or total)), self.context.group
         if len(bad):
             used = replace(used, index=np.sort(np.concatenate([used.numbers(), bad])))
+        batch_size, _ = self.learner.batching
+        parts = math.ceil(total / (batch_size or total))
         if parts == 1:
             yield Portion(used, counts)
             return
+
+        group = self.context.group
         order = None if self.learner.reads_in_order else self.context.rng.permutation(len(used))
         edges = np.array([edges_of(counts, rank, parts, 0, parts) for rank in range(group.size)])
         for number, (starts, stops) in enumerate(pairwise(edges.T)):
             span = slice(starts[group.rank], stops[group.rank])
             rows = used.select(span if order is None else np.sort(order[span]))
-            yield Portion(rows, stops - starts, (number / parts, (number + 1) / parts))
+            progress = (number / parts, (number + 1) / parts)
+            yield Portion(rows, stops - starts, progress)
 
     def _attempt(self, state: State, portion: Portion) -> Step | None:
         generator = generator_state(self.context.rng)
@@ -158,15 +178,15 @@ class Fit:
         self,
         portion: Portion,
         state: State,
-        cause: str,
+        cause: Cause,
         reason: str,
-        action: str = "rolled back",
+        action: Action = "rolled back",
         generator: Array | None = None,
     ) -> None:
-        generator = generator_state(self.context.rng) if generator is None else generator
-        self.failures.append(
-            self.record(Incident(portion, state, generator, cause, reason, action))
-        )
+        if generator is None:
+            generator = generator_state(self.context.rng)
+        incident = Incident(portion, state, generator, cause, reason, action)
+        self.failures.append(self.record(incident))
 
 
 def checked_step(step: Step) -> Step:
@@ -179,14 +199,19 @@ def checked_step(step: Step) -> Step:
 
 
 def screen(rows: Rows) -> Screened:
+    """Set aside the rows that are not finite, and those that weigh nothing."""
     bad, weightless = rows.screen()
-    return Screened(rows.without(np.union1d(bad, weightless) if len(weightless) else bad), bad)
+    left_out = np.union1d(bad, weightless) if len(weightless) else bad
+    return Screened(rows.without(left_out), bad)
 
 
 def _describe(rows: Rows, bad: Array, group: Group) -> str:
-    """Where each rank's first bad row is, or "" if no rank has one."""
+    """Say where each rank's first bad row is, or give "" if no rank has one."""
     own = ""
     if len(bad):
-        own = f"on rank {group.rank}, " * (group.size > 1) + rows.describe(int(bad[0]))
-        own += f" ({len(bad)} rows are not finite)" * (len(bad) > 1)
+        own = rows.describe(int(bad[0]))
+        if group.size > 1:
+            own = f"on rank {group.rank}, {own}"
+        if len(bad) > 1:
+            own += f" ({len(bad)} rows are not finite)"
     return "; ".join(filter(None, gather_json(group, own)))

@@ -11,11 +11,13 @@ from ..parallel.group import Group, checked_group
 from ..randomness import resolved_seed
 from ..storage.files import as_path
 
-# Arguments that belong to a process, not to the model, and are never saved.
+# These arguments belong to a process and not to the model, so they are never saved.
 PROCESS_ARGUMENTS = ("group", "logger", "error_file")
 
 
 class Options(NamedTuple):
+    """The checked arguments that say how a model runs, and not what it learns."""
+
     name: str | None
     seed: int
     threads: int | None
@@ -26,7 +28,9 @@ class Options(NamedTuple):
 
 
 def checked_options(arguments: Mapping[str, Any]) -> Options:
-    name, logger, error_file = (arguments.get(key) for key in ("name", "logger", "error_file"))
+    name = arguments.get("name")
+    logger = arguments.get("logger")
+    error_file = arguments.get("error_file")
     if not isinstance(name, str | None):
         raise TypeError(f"name must be a string or None, got {name!r}")
     if logger is not None and not callable(getattr(logger, "record_tabular", None)):

@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -26,7 +26,9 @@ class AllBut:
     """The numbers below ``count`` without a few, in memory that does not grow with ``count``."""
 
     def __init__(self, count: int, left_out: Array) -> None:
-        self._length, self._kept_before = count - len(left_out), left_out - np.arange(len(left_out))
+        self._length = count - len(left_out)
+        # For each number that is left out, this counts the kept ones below it.
+        self._kept_before = left_out - np.arange(len(left_out))
 
     def __len__(self) -> int:
         return self._length
@@ -45,8 +47,8 @@ class Rows:
     ys: Array
     weights: Array | None
     index: range | AllBut | Array
-    epsilon: float  # The rounding of the inputs in the caller's dtype.
-    locate: Callable[[int], str] | None = None  # Says where a bad row came from.
+    epsilon: float  # This is the relative rounding of the inputs in the caller's dtype.
+    locate: Callable[[int], str] | None = None  # It says where a bad row came from.
 
     def __len__(self) -> int:
         return len(self.index)
@@ -60,25 +62,28 @@ class Rows:
         return np.arange(index.start, index.stop) if isinstance(index, range) else index[:]
 
     def select(self, positions: slice | Array) -> "Rows":
+        """Some of these rows, by their positions among them."""
         index: Any = self.index
-        in_range = isinstance(index, range) and not isinstance(positions, slice)
-        return replace(self, index=positions + index.start if in_range else index[positions])
+        if isinstance(index, range) and not isinstance(positions, slice):
+            return replace(self, index=positions + index.start)
+        return replace(self, index=index[positions])
 
     def without(self, numbers: Array) -> "Rows":
         """All rows of the arrays but these, which are sorted."""
         return replace(self, index=AllBut(len(self.xs), numbers)) if len(numbers) else self
 
     def read(self) -> Chunk:
-        weights = None if self.weights is None else self._take(self.weights).astype(np.float64)
-        return Chunk(self._take(self.xs), self._take(self.ys), weights)
+        weights = None if self.weights is None else self.take(self.weights).astype(np.float64)
+        return Chunk(self.take(self.xs), self.take(self.ys), weights)
 
     def total_weight(self) -> float:
         if self.weights is None:
             return len(self)
-        parts = (self.select(span)._take(self.weights) for span in self.spans())
+        parts = (self.select(span).take(self.weights) for span in self.spans())
         return float(sum(part.sum(dtype=np.float64) for part in parts))
 
-    def _take(self, array: Array) -> Array:
+    def take(self, array: Array) -> Array:
+        """The selected rows of one of the arrays."""
         _release_pages(array)
         if isinstance(self.index, range):
             return array[self.index.start : self.index.stop]
@@ -92,16 +97,16 @@ class Rows:
         return (self.select(span).read() for span in self.spans())
 
     def moments(self, group: Group) -> tuple[Moments, Moments]:
-        """Of the inputs and of the targets, across the group."""
+        """Give the moments of the inputs and those of the targets, across the group."""
         width = self.xs.shape[1]
         mean, var, weight = column_moments(
             lambda: ((chunk[:2], chunk.weights) for chunk in self.chunks()),
             width + self.ys.shape[1],
             group,
         )
-        return Moments(mean[:width], var[:width], weight), Moments(
-            mean[width:], var[width:], weight
-        )
+        of_inputs = Moments(mean[:width], var[:width], weight)
+        of_targets = Moments(mean[width:], var[width:], weight)
+        return of_inputs, of_targets
 
     def target_moments(self, group: Group) -> Moments:
         return replace(self, xs=self.xs[:, :0]).moments(group)[1]
@@ -117,14 +122,12 @@ class Rows:
 
     def screen(self) -> tuple[Array, Array]:
         """The numbers of the rows that are not finite, and of the others that weigh nothing."""
-        bad, weightless = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+        bad = [np.zeros(0, np.int64)]
+        weightless = [np.zeros(0, np.int64)]
         for span in self.spans():
             part = self.select(span)
             chunk = part.read()
-            finite: Any = np.True_
-            for array in chunk:
-                if array is not None and not (cells := np.isfinite(array)).all():
-                    finite = finite & cells.reshape(len(array), -1).all(axis=1)
+            finite = finite_rows([array for array in chunk if array is not None])
             if not finite.all():
                 bad.append(part.numbers()[~finite])
             if chunk.weights is not None:
@@ -148,21 +151,35 @@ class Rows:
         return "weights", row
 
 
+def finite_rows(arrays: Sequence[Array]) -> Array:
+    """Whether each row is finite in all the arrays."""
+    finite = np.ones(len(arrays[0]), bool)
+    for array in arrays:
+        cells = np.isfinite(array)
+        if not cells.all():  # This is far quicker than a test of each row, and usually enough.
+            finite &= cells.reshape(len(array), -1).all(axis=1)
+    return finite
+
+
 def _release_pages(array: Any) -> None:
     """Hand a mapped file's pages back to the page cache, or the process would grow with it."""
     mode = "c"  # Copy-on-write pages may hold the caller's changes.
     while isinstance(array, np.ndarray):
-        mode, array = getattr(array, "mode", None) or mode, array.base
+        mode = getattr(array, "mode", None) or mode
+        array = array.base
     if isinstance(array, mmap.mmap) and mode != "c" and hasattr(mmap, "MADV_DONTNEED"):
         array.madvise(mmap.MADV_DONTNEED)
 
 
 def rounding_of(dtype: np.dtype) -> float:
-    return float(np.finfo(dtype if dtype.kind == "f" and dtype.itemsize < 8 else np.float64).eps)
+    """The relative rounding of values in this dtype, once they are read as float64."""
+    is_narrow_float = dtype.kind == "f" and dtype.itemsize < 8
+    return float(np.finfo(dtype if is_narrow_float else np.float64).eps)
 
 
 def input_matrix(xs: Any, shape: tuple[int, ...]) -> Array:
-    xs, width = checks.numeric("xs", xs), math.prod(shape)
+    xs = checks.numeric("xs", xs)
+    width = math.prod(shape)
     if xs.ndim == 2 and xs.shape[1] == width:
         return xs
     if xs.shape[1:] != shape and xs.shape != (0,):
@@ -189,6 +206,7 @@ def checked_rows(xs: Any, ys: Any, weights: Any, shape: tuple[int, ...], outputs
         weights = checks.numeric("weights", weights)
         if weights.shape != (len(xs),):
             raise ValueError(f"weights must have shape ({len(xs)},), got {weights.shape}")
-        if len(weights) and -math.inf < (least := np.fmin.reduce(weights)) < 0:
+        least = np.fmin.reduce(weights) if len(weights) else 0
+        if -math.inf < least < 0:  # A weight that is not finite is a bad row, and no error.
             raise ValueError(f"weights must not be negative, got {least}")
     return Rows(xs, ys, weights, range(len(xs)), rounding_of(xs.dtype))

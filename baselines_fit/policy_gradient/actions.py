@@ -13,7 +13,7 @@ _LARGEST_BOUND = 1e6  # A Box that is wider stands for an unbounded one.
 
 
 def describe_actions(space: Any) -> dict[str, Any]:
-    """The space as JSON."""
+    """Give the space as JSON, so that a saved policy needs no Gymnasium."""
     if isinstance(space, dict):
         return space
     kinds = {kind.__name__ for kind in type(space).__mro__}
@@ -35,6 +35,7 @@ class CategoricalActions:
     start: int
 
     def noise(self, rng: np.random.Generator) -> Array:
+        # The greatest of logits plus Gumbel noise is a draw from their softmax.
         return rng.gumbel(size=self.width)
 
     def draw(self, logits: Array, log_std: Array, noise: Any) -> Array:
@@ -61,12 +62,17 @@ class GaussianActions:
     """A Gaussian policy. An action is kept unclipped, in units in which the bounds are ±1."""
 
     def __init__(self, low: Any, high: Any, dtype: str) -> None:
-        self._shape, self._dtype = np.shape(low), dtype
-        self._low, self._high = np.ravel(low), np.ravel(high)
+        self._shape = np.shape(low)
+        self._dtype = dtype
+        self._low = np.ravel(low)
+        self._high = np.ravel(high)
         self.width = math.prod(self._shape)
+        # An unbounded action is kept in the environment's own units.
         bounded = np.maximum(np.abs(self._low), np.abs(self._high)) < _LARGEST_BOUND
-        low, high = np.where(bounded, self._low, -1), np.where(bounded, self._high, 1)
-        self._centre, self._reach = (high + low) / 2, (high - low) / 2
+        low = np.where(bounded, self._low, -1)
+        high = np.where(bounded, self._high, 1)
+        self._centre = (high + low) / 2
+        self._half_range = (high - low) / 2
 
     def noise(self, rng: np.random.Generator) -> Array:
         return rng.standard_normal(self.width)
@@ -75,7 +81,9 @@ class GaussianActions:
         return mean + np.exp(log_std) * noise
 
     def for_environment(self, action: Array) -> Any:
-        clipped = np.minimum(np.maximum(self._centre + self._reach * action, self._low), self._high)
+        scaled = self._centre + self._half_range * action
+        # On arrays this small, np.clip takes several times as long.
+        clipped = np.minimum(np.maximum(scaled, self._low), self._high)
         return clipped.astype(self._dtype).reshape(self._shape)
 
     def entropy(self, mean: Array, log_std: Array) -> Array:
@@ -86,8 +94,6 @@ class GaussianActions:
 
 
 def actions_for(space: dict[str, Any]) -> CategoricalActions | GaussianActions:
-    return (
-        CategoricalActions(space["choices"], space["start"])
-        if "choices" in space
-        else GaussianActions(**space)
-    )
+    if "choices" in space:
+        return CategoricalActions(space["choices"], space["start"])
+    return GaussianActions(**space)

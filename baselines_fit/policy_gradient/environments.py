@@ -20,12 +20,10 @@ def make_environment(env: Any) -> Any:
     try:
         return gymnasium.make(env)
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
-        extra = '; for MuJoCo, pip install ".[mujoco]" in a clone' * (
-            "mujoco" in str(error).lower()
-        )
-        raise ValueError(
-            f"the environment {env!r} needs a package that is missing: {error}{extra}"
-        ) from None
+        message = f"the environment {env!r} needs a package that is missing: {error}"
+        if "mujoco" in str(error).lower():
+            message += '; for MuJoCo, pip install ".[mujoco]" in a clone'
+        raise ValueError(message) from None
     except (gymnasium.error.Error, ValueError) as error:
         raise ValueError(
             f"the environment {env!r} is unknown: {error} Give a Gymnasium id such as CartPole-v1, "

@@ -25,12 +25,14 @@ class Sampler:
     """
 
     def __init__(self, env: Any, policy: Policy, rng: np.random.Generator) -> None:
-        self._env, self._policy, self._rng = env, policy, rng
+        self._env = env
+        self._policy = policy
+        self._rng = rng
         self._recorder = PathRecorder(env)
         self._begin(self._new_seed())
 
     def collect(self, steps: int) -> tuple[list[Path], list[tuple[float, int]]]:
-        """The paths, and the return and length of each episode that ended with finite rewards."""
+        """Give the paths, and the return and length of each episode that ended and was finite."""
         episodes = []
         for _ in range(steps):
             action, finite = self._policy.draw(self._observation, self._rng)
@@ -54,14 +56,16 @@ class Sampler:
         return int(self._rng.integers(2**31))
 
     def _begin(self, seed: int) -> None:
-        self._seed, self._return, self._length = seed, 0.0, 0
+        self._seed = seed
+        self._return = 0.0
+        self._length = 0
         self._actions: list[Array] = []
         self._info: Mapping[str, Any] = {}
         self._observation = self._env.reset(seed=seed)[0]
         self._recorder.reset(self._observation, [True])
 
     def _step(self, action: Array, finite: bool) -> bool:
-        """Whether the episode is over. A simulation that has given a NaN is not trusted further."""
+        """Act, and say whether the episode is over. A simulation that gave a NaN is ended."""
         observation, reward, terminated, truncated, info = self._env.step(
             self._policy.for_environment(action)
         )
@@ -69,16 +73,15 @@ class Sampler:
         reward = float(reward)
         truncated = truncated or not (finite and math.isfinite(reward))
         self._recorder.add(action, observation, reward, terminated, truncated, info)
-        self._observation, self._return, self._length = (
-            observation,
-            self._return + reward,
-            self._length + 1,
-        )
+        self._observation = observation
+        self._return += reward
+        self._length += 1
         if self._length <= _MAX_REPLAYED_STEPS:
             self._actions.append(action)
         return bool(terminated or truncated)
 
     def _fingerprint(self) -> Array:
+        """Give numbers that show whether a replay has reached the same state."""
         parts: list[Any] = [self._return, self._length]
         map_nested(parts.append, self._observation)
         return np.concatenate(parts, axis=None, dtype=np.float64)

@@ -12,14 +12,17 @@ from ..networks.network import Shape
 from ..optimizers.base import Optimizer
 from ..parallel.group import Group
 from ..storage.files import PathLike
-from .regressor import GaussianRegressor, checked_learner, checked_network
+from .arguments import checked_learner, checked_network
+from .regressor import GaussianRegressor
 
 
 class GaussianConvRegressor(GaussianRegressor):
     """Convolutions and then an MLP, on the graph engine; otherwise as `GaussianMLPRegressor`.
 
-    The shorter end of ``input_shape`` is the channels, unless ``data_format`` says. Images keep
-    their dtype, and are normalised a chunk at a time.
+    ``conv_filters``, ``conv_filter_sizes``, ``conv_strides`` and ``conv_pads`` have an entry for
+    each layer. A size or a stride is a number or a pair, and a pad may also be "valid", "same" or
+    "full". The shorter end of ``input_shape`` is the channels, unless ``data_format`` is
+    "channels_first" or "channels_last". Images keep their dtype, and are normalised in chunks.
     """
 
     def __init__(
@@ -63,7 +66,10 @@ class GaussianConvRegressor(GaussianRegressor):
         arguments = arguments_of(locals())
         shape = checks.shape("input_shape", arguments["input_shape"])
         layers = checked_layers(
-            *(arguments[f"conv_{n}"] for n in ("filters", "filter_sizes", "strides", "pads"))
+            arguments["conv_filters"],
+            arguments["conv_filter_sizes"],
+            arguments["conv_strides"],
+            arguments["conv_pads"],
         )
         grid = pixel_grid(shape, data_format)
 

@@ -1,14 +1,13 @@
 """What the MLP and the convolutional regressor share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from .. import checks, symbolic
+from .. import symbolic
 from ..checks import Array
-from ..engines.choice import engine_name
 from ..engines.graph.mirror import Mirror
 from ..errors import NonFiniteWarning, warn
 from ..fitting.core import Core, Widths
@@ -17,73 +16,11 @@ from ..fitting.optimization import OPTIMIZER_PREFIX, constants_of
 from ..fitting.options import checked_options
 from ..fitting.report import FitReport
 from ..fitting.rows import checked_rows, input_matrix, target_matrix
-from ..networks.activations import Nonlinearity, checked_nonlinearity
 from ..networks.gaussian import DiagonalGaussian
-from ..networks.mlp import MLP
-from ..networks.network import Network, Shape, StdKind, Tower, UsersNetwork
+from ..networks.network import Shape
 from ..optimizers.base import Optimizer
-from ..optimizers.lbfgs import LbfgsOptimizer
-from ..optimizers.penalty_lbfgs import PenaltyLbfgsOptimizer
 from ..stats.normalization import Normalization
 from .gaussian_learner import GaussianLearner
-
-# Builds a tower from its hidden sizes, its nonlinearity and its number of outputs.
-TowerMaker = Callable[[Shape, Nonlinearity, int], Tower]
-
-
-def checked_network(a: Mapping[str, Any], shape: Shape, make_tower: TowerMaker) -> Network:
-    """The network that a regressor's arguments describe."""
-    outputs, learn_std = (
-        checks.integer("output_dim", a["output_dim"]),
-        checks.flag("learn_std", a["learn_std"]),
-    )
-    shared, adaptive = (
-        checks.flag(name, a[name]) for name in ("std_share_network", "adaptive_std")
-    )
-    hidden, std_hidden = (
-        checks.integers(name, a[name]) for name in ("hidden_sizes", "std_hidden_sizes")
-    )
-    activation = std_activation = checked_nonlinearity(
-        "hidden_nonlinearity", a["hidden_nonlinearity"]
-    )
-    if a["std_nonlinearity"] is not None:
-        std_activation = checked_nonlinearity("std_nonlinearity", a["std_nonlinearity"])
-    if shared and not learn_std:
-        raise ValueError("std_share_network=True needs learn_std=True: the shared layers train")
-    if a["mean_network"] is None:
-        mean = make_tower(hidden, activation, outputs * (2 if shared else 1))
-    elif shared:
-        raise ValueError("std_share_network=True needs the built-in network, got a mean_network")
-    else:
-        mean = UsersNetwork(a["mean_network"], shape)
-    kind: StdKind = "shared" if shared else "network" if adaptive else "vector"
-    std = make_tower(std_hidden, std_activation, outputs) if kind == "network" else None
-    init_std = checks.number("init_std", a["init_std"], 1e-12)
-    return Network(int(np.prod(shape)), outputs, mean, kind, std, learn_std, init_std)
-
-
-def checked_learner(a: Mapping[str, Any], network: Network) -> GaussianLearner:
-    bounded, step_size = (
-        checks.flag("use_trust_region", a["use_trust_region"]),
-        checks.number("step_size", a["step_size"]),
-    )
-    preserve = checks.flag("preserve_outputs", a["preserve_outputs"])
-    if preserve and not all(isinstance(tower, MLP) for tower in network.towers):
-        raise ValueError("preserve_outputs=True needs the built-in MLP, whose layers it rewrites")
-    default = PenaltyLbfgsOptimizer() if bounded else LbfgsOptimizer()
-    return GaussianLearner(
-        network=network,
-        engine_name=engine_name(a["engine"], network),
-        dtype=checks.float_dtype(a["dtype"]),
-        optimizer=default if a["optimizer"] is None else a["optimizer"],
-        step_size=step_size if bounded else None,
-        normalize_inputs=checks.flag("normalize_inputs", a["normalize_inputs"]),
-        normalize_outputs=checks.flag("normalize_outputs", a["normalize_outputs"]),
-        clip_inputs=checks.optional_number("clip_inputs", a["clip_inputs"]),
-        preserve_outputs=preserve,
-        batchsize=checks.optional_integer("batchsize", a["batchsize"]),
-        subsample_factor=checks.number("subsample_factor", a["subsample_factor"], 0, 1, closed="]"),
-    )
 
 
 class GaussianRegressor(Model):

@@ -9,7 +9,7 @@ import numpy as np
 
 from ... import checks
 from ...checks import Array
-from ...fitting.rows import Rows, rounding_of
+from ...fitting.rows import Rows, finite_rows, rounding_of
 from ...paths import spaces
 from ...paths.nested import map_nested, named_leaves, stacked
 from ...paths.path import Path, entry, is_terminated, listed, rewards_of
@@ -42,12 +42,7 @@ class Batch:
     @cached_property
     def non_finite(self) -> Array:
         """Whether each valid row holds a NaN or an infinity."""
-        found = np.zeros(len(self.valid), bool)
-        for array in self._numbers().values():
-            finite = np.isfinite(array)
-            if not finite.all():
-                found |= ~finite.reshape(len(array), -1).all(axis=1)
-        return found & self.valid
+        return self.valid & ~finite_rows(list(self._numbers().values()))
 
     @cached_property
     def spoiled(self) -> Array:
