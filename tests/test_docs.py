@@ -1,46 +1,122 @@
-"""The examples in the README and the manual run as they stand."""
+"""The examples in the README and the manual run as they stand, and their links lead somewhere."""
 
 import re
+import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from groups import NEEDS_MPI, mpiexec
 from helpers import ROOT
 
 import baselines_fit as bf
+from baselines_fit.cli.main import main
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+FIRST_PAGE = ROOT / "docs" / "getting-started.md"
+CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+INLINE_CODE = re.compile(r"`([^`]+)`")
 
 
-def examples(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+def code_blocks(page):
+    """The language and the code of each of the page's fenced blocks."""
+    return CODE_BLOCK.findall(page.read_text(encoding="utf-8"))
 
 
-EXAMPLES = [
-    pytest.param(code, id=f"{page.stem}-{number}", marks=[NEEDS_MPI] * ("mpiexec" in code))
-    for page in PAGES
-    for number, code in enumerate(examples(page))
-]
+def prose(page):
+    return CODE_BLOCK.sub("", page.read_text(encoding="utf-8"))
 
 
-@pytest.mark.parametrize("code", EXAMPLES)
-def test_an_example_runs(code, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "example.py").write_text(code)
-    command = [sys.executable, "example.py"]
-    done = (
-        mpiexec(2, "example.py")
-        if "mpiexec" in code
-        else subprocess.run(command, capture_output=True, text=True)
-    )
+def independent_examples():
+    """The Python examples of all pages but the first, whose examples need its commands."""
+    for page in PAGES:
+        if page == FIRST_PAGE:
+            continue
+        examples = [code for language, code in code_blocks(page) if language == "python"]
+        for number, code in enumerate(examples):
+            marks = [NEEDS_MPI] if "mpiexec" in code else []
+            yield pytest.param(code, id=f"{page.stem}-{number}", marks=marks)
+
+
+def run_example(code):
+    """Run the code in the current directory, and return what it printed."""
+    Path("example.py").write_text(code, encoding="utf-8")
+    if "mpiexec" in code:
+        done = mpiexec(2, "example.py")
+    else:
+        done = subprocess.run([sys.executable, "example.py"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert ("Warning" in done.stderr) == ("# Warns" in code), done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("code", list(independent_examples()))
+def test_an_example_runs(code, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_example(code)
     if "runs/mine" in code:
         assert len(code.splitlines()) < 20
         assert bf.read_log("runs/mine")["vf_ExplainedVariance"].iloc[-1] > 0.2
 
 
+def run_commands(script):
+    """Run the script's baselines-fit commands, with short iterations. Installing is left out."""
+    for line in script.splitlines():
+        program, *arguments = shlex.split(line)
+        if program != "baselines-fit":
+            continue
+        if arguments[0] == "train":
+            arguments += ["--steps", "100"]
+        assert main(arguments) == 0, line
+
+
+def test_the_first_page_works_from_top_to_bottom(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    printed = ""
+    for language, code in code_blocks(FIRST_PAGE):
+        if language == "sh":
+            run_commands(code)
+        else:
+            printed += run_example(code)
+
+    assert re.search(r"The return is \d+", printed)
+    assert Path("runs/first.png").exists()
+    log = bf.read_log("runs/first")
+    assert log["Iteration"].tolist() == list(range(30))
+    table = "\n".join(line for line in prose(FIRST_PAGE).splitlines() if line.startswith("|"))
+    explained_keys = set(INLINE_CODE.findall(table))
+    assert explained_keys
+    assert explained_keys <= set(log.columns)
+
+
 def test_every_public_name_is_documented():
-    text = "".join(page.read_text() for page in PAGES)
-    assert [name for name in bf.__all__ if name not in text] == []
+    """A name counts if it stands whole in inline code or a signature. An example is not enough."""
+    code = []
+    for page in PAGES:
+        code += INLINE_CODE.findall(prose(page))
+        code += [block for language, block in code_blocks(page) if language == "text"]
+    # A name before "=" is a keyword argument, and one after "-" is a flag.
+    documented = set(re.findall(r"(?<![\w-])\w+(?![\w=])", " ".join(code)))
+    assert [name for name in bf.__all__ if name not in documented] == []
+
+
+def anchors(page):
+    """The anchors that GitHub makes from the page's headings."""
+    headings = re.findall(r"^#+ (.*)$", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def resolves(link, page):
+    file, _, anchor = link.partition("#")
+    target = page.parent / file if file else page
+    if not target.exists():
+        return False
+    return not anchor or anchor in anchors(target)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_every_relative_link_resolves(page):
+    links = re.findall(r"\]\(([^)\s]+)\)", prose(page))
+    relative = [link for link in links if "://" not in link]
+    assert [link for link in relative if not resolves(link, page)] == []

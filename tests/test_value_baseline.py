@@ -21,16 +21,29 @@ def test_it_beats_the_others_on_real_rollouts():
     assert value > max(others)
 
 
-def test_it_follows_whichever_model_is_right():
-    def curved(seed):
-        x = np.random.default_rng(seed).normal(size=(2000, 2))
-        return {"observations": x, "returns": np.sin(2 * x[:, 0]) * x[:, 1]}
+def curved(seed):
+    """The network fits these returns, and the ridge model explains none of their variance."""
+    x = np.random.default_rng(seed).normal(size=(2000, 2))
+    return {"observations": x, "returns": np.sin(2 * x[:, 0]) * x[:, 1]}
 
-    baseline = bf.ValueBaseline(2, time_feature=False, seed=0)
-    assert not baseline.predict(curved(0)).any()
-    for seed in range(12):
-        baseline.fit([curved(seed)])
-    assert score(baseline, [curved(99)]) > 0.9
+
+def linear_and_wide(seed):
+    """The ridge model fits these returns. With so few rows, the network alone scores 0.96."""
+    x = np.random.default_rng(seed).normal(size=(500, 400))
+    return {"observations": x, "returns": x.sum(axis=1)}
+
+
+@pytest.mark.parametrize(
+    ("make_path", "fits", "least"), [(curved, 12, 0.9), (linear_and_wide, 6, 0.995)]
+)
+def test_it_follows_whichever_model_is_right(make_path, fits, least):
+    unseen = make_path(99)
+    width = unseen["observations"].shape[1]
+    baseline = bf.ValueBaseline(width, time_feature=False, seed=0)
+    assert not baseline.predict(unseen).any()
+    for seed in range(fits):
+        baseline.fit([make_path(seed)])
+    assert score(baseline, [unseen]) > least
 
 
 def test_the_step_number_is_used_unless_turned_off():
