@@ -1,6 +1,6 @@
 """What went wrong in a run, in plain words."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -14,14 +14,17 @@ from .reader import RunLog, json_lines
 from .runaway import excess
 
 VARIANCE_KEYS = ("ExplainedVariance", "vf_ExplainedVariance", "train/explained_variance")
-_COLLAPSED_LOSS = -5.0  # A std of 0.2% of the targets'.
-_HALF_EXPLAINED_LOSS = 1.07  # With a learned std, the loss of a fit that explains half.
-_JUMP = 10.0
+_COLLAPSED_LOSS = -5.0  # This loss means a std of 0.2% of the targets'.
+_COLLAPSED_LOSS_ON_CONSTANTS = -1.0  # On constant targets, a smaller fall already shows it.
+_HALF_EXPLAINED_LOSS = 1.07  # With a learned std, a fit that explains half has this loss.
+_JUMP_FACTOR = 10.0
 _LARGE_TOTAL_KL = 10.0
 _RECENT_ROWS = 5
 
 
 class Finding(NamedTuple):
+    """One problem of a run: where the log shows it, what to do, and any failure records."""
+
     kind: str
     key: str
     iterations: list[float]
@@ -31,90 +34,106 @@ class Finding(NamedTuple):
 
 
 def diagnose(run: RunLog) -> list[Finding]:
-    with np.errstate(all="ignore"):
-        checks = (
-            _rollbacks,
-            _lost_losses,
-            _runaway_values,
-            _stalls,
-            _held_back,
-            _variance,
-            _collapse,
-            _jumps,
-            _total_kl,
-        )
-        return [finding for check in checks for finding in check(run)] if len(run.frame) else []
-
-
-def ending_in(run: RunLog, suffix: str) -> Iterator[tuple[str, Array]]:
-    """Each model's series of one kind, whatever its prefix."""
-    return (
-        (key, values)
-        for key, values in run.series.items()
-        if name_key(key).endswith(name_key(suffix))
+    """Return the problems that a run's log shows."""
+    if len(run.frame) == 0:
+        return []
+    checks = (
+        _rollbacks,
+        _lost_losses,
+        _runaway_values,
+        _stalls,
+        _held_back,
+        _undefined_variance,
+        _negative_variance,
+        _collapse,
+        _jumps,
+        _total_kl,
     )
+    with np.errstate(all="ignore"):
+        return [finding for check in checks for finding in check(run)]
+
+
+def ending_in(run: RunLog, suffix: str) -> list[tuple[str, Array]]:
+    """Return the key and the values of each model's series of one kind, whatever its prefix."""
+    ending = name_key(suffix)
+    return [(key, values) for key, values in run.series.items() if name_key(key).endswith(ending)]
 
 
 def stretches(flags: Array, length: int) -> Array:
-    """The flags that are part of at least ``length`` in a row."""
-    if len(flags) < length:
-        return np.zeros_like(flags)
-    starts, stops = np.flatnonzero(np.diff(flags, prepend=False, append=False)).reshape(-1, 2).T
-    change, long = np.zeros(len(flags) + 1, np.int64), stops - starts >= length
-    change[starts[long]], change[stops[long]] = 1, -1
-    return np.cumsum(change[:-1]) > 0
+    """Keep only those flags that are part of at least ``length`` in a row."""
+    kept = np.zeros_like(flags)
+    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False))
+    starts = edges[0::2]
+    stops = edges[1::2]
+    is_long = stops - starts >= length
+    for start, stop in zip(starts[is_long], stops[is_long], strict=True):
+        kept[start:stop] = True
+    return kept
 
 
 def _sibling(run: RunLog, key: str, suffix: str, other: str) -> Array | None:
-    return run.series.get(run.key(name_key(key).removesuffix(name_key(suffix)) + other) or "")
+    """Return the same model's series whose key ends in ``other`` instead of ``suffix``."""
+    prefix = name_key(key).removesuffix(name_key(suffix))
+    return run.series.get(run.key(prefix + other) or "")
+
+
+def _first_ending_in(run: RunLog, suffix: str) -> Array | None:
+    found = ending_in(run, suffix)
+    return found[0][1] if found else None
+
+
+def _after_first_row(run: RunLog) -> Array:
+    """Mark every row but the first, whose predictions come from before any fit."""
+    return np.arange(len(run.frame)) > 0
 
 
 def _found(
-    run: RunLog, kind: str, key: str, rows: Array, text: str, advice: str
+    run: RunLog, kind: str, key: str, rows: Array, text: str, advice: str, files: Sequence[str] = ()
 ) -> Iterator[Finding]:
-    """``text`` has {at} where the iterations go."""
+    """Yield a finding if any row is marked. ``text`` has {at} where the iterations go."""
     if rows.any():
         iterations = run.iterations[rows].tolist()
-        at = f"iteration{'s' * (len(iterations) > 1)} {listed_numbers(iterations)}"
-        yield Finding(kind, key, iterations, f"{key}: {text.replace('{at}', at, 1)}", advice, [])
+        noun = "iterations" if len(iterations) > 1 else "iteration"
+        message = text.replace("{at}", f"{noun} {listed_numbers(iterations)}", 1)
+        yield Finding(kind, key, iterations, f"{key}: {message}", advice, list(files))
 
 
 def _rollbacks(run: RunLog) -> Iterator[Finding]:
     file = run.file.with_name("failures.jsonl")
     records = json_lines(file, read_text(file, MAX_BYTES)) if file.is_file() else []
     for key, counts in ending_in(run, "RolledBack"):
-        own = [
-            r
-            for r in records
-            if name_key(key) in (name_key(f"{r.get('model')}RolledBack"), "rolledback")
-        ]
-        files = [str(file.with_name(str(r["file"]))) for r in own if r.get("file")]
+        own = [record for record in records if _is_key_of_model(key, record.get("model"))]
+        files = [str(file.with_name(str(record["file"]))) for record in own if record.get("file")]
         text = "batches were rolled back, or rows dropped, in {at}."
-        text += f" The first reason: {own[0].get('reason')}." if own else ""
+        if own:
+            text += f" The first reason: {own[0].get('reason')}."
         advice = (
             "Look for the source of the NaN or infinity; if the data was finite, "
             "lower the learning rate."
         )
-        advice += (
-            " baselines-fit replay FILE repeats a failure."
-            if files
-            else " An error_file keeps the rows."
-        )
-        yield from (
-            f._replace(files=files)
-            for f in _found(run, "rolled_back", key, counts > 0, text, advice)
-        )
+        if files:
+            advice += " baselines-fit replay FILE repeats a failure."
+        else:
+            advice += " An error_file keeps the rows."
+        yield from _found(run, "rolled_back", key, counts > 0, text, advice, files)
+
+
+def _is_key_of_model(key: str, model: object) -> bool:
+    # A key with no prefix may be any model's.
+    return name_key(key) in (name_key(f"{model}RolledBack"), "rolledback")
 
 
 def _lost_losses(run: RunLog) -> Iterator[Finding]:
-    """Other tools do not roll back; their loss stays NaN."""
+    """Find losses that stay NaN, as they do in the logs of tools that do not roll back."""
     for key, losses in ending_in(run, "LossAfter"):
-        if _sibling(run, key, "LossAfter", "RolledBack") is None:
-            lost = np.isinf(losses) | stretches(np.isnan(losses), 3) & np.isnan(losses[-1])
-            advice = "Look for a NaN in the rewards or observations at the first of them."
-            yield from _found(
-                run, "not_finite", key, lost, "the loss is not finite in {at}.", advice
-            )
+        if _sibling(run, key, "LossAfter", "RolledBack") is not None:
+            continue
+        rows = np.isinf(losses)
+        if np.isnan(losses[-1]):
+            rows |= stretches(np.isnan(losses), 3)
+        text = "the loss is not finite in {at}."
+        advice = "Look for a NaN in the rewards or observations at the first of them."
+        yield from _found(run, "not_finite", key, rows, text, advice)
 
 
 def _runaway_values(run: RunLog) -> Iterator[Finding]:
@@ -125,8 +144,7 @@ def _runaway_values(run: RunLog) -> Iterator[Finding]:
         found = excess(partial(_sibling, run, key, "TargetMaxAbs"), run.series.get, discount)
         if found is None or (found.estimated and run.settings.get("command") == "fit"):
             continue
-        # The first row shows a network that has not been fitted.
-        rows = found.rows & (np.arange(len(found.rows)) > 0)
+        rows = found.rows & _after_first_row(run)
         worst = np.where(rows, found.sizes / found.allowed, 0).argmax()
         limit = "the first batch and the episodes suggest" if found.estimated else "the limit is"
         text = (
@@ -149,35 +167,37 @@ def _stalls(run: RunLog) -> Iterator[Finding]:
 
 
 def _held_back(run: RunLog) -> Iterator[Finding]:
+    """Find a model that gains in each fit, yet ends with under half of its rows' variance."""
     for key, kl in ending_in(run, "MeanKL"):
-        before, after = (_sibling(run, key, "MeanKL", name) for name in ("LossBefore", "LossAfter"))
-        if before is not None and after is not None:
-            # Each fit still gains, yet ends with under half of even its own rows explained.
-            rows = (
-                (kl > 0)
-                & (after > _HALF_EXPLAINED_LOSS)
-                & (before - after > np.minimum(4 * kl, 0.02))
+        before = _sibling(run, key, "MeanKL", "LossBefore")
+        after = _sibling(run, key, "MeanKL", "LossAfter")
+        if before is None or after is None:
+            continue
+        still_gains = before - after > np.minimum(4 * kl, 0.02)
+        rows = (kl > 0) & (after > _HALF_EXPLAINED_LOSS) & still_gains
+        second_half = rows[len(rows) // 2 :]
+        if second_half.mean() > 0.8 and rows.sum() >= 10:
+            text = (
+                "the trust region holds the fit back in {at}: the loss still falls, but stays high."
             )
-            if rows[len(rows) // 2 :].mean() > 0.8 and rows.sum() >= 10:
-                text = (
-                    "the trust region holds the fit back in {at}: the loss still falls, "
-                    "but stays high."
-                )
-                advice = "Raise step_size, pass use_trust_region=False, or use ValueBaseline."
-                yield from _found(run, "held_back", key, rows, text, advice)
+            advice = "Raise step_size, pass use_trust_region=False, or use ValueBaseline."
+            yield from _found(run, "held_back", key, rows, text, advice)
 
 
-def _variance(run: RunLog) -> Iterator[Finding]:
-    if (key := run.key(*VARIANCE_KEYS)) is None:
+def _undefined_variance(run: RunLog) -> Iterator[Finding]:
+    key = run.key(*VARIANCE_KEYS)
+    if key is None:
         return
-    values, later = run.series[key], np.arange(len(run.frame)) > 0  # Row 0 precedes any fit.
-    spread = next((series for _, series in ending_in(run, "TargetStd")), None)
-    fitted = next((series for _, series in ending_in(run, "Loss")), None)
-    equal = (
-        spread == 0
-        if spread is not None
-        else later & (True if fitted is None else ~np.isnan(fitted))
-    )
+    rows = np.isnan(run.series[key])
+    target_std = _first_ending_in(run, "TargetStd")
+    if target_std is not None:
+        rows &= target_std == 0
+    else:
+        # Other tools do not log the spread. They also write NaN for a row that had no fit.
+        rows &= _after_first_row(run)
+        losses = _first_ending_in(run, "Loss")
+        if losses is not None:
+            rows &= ~np.isnan(losses)
     text = (
         "explained variance is undefined in {at}: all returns were equal, "
         "so there was none to explain."
@@ -185,12 +205,20 @@ def _variance(run: RunLog) -> Iterator[Finding]:
     advice = (
         "The rewards may be sparse or constant; check them, or collect more steps per iteration."
     )
-    yield from _found(run, "undefined_variance", key, np.isnan(values) & equal, text, advice)
-    worse = later & (values < -0.05)
-    if spread is not None:
+    yield from _found(run, "undefined_variance", key, rows, text, advice)
+
+
+def _negative_variance(run: RunLog) -> Iterator[Finding]:
+    key = run.key(*VARIANCE_KEYS)
+    if key is None:
+        return
+    negative = _after_first_row(run) & (run.series[key] < -0.05)
+    target_std = _first_ending_in(run, "TargetStd")
+    if target_std is not None:
         # Once a task is solved its returns hardly vary, and small errors then look large.
-        worse &= spread > 0.25 * np.fmax.accumulate(spread)
-    rows = stretches(worse, 3) | (worse if worse.sum() > max(2, len(worse) / 3) else False)
+        negative &= target_std > 0.25 * np.fmax.accumulate(target_std)
+    is_frequent = negative.sum() > max(2, len(negative) / 3)
+    rows = negative if is_frequent else stretches(negative, 3)
     text = "explained variance is negative in {at}: the baseline predicted worse than a constant."
     advice = (
         "Collect more steps per iteration. For the returns of whole episodes use ValueBaseline, "
@@ -201,40 +229,40 @@ def _variance(run: RunLog) -> Iterator[Finding]:
 
 def _collapse(run: RunLog) -> Iterator[Finding]:
     for key, losses in ending_in(run, "LossAfter"):
+        rows = losses < _COLLAPSED_LOSS
+        target_std = _sibling(run, key, "LossAfter", "TargetStd")
+        if target_std is not None:
+            rows |= (target_std == 0) & (losses < _COLLAPSED_LOSS_ON_CONSTANTS)
         text = "the std has collapsed in {at}, as it does when the targets are constant."
         advice = "It is raised again once they vary; learn_std=False avoids it."
-        spread = _sibling(run, key, "LossAfter", "TargetStd")
-        rows = losses < (
-            _COLLAPSED_LOSS if spread is None else np.where(spread == 0, -1, _COLLAPSED_LOSS)
-        )
         yield from _found(run, "collapsed_std", key, rows, text, advice)
 
 
 def _jumps(run: RunLog) -> Iterator[Finding]:
-    targets = list(ending_in(run, "TargetMaxAbs")) or list(ending_in(run, "TargetStd"))
-    for what, source, found in (
-        ("returns", "rewards", targets),
-        ("inputs", "observations", ending_in(run, "InputMaxAbs")),
-    ):
-        for key, sizes in found:
-            padded = np.concatenate(
-                [np.full(_RECENT_ROWS, np.nan), np.where(sizes > 0, sizes, np.nan)]
-            )
-            recent = np.lib.stride_tricks.sliding_window_view(padded[:-1], _RECENT_ROWS)
-            now = padded[_RECENT_ROWS:]
-            factor = np.fmax(now / np.fmax.reduce(recent, 1), np.fmin.reduce(recent, 1) / now)
-            text = (
-                f"the scale of the {what} jumps in {{at}}, "
-                f"by a factor of up to {np.fmax.reduce(factor):.3g}."
-            )
-            advice = f"Check the {source} there for an outlier or a change of units, and clip them."
-            yield from _found(run, f"{what}_jump", key, factor > _JUMP, text, advice)
+    for key, sizes in ending_in(run, "TargetMaxAbs") or ending_in(run, "TargetStd"):
+        yield from _jump_in(run, key, sizes, what="returns", source="rewards")
+    for key, sizes in ending_in(run, "InputMaxAbs"):
+        yield from _jump_in(run, key, sizes, what="inputs", source="observations")
+
+
+def _jump_in(run: RunLog, key: str, sizes: Array, what: str, source: str) -> Iterator[Finding]:
+    """Find the sizes that lie far above or below all of the few before them."""
+    sizes = np.where(sizes > 0, sizes, np.nan)
+    padded = np.concatenate([np.full(_RECENT_ROWS, np.nan), sizes[:-1]])
+    recent = np.lib.stride_tricks.sliding_window_view(padded, _RECENT_ROWS)
+    rise = sizes / np.fmax.reduce(recent, axis=1)
+    fall = np.fmin.reduce(recent, axis=1) / sizes
+    factor = np.fmax(rise, fall)
+    largest = np.fmax.reduce(factor)
+    text = f"the scale of the {what} jumps in {{at}}, by a factor of up to {largest:.3g}."
+    advice = f"Check the {source} there for an outlier or a change of units, and clip them."
+    yield from _found(run, f"{what}_jump", key, factor > _JUMP_FACTOR, text, advice)
 
 
 def _total_kl(run: RunLog) -> Iterator[Finding]:
     for key, kl in ending_in(run, "TotalKL"):
         # The first fit sets the constants, so it always moves far.
-        rows = (kl > _LARGE_TOTAL_KL) & (np.arange(len(kl)) > 0)
+        rows = (kl > _LARGE_TOTAL_KL) & _after_first_row(run)
         text = (
             "predictions moved far beyond the trust region in {at}, "
             "as new constants or many batches allow."

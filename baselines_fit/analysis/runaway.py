@@ -12,12 +12,13 @@ import numpy as np
 from ..checks import Array
 
 _REMEMBERED_ROWS = 20  # Values rightly reflect rewards that the latest batches did not see.
-_MARGIN = 2.0  # It allows for the errors of a healthy fit.
-_ESTIMATE_MARGIN = 3.0
-_GROWTH = 1e4
-_SWINGS = 3
+# Values count as too large beyond a limit times a margin, which is wider for a rougher limit.
+_MARGIN = 2.0  # This one allows for the errors of a healthy fit.
+_ESTIMATE_MARGIN = 3.0  # This is for a limit that was estimated from the episodes.
+_FIRST_BATCH_MARGIN = 1e4  # This is for a limit that only the first targets give.
+_SIGN_CHANGES = 3  # Large targets whose mean changes its sign this often have run away.
 
-# Gives one model's series by the end of its key, or None if the log lacks it.
+# Such a function gives a series of the log by its name, or None if the log lacks it.
 Series = Callable[[str], Array | None]
 
 
@@ -25,11 +26,14 @@ class Excess(NamedTuple):
     rows: Array  # It marks the rows whose values are too large.
     sizes: Array
     allowed: Array
-    estimated: bool  # Whether the limit was inferred, for a log that does not record it.
+    estimated: bool  # It is true if the log does not record the limit, so that it was inferred.
 
 
 def excess(own: Series, episodes: Series, discount: float | None) -> Excess | None:
-    """``own`` gives the baseline's keys, and ``episodes`` those of the episodes' returns."""
+    """Compare a baseline's values with their limit, or return None if there is no need or means.
+
+    ``own`` gives the baseline's series, and ``episodes`` those of the episodes' returns.
+    """
     targets = own("TargetMaxAbs")
     values = own("ValueMaxAbs")
     bound = own("ValueBound")
@@ -42,34 +46,47 @@ def excess(own: Series, episodes: Series, discount: float | None) -> Excess | No
     allowed = _recent_greatest(bound)
     sizes = np.fmax(targets, values)
     # Rewards that are all 0 give no scale to judge an error by.
-    return Excess((allowed > 0) & (sizes > _MARGIN * allowed), sizes, allowed, False)
+    rows = (allowed > 0) & (sizes > _MARGIN * allowed)
+    return Excess(rows, sizes, allowed, estimated=False)
 
 
 def _estimated(
     targets: Array, means: Array | None, episodes: Series, discount: float | None
 ) -> Excess:
-    """The first targets come from rewards alone, and whole episodes show how rewards grew since."""
+    """Judge the targets of a log that records no limit.
+
+    The first targets come from rewards alone, and whole episodes show how rewards grew since.
+    """
     first = np.full(len(targets), targets[0] if targets[0] > 0 else np.nan)
-    least, greatest, lengths = map(episodes, ("MinReturn", "MaxReturn", "AverageLength"))
-    known = np.full(len(targets), np.nan)
-    if not (least is None or greatest is None or lengths is None or discount is None):
-        returns = np.fmax(np.abs(least), np.abs(greatest))
-        limits = returns / lengths / (1 - discount)
-        # Unless every episode pays alike, one step may have earned a whole return.
-        if np.fmin.reduce(least) != np.fmax.reduce(greatest):
-            limits = np.fmax(limits, returns)
-        known = _recent_greatest(limits)
-    allowed = np.fmax(known, first)
-    margins = np.where(np.isnan(known), _GROWTH, _ESTIMATE_MARGIN)
+    from_episodes = _limit_from_episodes(episodes, discount, len(targets))
+    allowed = np.fmax(from_episodes, first)
+    margins = np.where(np.isnan(from_episodes), _FIRST_BATCH_MARGIN, _ESTIMATE_MARGIN)
     rows = targets > margins * allowed
     if means is not None:
         # Returns may grow as a policy learns, but they do not swing from one sign to the other.
         far = np.abs(means) > _MARGIN * first
-        if np.count_nonzero(np.diff(np.sign(means[far]))) >= _SWINGS:
-            return Excess(rows | far, targets, first, True)
-    return Excess(rows, targets, allowed, True)
+        sign_changes = np.count_nonzero(np.diff(np.sign(means[far])))
+        if sign_changes >= _SIGN_CHANGES:
+            return Excess(rows | far, targets, first, estimated=True)
+    return Excess(rows, targets, allowed, estimated=True)
+
+
+def _limit_from_episodes(episodes: Series, discount: float | None, rows: int) -> Array:
+    """Return the largest value that recent episodes suggest at each row, or NaN if unknown."""
+    least = episodes("MinReturn")
+    greatest = episodes("MaxReturn")
+    lengths = episodes("AverageLength")
+    if least is None or greatest is None or lengths is None or discount is None:
+        return np.full(rows, np.nan)
+    returns = np.fmax(np.abs(least), np.abs(greatest))
+    limits = returns / lengths / (1 - discount)
+    # Unless every episode pays alike, one step may have earned a whole return.
+    if np.fmin.reduce(least) != np.fmax.reduce(greatest):
+        limits = np.fmax(limits, returns)
+    return _recent_greatest(limits)
 
 
 def _recent_greatest(series: Array) -> Array:
     padded = np.concatenate([np.full(_REMEMBERED_ROWS - 1, np.nan), series])
-    return np.fmax.reduce(np.lib.stride_tricks.sliding_window_view(padded, _REMEMBERED_ROWS), 1)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, _REMEMBERED_ROWS)
+    return np.fmax.reduce(windows, axis=1)

@@ -26,6 +26,8 @@ COMMANDS = {
 
 
 class _Parser(argparse.ArgumentParser):
+    """Raises a mistake in the arguments, so that it is reported like any other bad input."""
+
     def error(self, message: str) -> NoReturn:
         raise ValueError(f"{message} (see {self.prog} --help)")
 
@@ -36,11 +38,10 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in COMMANDS.items():
         # Without abbreviations, a new flag can never change what a script means.
-        module.add_arguments(
-            commands.add_parser(
-                name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
-            )
+        command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
         )
+        module.add_arguments(command)
     return parser
 
 
@@ -57,44 +58,54 @@ def _terminate(number: int, frame: object) -> NoReturn:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, by default with the process's arguments, and return its exit status."""
     options = argparse.Namespace(group=None)
-    previous = (
-        signal.signal(signal.SIGTERM, _terminate) if current_thread() is main_thread() else None
-    )
+    previous_handler = None
+    if current_thread() is main_thread():  # No other thread may set a handler.
+        previous_handler = signal.signal(signal.SIGTERM, _terminate)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("always", UserWarning)
-            warnings.simplefilter("always", NonFiniteWarning)
-            warnings.showwarning = _show_warning
-            COMMANDS[_parser().parse_args(arguments, options).command].run(options)
-        sys.stdout.flush()
-    except BrokenPipeError:  # As when piped into `head`.
+        _run_command(arguments, options)
+    except BrokenPipeError:
+        # A reader such as `head` has seen enough. Python's last flush must not fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except KeyboardInterrupt as stop:
-        advice = "; --resume goes on from the last iteration" * hasattr(options, "resume")
-        return _fail(
-            options, "stopped", f"interrupted{advice}", 128 + (stop.args or [signal.SIGINT])[0]
-        )
+    except KeyboardInterrupt as interrupt:
+        message = "interrupted"
+        if hasattr(options, "resume"):
+            message += "; --resume goes on from the last iteration"
+        _report(options, "stopped", message)
+        signal_number = interrupt.args[0] if interrupt.args else signal.SIGINT
+        return 128 + signal_number
     except WorkerError as error:
         _say("error", error)
         return 1
     except OSError as error:
-        return _fail(
-            options, "error", f"{error.filename}: {error.strerror}" if error.filename else error, 2
-        )
+        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+        _report(options, "error", message)
+        return 2
     except (ValueError, TypeError, MemoryError) as error:
-        return _fail(options, "error", error, 2)
+        _report(options, "error", error)
+        return 2
     finally:
-        if previous is not None:
-            signal.signal(signal.SIGTERM, previous)
+        if previous_handler is not None:
+            signal.signal(signal.SIGTERM, previous_handler)
     return 0
 
 
-def _fail(options: argparse.Namespace, kind: str, message: object, status: int) -> int:
+def _run_command(arguments: Sequence[str] | None, options: argparse.Namespace) -> None:
+    """Parse the arguments into ``options``, and run their command with one line a warning."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", UserWarning)
+        warnings.simplefilter("always", NonFiniteWarning)
+        warnings.showwarning = _show_warning
+        _parser().parse_args(arguments, options)
+        COMMANDS[options.command].run(options)
+    sys.stdout.flush()
+
+
+def _report(options: argparse.Namespace, kind: str, message: object) -> None:
     # Under MPI all ranks hold the same error, unless it broke the group.
     group = options.group
     if group is None or group.rank == 0 or (group.broken and kind == "error"):
         _say(kind, message)
-    return status

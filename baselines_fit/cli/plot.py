@@ -27,7 +27,8 @@ def run(options: argparse.Namespace) -> None:
     checks.integer("--smooth", options.smooth)
     logs = runs.runs_of(options)
     known = list(dict.fromkeys(key for log in logs for key in log.series))
-    if not any(len(log.frame) for log in logs) or not known:
+    has_rows = any(len(log.frame) for log in logs)
+    if not has_rows or not known:
         raise ValueError(f"{logs[0].file} has no numbers to plot yet")
     for key in options.key:
         if not any(log.key(key) for log in logs):

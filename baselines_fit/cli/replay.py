@@ -19,5 +19,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     record = read_npz(options.file, options.max_bytes)
-    for sentence in replay(options.file, model_from(options.file, record, {}), record):
+    model = model_from(options.file, record, {})
+    for sentence in replay(options.file, model, record):
         print(printable(sentence))

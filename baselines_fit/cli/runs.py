@@ -18,13 +18,17 @@ from ..storage.files import MAX_BYTES
 from ..training.run import saved_settings
 from .terminal import print_table
 
+_BYTES_IN_UNIT = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
+_SUMMARY_ROWS = 8
+
 
 def size(text: str) -> int:
-    """Bytes, from a number with an optional K, M, G or T."""
+    """Return the bytes that a number with an optional K, M, G or T stands for."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\d\d?)?) ?([kmgt]?)i?b?", text.lower())
     if match is None:
-        raise ValueError(text)
-    return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
+        raise ValueError(text)  # argparse words the message.
+    amount, unit = match.groups()
+    return int(float(amount) * _BYTES_IN_UNIT[unit])
 
 
 def add_limit(parser: argparse.ArgumentParser) -> None:
@@ -51,20 +55,24 @@ def add_writing_flags(parser: argparse.ArgumentParser, default_baseline: str) ->
 
 
 def resolved(options: argparse.Namespace, defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """Each flag as given, or else as in the run that is resumed, or else its default."""
+    """Take each setting from its flag, or else from the resumed run, or else from the defaults."""
     resuming = options.resume and (options.out / "variant.json").exists()
     saved = saved_settings(options.out) if resuming else {}
-    defaults = {**defaults, "seed": 0, "workers": 1}
-    given = {name: value for name in defaults if (value := getattr(options, name)) is not None}
-    settings = {name: given.get(name, saved.get(name, value)) for name, value in defaults.items()}
+    settings = {}
+    for name, default in {**defaults, "seed": 0, "workers": 1}.items():
+        given = getattr(options, name)
+        settings[name] = saved.get(name, default) if given is None else given
     checks.integer("--seed", settings["seed"], 0)
     checks.integer("--workers", settings["workers"])
     if "discount" in settings:
         checks.fraction("--discount", settings["discount"])
-    return settings | ({"workers": 1} if options.mpi else {})
+    if options.mpi:  # A saved count is that of the ranks, and mpiexec has started those.
+        settings["workers"] = 1
+    return settings
 
 
 def join_group(options: argparse.Namespace) -> Group | None:
+    """Return the MPI group if --mpi was given, and keep it in ``options`` for reporting errors."""
     if options.mpi and options.group is None:
         options.group = MPIGroup()
     return options.group
@@ -73,16 +81,17 @@ def join_group(options: argparse.Namespace) -> Group | None:
 def print_summary(
     options: argparse.Namespace, rows: Sequence[Mapping[str, Any]], keys: Sequence[str]
 ) -> None:
-    if options.group is not None and options.group.rank:
+    """On rank 0, print a few evenly spaced rows of the log, and say where the run is."""
+    if options.group is not None and options.group.rank != 0:
         return
-    if rows:
-        keys = [key for key in ("Iteration", *keys) if key in rows[-1]]
-        shown = np.unique(np.linspace(0, len(rows) - 1, 8).round().astype(int))
-        print_table(keys, [[rows[i].get(key) for key in keys] for i in shown])
-    print(
-        f"{'The' if rows else 'Nothing was left to do. The'} log and the model are in "
-        f"{checks.printable(options.out)}"
-    )
+    where = f"The log and the model are in {checks.printable(options.out)}"
+    if not rows:
+        print(f"Nothing was left to do. {where}")
+        return
+    keys = [key for key in ("Iteration", *keys) if key in rows[-1]]
+    shown = np.unique(np.linspace(0, len(rows) - 1, _SUMMARY_ROWS).round().astype(int))
+    print_table(keys, [[rows[index].get(key) for key in keys] for index in shown])
+    print(where)
 
 
 def add_reading_flags(parser: argparse.ArgumentParser) -> None:
@@ -105,11 +114,14 @@ def add_reading_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def runs_of(options: argparse.Namespace) -> list[RunLog]:
-    found = (
-        run for path in options.runs for run in read_runs(path, options.max_bytes, exact=False)
-    )
-    runs = list({run.file.resolve(): run for run in found}.values())
+    """Read each run that the command line names once, and give them names that differ."""
+    by_file = {}
+    for path in options.runs:
+        for run in read_runs(path, options.max_bytes, exact=False):
+            by_file[run.file.resolve()] = run
+    runs = list(by_file.values())
     if len({run.name for run in runs}) == len(runs):
         return runs
-    apart = len({run.file.parent for run in runs}) == len(runs)
-    return [replace(run, name=str(run.file.parent if apart else run.file)) for run in runs]
+    if len({run.file.parent for run in runs}) == len(runs):
+        return [replace(run, name=str(run.file.parent)) for run in runs]
+    return [replace(run, name=str(run.file)) for run in runs]

@@ -5,19 +5,51 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..checks import printable
+import numpy as np
+
+from ..checks import Array, printable
+
+_SPARKLINE_WIDTH = 16
 
 
 def number(value: Any) -> str:
-    if isinstance(value, float):
-        whole = math.isfinite(value) and value == round(value) and abs(value) < 1e9
-        return str(int(value)) if whole else f"{value:.4g}"
-    return "" if value is None else printable(value)
+    """Return the text of a cell: a whole number in full, and any other to four digits."""
+    if value is None:
+        return ""
+    if not isinstance(value, float):
+        return printable(value)
+    if value.is_integer() and abs(value) < 1e9:
+        return str(int(value))
+    return f"{value:.4g}"
+
+
+def sparkline(values: Array) -> str:
+    """Draw a series in one short line of characters, with a gap where it has no finite value."""
+    levels = "▁▂▃▄▅▆▇█" if "utf" in (sys.stdout.encoding or "").lower() else "_.,-~=*#"
+    parts = np.array_split(values, max(1, min(_SPARKLINE_WIDTH, len(values))))
+    # The means are halved, so that the distance between two of them cannot overflow.
+    means = np.array([_finite_mean(part) / 2 for part in parts])
+    low = np.fmin.reduce(means)
+    high = np.fmax.reduce(means)
+    if high - low > 1e-12 * abs(high):
+        heights = (means - low) / (high - low)
+    else:
+        heights = np.where(np.isnan(means), np.nan, 0.0)
+    top = len(levels) - 1
+    return "".join(" " if math.isnan(height) else levels[round(height * top)] for height in heights)
+
+
+def _finite_mean(values: Array) -> float:
+    finite = values[np.isfinite(values)]
+    if len(finite) == 0:
+        return math.nan
+    return float((finite / len(finite)).sum())  # Dividing first keeps the sum from overflowing.
 
 
 def print_table(
     header: Sequence[str], rows: Iterable[Sequence[Any]], text_columns: int = 0
 ) -> None:
+    """Print rows under a header. The first ``text_columns`` align left, and the rest right."""
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -29,4 +61,5 @@ def print_table(
         table.add_column(Text(printable(name)), justify=justify, overflow="fold")
     for row in rows:
         table.add_row(*(Text(number(value)) for value in row))
+    # In a pipe or a file, no line is folded.
     Console(width=None if sys.stdout.isatty() else 10_000).print(table)

@@ -1,6 +1,7 @@
 """Train a policy on a Gymnasium environment, with TRPO or vanilla policy gradient."""
 
 import argparse
+import inspect
 
 from ..policy_gradient.policy import ALGORITHMS
 from ..policy_gradient.train import DEFAULT_BASELINE, train
@@ -21,8 +22,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    group, defaults = runs.join_group(options), train.__kwdefaults__ or {}
-    settings = runs.resolved(options, {name: defaults[name] for name in _SETTINGS})
-    surroundings = {"group": group, "resume": options.resume, "tensorboard": options.tensorboard}
-    trained = train(options.env, options.out, **settings, **surroundings, progress=True)
+    group = runs.join_group(options)
+    defaults = inspect.signature(train).parameters
+    settings = runs.resolved(options, {name: defaults[name].default for name in _SETTINGS})
+    trained = train(
+        options.env,
+        options.out,
+        **settings,
+        group=group,
+        resume=options.resume,
+        tensorboard=options.tensorboard,
+        progress=True,
+    )
     runs.print_summary(options, trained.log, _SHOWN)

@@ -1,0 +1,68 @@
+"""Summaries of runs and of groups of runs, in the form that ``show --json`` prints."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .comparison import RunGroup, strays
+from .diagnosis import diagnose
+from .reader import RunLog
+
+
+def summarise_run(log: RunLog) -> dict[str, Any]:
+    """Return a run's settings, the figures of each key, and what went wrong."""
+    return {
+        "name": log.name,
+        "file": str(log.file),
+        "rows": len(log.frame),
+        "settings": log.settings,
+        "keys": {key: _figures(log, key) for key in log.frame},
+        "findings": [finding._asdict() for finding in diagnose(log)],
+    }
+
+
+def summarise_group(group: RunGroup, keys: Sequence[str]) -> dict[str, Any]:
+    """Return where a group's runs ended in each of these keys, and which runs went astray."""
+    last = {}
+    for key in keys:
+        values = _last_numbers(group, key)
+        if values:
+            last[key] = {"mean": sum(values) / len(values), "min": min(values), "max": max(values)}
+    astray = [
+        {"run": log.name, "seed": log.settings.get("seed"), "key": key, "iteration": iteration}
+        for log, key, iteration in strays(group)
+    ]
+    return {
+        "label": group.label,
+        "settings": group.settings,
+        "runs": [log.name for log in group.runs],
+        "last": last,
+        "astray": astray,
+    }
+
+
+def _last_numbers(group: RunGroup, key: str) -> list[float]:
+    """Return the last value of each run in which it is a number."""
+    numbers = []
+    for log in group.runs:
+        own_key = log.key(key)
+        last = _figures(log, own_key)["last"] if own_key else None
+        if isinstance(last, int | float):
+            numbers.append(last)
+    return numbers
+
+
+def _figures(log: RunLog, key: str) -> dict[str, Any]:
+    """Return the first, last, least and greatest value, of the rows that have one."""
+    values = log.frame[key].dropna()
+    if len(values) == 0:
+        return {"first": None, "last": None, "min": None, "max": None}
+    first, last = values.iloc[[0, -1]].tolist()
+    numbers = log.series.get(key, np.array([np.nan]))
+    return {
+        "first": first,
+        "last": last,
+        "min": float(np.fmin.reduce(numbers)),
+        "max": float(np.fmax.reduce(numbers)),
+    }
