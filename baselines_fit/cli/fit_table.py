@@ -1,12 +1,12 @@
 """`fit` on a table: plain regression of some columns on the others."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import checks
 from ..checks import Array
 from ..errors import NonFiniteWarning, warn
 from ..fitting.saving import model_arrays
@@ -14,119 +14,113 @@ from ..optimizers.adam import AdamOptimizer
 from ..parallel.group import Group, announcing_errors
 from ..regressors.mlp import GaussianMLPRegressor
 from ..storage.files import write_npz
-from ..tables.numbers import DECIMAL_MARKS
-from ..tables.reader import listed_numbers, parse_table
+from ..tables.reader import Table, listed_numbers, parse_table
 from ..tables.text import read_text
+from ..training.calibration import Calibration
 from ..training.hooks import Annealing, EarlyStopping, Validation
 from ..training.loop import Hook
 from ..training.run import RunOptions, open_run
+from . import table_settings
 
-DEFAULTS: dict[str, Any] = {
-    "target": None,
-    "ignore": [],
-    "decimal": None,
-    "epochs": 100,
-    "learning_rate": 3e-3,
-    "validation": None,
-    "patience": None,
-    "anneal": None,
-}
+DEFAULTS = table_settings.DEFAULTS
 SHOWN = ("LossAfter", "ValidationLoss", "LearningRate", "RolledBack", "FitTime")
 
 
 class Data(NamedTuple):
-    columns: dict[str, list[str]]
+    """A table's complete rows, shuffled, and the names of the columns that they come from."""
+
+    inputs: list[str]
+    targets: list[str]
     xs: Array
     ys: Array
-    held_out: int  # The first rows, after a shuffle.
-
-
-def add_decimal_flag(parser: Any) -> None:
-    """Add --decimal to a parser, or to one of its groups."""
-    parser.add_argument(
-        "--decimal",
-        choices=DECIMAL_MARKS,
-        help="the decimal mark, for a column in which 1.250 could mean 1.25 or 1250",
-    )
 
 
 def read(file: Path, max_bytes: int, settings: dict[str, Any]) -> Data:
-    share = _checked_validation(settings)
+    """Check the settings, and return the rows to fit."""
+    table_settings.check(settings)
     table = parse_table(file, read_text(file, max_bytes), decimal=settings["decimal"])
-    targets, ignored = (
-        [table.find(name) for name in settings[key]] for key in ("target", "ignore")
-    )
-    if len({*targets, *ignored}) < len(targets + ignored):
-        raise ValueError(f"--target and --ignore name a column twice: {targets + ignored}")
-    if not (inputs := [name for name in table.columns if name not in targets + ignored]):
-        raise ValueError(f"{file} has no column left to predict from; it has {list(table.columns)}")
-    xs, ys = table.matrix(inputs, "; --ignore leaves a column out"), table.matrix(targets)
+    inputs, targets = _inputs_and_targets(table, settings)
+    xs = table.matrix(inputs, "; --ignore leaves a column out")
+    ys = table.matrix(targets)
     finite = np.isfinite(np.hstack([xs, ys]))
-    whole, empty = (
-        finite.all(axis=1),
-        [n for n, f in zip(inputs + targets, finite.T, strict=True) if not f.any()],
-    )
-    held_out = max(round(share * whole.sum()), share > 0)
-    if whole.sum() <= held_out:
-        cause = f"; the column {empty[0]!r} is empty" if empty and len(whole) else ""
-        raise ValueError(f"{file} has {whole.sum()} complete rows, which is too few{cause}")
-    if not whole.all():
+    complete = finite.all(axis=1)
+    rows = int(complete.sum())
+    if rows <= table_settings.held_out_rows(settings, rows):
+        message = f"{file} has {rows} complete rows, which is too few"
+        empty = np.flatnonzero(~finite.any(axis=0))
+        if len(xs) and len(empty):
+            message += f"; the column {(inputs + targets)[empty[0]]!r} is empty"
+        raise ValueError(message)
+    if not complete.all():
         warn(
-            f"{file}: left out line {listed_numbers(table.lines[~whole])}, "
+            f"{file}: left out line {listed_numbers(table.lines[~complete])}, "
             "where a value is missing or not finite",
             NonFiniteWarning,
         )
-    order = np.random.default_rng(settings["seed"]).permutation(np.flatnonzero(whole))
-    return Data({"inputs": inputs, "targets": targets}, xs[order], ys[order], held_out)
+    order = np.random.default_rng(settings["seed"]).permutation(np.flatnonzero(complete))
+    return Data(inputs, targets, xs[order], ys[order])
 
 
-def _checked_validation(settings: dict[str, Any]) -> float:
-    checks.integer("--epochs", settings["epochs"])
-    checks.number("--learning-rate", settings["learning_rate"])
-    if settings["anneal"] is not None:
-        checks.number("--anneal", settings["anneal"], 0, 1, closed="]")
-    stops_early = checks.optional_integer("--patience", settings["patience"]) is not None
-    share = 0.2 * stops_early if settings["validation"] is None else settings["validation"]
-    return checks.number("--validation", share, 0, 1, closed="" if stops_early else "[")
+def _inputs_and_targets(table: Table, settings: dict[str, Any]) -> tuple[list[str], list[str]]:
+    targets = [table.find(name) for name in settings["target"]]
+    ignored = [table.find(name) for name in settings["ignore"]]
+    named = {*targets, *ignored}
+    if len(named) < len(targets + ignored):
+        raise ValueError(f"--target and --ignore name a column twice: {targets + ignored}")
+    inputs = [name for name in table.columns if name not in named]
+    if not inputs:
+        raise ValueError(
+            f"{table.file} has no column left to predict from; it has {list(table.columns)}"
+        )
+    return inputs, targets
 
 
 def fit(group: Group, options: RunOptions, data: Data) -> list[Any]:
-    settings, (columns, xs, ys, held_out) = options.settings, data
-    checked, trained = (
-        slice(group.rank, held_out, group.size),
-        slice(held_out + group.rank, None, group.size),
-    )
-    adam = AdamOptimizer(
-        settings["learning_rate"], 1, int(np.clip((len(xs) - held_out) // 32, 16, 256))
-    )
+    """Train on this rank's share of the rows, write the run, and return the log's new rows."""
+    settings = options.settings
+    held_out = table_settings.held_out_rows(settings, len(data.xs))
+    checked = slice(group.rank, held_out, group.size)
+    trained = slice(held_out + group.rank, None, group.size)
+    batch_size = int(np.clip((len(data.xs) - held_out) // 32, 16, 256))
+
     with open_run(options, group) as run, announcing_errors(group):
-        model = GaussianMLPRegressor(
-            xs.shape[1],
-            ys.shape[1],
-            None,
-            (64, 64),
-            "tanh",
-            adam,
-            use_trust_region=False,
-            seed=settings["seed"],
-            group=group,
-            logger=run.logger,
-        )
-        objects: dict[str, Any] = {"model": model}
-        hooks: list[Hook] = (
-            [Validation(model, xs[checked], ys[checked], group=group)] if held_out else []
-        )
-        if settings["patience"]:
-            hooks.append(
-                objects.setdefault("early_stopping", EarlyStopping(model, settings["patience"]))
+
+        def new_model() -> GaussianMLPRegressor:
+            return GaussianMLPRegressor(
+                len(data.inputs),
+                len(data.targets),
+                hidden_sizes=(64, 64),
+                hidden_nonlinearity="tanh",
+                optimizer=AdamOptimizer(settings["learning_rate"], 1, batch_size),
+                use_trust_region=False,
+                seed=settings["seed"],
+                group=group,
+                logger=run.logger,
             )
+
+        model = new_model()
+        result = model  # This is the model that is validated and saved.
+        checkpointed: dict[str, Any] = {"model": model}
+        hooks: list[Hook] = []
+        if settings["calibrate"]:
+            result = new_model()
+            checkpointed["calibrated"] = result
+            hooks.append(Calibration(model, result, data.xs[checked], data.ys[checked], group))
+        if held_out:
+            hooks.append(Validation(result, data.xs[checked], data.ys[checked], group=group))
+        if settings["patience"] or settings["calibrate"]:
+            # With no patience it never stops the run, but it still keeps the best model.
+            stopping = EarlyStopping(result, settings["patience"] or sys.maxsize)
+            checkpointed["early_stopping"] = stopping
+            hooks.append(stopping)
         if settings["anneal"]:
             hooks.append(Annealing(model, settings["anneal"]))
-        run.execute(
-            lambda _: model.fit(xs[trained], ys[trained]), settings["epochs"], objects, hooks
-        )
+
+        def train_epoch(epoch: int) -> Any:
+            return model.fit(data.xs[trained], data.ys[trained])
+
+        run.execute(train_epoch, settings["epochs"], checkpointed, hooks)
         if options.out is not None and group.rank == 0:
-            write_npz(
-                options.out / "model.npz", {**model_arrays(model), "columns": json.dumps(columns)}
-            )
+            columns = json.dumps({"inputs": data.inputs, "targets": data.targets})
+            write_npz(options.out / "model.npz", {**model_arrays(result), "columns": columns})
     return list(run.rows)

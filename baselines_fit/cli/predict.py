@@ -26,7 +26,7 @@ from ..storage.files import atomic_write, read_npz
 from ..tables.reader import Table, listed_numbers, parse_table
 from ..tables.text import read_text
 from . import runs
-from .fit_table import add_decimal_flag
+from .table_settings import add_decimal_flag
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -47,6 +47,7 @@ IMPLIED_SETTINGS: dict[str, dict[str, Any]] = {
         "validation": None,
         "patience": None,
         "anneal": None,
+        "calibrate": False,
         "workers": 1,
     },
 }
