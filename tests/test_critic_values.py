@@ -44,7 +44,11 @@ def test_one_absurd_reward(size, when, given):
             rewards[60, 3] = size
         return rewards
 
-    assert errors(when + 50, spoil, given)[-20:].mean() < 8
+    found = errors(when + 50, spoil, given)
+    assert found[-20:].mean() < 8
+    if when > 0:
+        # Earlier rewards let it be clipped, so the error never reaches the values' own size.
+        assert found[when:].max() < 100
 
 
 @pytest.mark.parametrize(("before", "after"), [(1, 1000), (0, 1), (1, 1e-6)])

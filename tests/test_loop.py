@@ -75,9 +75,12 @@ def test_validation_early_stopping_and_annealing():
 
 
 def test_resuming_within_an_epoch(tmp_path):
+    steps_taken = []
+
     def run(crash_at):
         def step(batch):
             assert loop.step != crash_at
+            steps_taken.append(loop.step)
             stats.update([batch])
             return {"batch": batch}
 
@@ -93,7 +96,9 @@ def test_resuming_within_an_epoch(tmp_path):
 
     with pytest.raises(AssertionError):
         run(crash_at=9)
+    steps_taken.clear()
     assert run(crash_at=None) == pytest.approx((10, 2, 2))
+    assert steps_taken == [8, 9]  # A run that started afresh would end with the same figures.
 
 
 @pytest.fixture

@@ -180,7 +180,9 @@ def test_info_as_a_list():
     recorder = started(envs)
     for _ in range(20):
         recorder.add(actions := np.zeros(8, int), *envs.step(actions))
-    for path in recorder.take():
+    paths = recorder.take()
+    assert sum(len(path["rewards"]) for path in paths) == 20 * 8
+    for path in paths:
         assert_true_to_the_environment(path)
 
 

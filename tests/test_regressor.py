@@ -194,7 +194,8 @@ def test_a_fit_that_finds_no_step_stalls():
 def test_subsampling_comes_before_the_constants():
     model = regressor(subsample_factor=0.1)
     assert model.fit(XS, YS).rows == 30
-    assert 0 < abs(model.normalization.y_mean.item() - YS.mean()) < 1
+    # The mean of all the rows would differ only by rounding.
+    assert 1e-3 < abs(model.normalization.y_mean.item() - YS.mean()) < 1
 
 
 @pytest.mark.parametrize("std", STD_KINDS, ids=str)

@@ -71,12 +71,21 @@ def test_value_baseline_learns_under_a2cs_short_rollouts():
     np.testing.assert_allclose(values, [3 + 0.5 * 4, 4], atol=0.4)
 
 
+class Still(Pictured):
+    """It always shows one image, so a baseline's mean input shows the order of the pixels."""
+
+    image = np.random.default_rng(0).integers(0, 256, Pictured.observation_space.shape, np.uint8)
+
+    def observe(self):
+        return self.image
+
+
 def test_images_come_back_in_the_environments_order():
     baseline = bf.GaussianConvBaseline(
-        Pictured(), regressor_args={"optimizer": bf.AdamOptimizer(max_epochs=1)}
+        Still(), regressor_args={"optimizer": bf.AdamOptimizer(max_epochs=1)}
     )
-    sb3.A2C("CnnPolicy", Pictured(), n_steps=256).learn(256, bf.BaselineCallback(baseline))
-    assert baseline.state_dict()["x_mean"].mean() == pytest.approx(127.5, abs=1)
+    sb3.A2C("CnnPolicy", Still(), n_steps=256).learn(256, bf.BaselineCallback(baseline))
+    np.testing.assert_allclose(baseline.state_dict()["x_mean"][0], Still.image.ravel())
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -217,10 +226,10 @@ def test_two_callbacks_each_get_every_step():
 
 def test_images_under_an_outer_wrapper():
     wrappers = sb3.common.vec_env
-    envs = wrappers.VecMonitor(wrappers.VecTransposeImage(DummyVecEnv([Pictured])))
-    baseline = bf.ValueBaseline(Pictured())
+    envs = wrappers.VecMonitor(wrappers.VecTransposeImage(DummyVecEnv([Still])))
+    baseline = bf.ValueBaseline(Still())
     sb3.A2C("CnnPolicy", envs, n_steps=256).learn(256, bf.BaselineCallback(baseline))
-    assert baseline.state_dict()["x_mean"][0, :-1].mean() == pytest.approx(127.5, abs=1)
+    np.testing.assert_allclose(baseline.state_dict()["x_mean"][0, :-1], Still.image.ravel())
 
 
 @pytest.mark.parametrize(

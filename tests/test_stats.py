@@ -29,15 +29,20 @@ def test_batches_give_the_moments_of_all_rows():
 
 
 @pytest.mark.parametrize(
-    ("bad", "message"), [([1, np.inf], "inf at"), ([1e200, 0], "not be finite"), ([[1]], "shape")]
+    ("bad", "message", "shared_message"),
+    [
+        ([1, np.inf], "inf at", "inf in column 1"),
+        ([1e200, 0], "not be finite", "not be finite"),
+        ([[1]], "shape", "must have 2 values"),
+    ],
 )
-def test_a_bad_update_changes_nothing(bad, message):
+def test_a_bad_update_changes_nothing(bad, message, shared_message):
     stats, shared = bf.RunningMeanStd(), bf.SharedStats(2)
     with pytest.raises(ValueError, match=message):
         stats.update(bad)
     assert (stats.mean, stats.var, stats.count) == (0, 1, 1e-4)
     shared.feed([1, 2])
-    with pytest.raises(ValueError, match="the "):
+    with pytest.raises(ValueError, match=shared_message):
         shared.feed(bad)
     assert (shared.m.tolist(), shared.n) == ([1, 2], 1)
 

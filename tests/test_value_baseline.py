@@ -53,15 +53,15 @@ def test_the_step_number_is_used_unless_turned_off():
 
 
 @pytest.mark.parametrize(
-    ("growth", "least"), [(lambda i: 8 * i, 0.9), (lambda i: 2 * (-1) ** i, 0.85)]
+    "growth", [lambda i: 8 * i, lambda i: 2 * (-1) ** i], ids=["steady", "swinging"]
 )
-def test_steady_growth_is_anticipated_and_swings_are_not(growth, least):
+def test_steady_growth_is_anticipated_and_swings_are_not(growth):
     baseline = bf.ValueBaseline(3, seed=0)
     for i in range(10):
         paths = [{**p, "returns": p["returns"] + growth(i)} for p in episodes(100, seed=i)]
         last = score(baseline, paths)
         baseline.fit(paths)
-    assert last > least
+    assert last > 0.9
 
 
 @pytest.mark.parametrize("spoil", [0, 1e12], ids=["all zero", "huge"])
