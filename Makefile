@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-peers lint
+.PHONY: demo test test-slow lint
 
 demo: $(VENV)/.installed
 	rm -rf runs/demo
@@ -12,10 +12,10 @@ demo: $(VENV)/.installed
 	$(BIN)/baselines-fit plot runs/demo/cartpole -o runs/demo/cartpole.png
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 2 --dist worksteal -q
+	$(BIN)/pytest -n 2 --dist worksteal -q -m "not slow"
 
-test-peers: $(VENV)/.installed-bench
-	$(BIN)/pytest -q tests/test_sb3.py
+test-slow: $(VENV)/.installed-sb3
+	$(BIN)/pytest -n 2 --dist worksteal -q -m slow
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -35,6 +35,6 @@ $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[dev,mpi,tensorboard,theano]"
 	touch $@ $(VENV)/.installed
 
-$(VENV)/.installed-bench: $(VENV)/.installed-dev
-	$(BIN)/python -m pip install --quiet --editable ".[bench]"
+$(VENV)/.installed-sb3: $(VENV)/.installed-dev
+	$(BIN)/python -m pip install --quiet --editable ".[sb3]"
 	touch $@

@@ -16,6 +16,7 @@ import baselines_fit as bf
 sb3 = pytest.importorskip("stable_baselines3")
 contrib = pytest.importorskip("sb3_contrib")
 torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.slow
 DummyVecEnv = sb3.common.vec_env.DummyVecEnv
 
 
