@@ -13,7 +13,7 @@ import numpy as np
 
 import baselines_fit as bf
 from baselines_fit.baselines.names import BASELINES
-from baselines_fit.engines.base import Block, Head
+from baselines_fit.engines.base import Block
 from baselines_fit.fitting.model import core_of
 from baselines_fit.optimizers.objective import old_outputs
 from baselines_fit.policy_gradient.sampler import Sampler
@@ -30,15 +30,10 @@ def gradient(policy: object, paths: list[dict]) -> np.ndarray:
     )
     x = np.clip((x - state["x_mean"]) / state["x_std"], -10, 10).astype("f")
     block = Block(x, actions.astype("f"), advantages=advantages.astype("f"))
-    block = Block(
-        **vars(block) | old_outputs(learner.engine, learner.network, state["params"], block, 1)
-    )
-    head = (
-        Head.CATEGORICAL_SURROGATE
-        if learner.network.std_kind == "none"
-        else Head.GAUSSIAN_SURROGATE
-    )
-    return -learner.engine.sums(state["params"], block, head, 0.0, 1).gradient / len(x)
+    old = old_outputs(learner.engine, learner.network, state["params"], block, 1)
+    block = old.added_to(block)
+    sums = learner.engine.sums(state["params"], block, learner.loss, 1, with_gradient=True)
+    return -sums.gradient / len(x)
 
 
 def variances(name: str) -> np.ndarray:

@@ -13,7 +13,8 @@ import peers
 from common import seconds
 
 import baselines_fit as bf
-from baselines_fit.engines.base import ADAM_BETAS, Block, Head, Minibatches
+from baselines_fit.engines.base import ADAM_BETAS, AdamState, Block, Minibatches
+from baselines_fit.engines.losses import NegativeLogLikelihood
 from baselines_fit.fitting.model import core_of
 
 ROWS, BATCH, EPOCHS, RATE = 1_024_000, 512, 5, 1e-2
@@ -62,8 +63,8 @@ class Task:
         """The same kernel, called from Python for each step with rows that NumPy gathers."""
         model, rng = self.model(seed), np.random.default_rng(seed)
         zeros = np.zeros_like(model.get_param_values(trainable=True))
-        start = (model.get_param_values(), zeros, zeros)
-        descent = core_of(model).learner.engine.descent(start, Head.LIKELIHOOD, np.inf, 1)
+        start = AdamState(model.get_param_values(), zeros, zeros)
+        descent = core_of(model).learner.engine.descent(start, NegativeLogLikelihood(), np.inf, 1)
         order, edges = np.arange(BATCH), np.array([0, BATCH])
 
         def loop() -> None:
@@ -76,7 +77,7 @@ class Task:
                 descent.run(Minibatches(block, order, edges, schedule), None)
 
         time = seconds(loop)
-        model.set_param_values(descent.result()[0])
+        model.set_param_values(descent.result().params)
         return Outcome(time, self.loss(model.predict(self.x)))
 
     def pytorch(self, seed: int) -> Outcome:

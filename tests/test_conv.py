@@ -67,7 +67,8 @@ def test_the_convolution_against_scipy(engine, channels_last):
 
 @GRAPHS
 def test_the_gradient_against_differences(engine):
-    from baselines_fit.engines.base import Block, Head
+    from baselines_fit.engines.base import Block
+    from baselines_fit.engines.losses import NegativeLogLikelihood
 
     model, rng = (
         conv(engine=engine, dtype="float64", hidden_nonlinearity="tanh", adaptive_std=True),
@@ -78,12 +79,11 @@ def test_the_gradient_against_differences(engine):
         Block(rng.normal(size=(5, 64)), rng.normal(size=(5, 1))),
     )
     direction, sums = rng.normal(size=len(params)), core_of(model).learner.engine.sums
-    ahead, behind = (
-        sums(params + h * direction, block, Head.LIKELIHOOD, None, 1).loss for h in (1e-6, -1e-6)
-    )
-    assert sums(params, block, Head.LIKELIHOOD, 0.0, 1).gradient @ direction == pytest.approx(
-        (ahead - behind) / 2e-6
-    )
+    loss = NegativeLogLikelihood()
+    ahead = sums(params + 1e-6 * direction, block, loss, 1, with_gradient=False).loss
+    behind = sums(params - 1e-6 * direction, block, loss, 1, with_gradient=False).loss
+    gradient = sums(params, block, loss, 1, with_gradient=True).gradient
+    assert gradient @ direction == pytest.approx((ahead - behind) / 2e-6)
 
 
 def test_it_learns_what_a_linear_model_cannot():

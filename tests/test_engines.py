@@ -1,6 +1,7 @@
 """The fused engine against the graph engine, and against formulas."""
 
 import platform
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,8 +9,9 @@ from helpers import python
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from baselines_fit.engines.base import Block, Head
+from baselines_fit.engines.base import Block
 from baselines_fit.engines.choice import build_engine
+from baselines_fit.engines.losses import NegativeLogLikelihood, Surrogate
 from baselines_fit.networks.activations import NONLINEARITIES
 from baselines_fit.networks.mlp import MLP
 from baselines_fit.networks.network import Network
@@ -35,15 +37,16 @@ def problem(inputs, hidden, outputs, activation, std, rows, dtype):
     network = Network(inputs, outputs, mean, kind, std_tower, learned)
     params = network.initial_params(rng) + 0.05 * rng.normal(size=network.size)
     y = np.eye(outputs)[rng.integers(outputs, size=rows)] if std == "none" else None
-    arrays = (
-        rng.normal(size=(rows, inputs)),
-        rng.normal(size=(rows, outputs)) if y is None else y,
-        rng.uniform(size=rows),
-        rng.normal(size=rows),
-        rng.normal(size=(rows, outputs)),
-        0.2 * rng.normal(size=(rows if network.std_per_row else 1, outputs)),
-    )
-    return network, params.astype(dtype), Block(*(array.astype(dtype) for array in arrays))
+    arrays = {
+        "x": rng.normal(size=(rows, inputs)),
+        "y": rng.normal(size=(rows, outputs)) if y is None else y,
+        "weights": rng.uniform(size=rows),
+        "advantages": rng.normal(size=rows),
+        "old_mean": rng.normal(size=(rows, outputs)),
+        "old_log_std": 0.2 * rng.normal(size=(rows if network.std_per_row else 1, outputs)),
+    }
+    block = Block(**{name: array.astype(dtype) for name, array in arrays.items()})
+    return network, params.astype(dtype), block
 
 
 def assert_agree(fused, graph, dtype):
@@ -51,11 +54,15 @@ def assert_agree(fused, graph, dtype):
     np.testing.assert_allclose(fused, graph, rtol=0, atol=tolerance * (1 + np.abs(graph).max()))
 
 
-def compare_engines(*case, head=Head.LIKELIHOOD, other="pytensor"):
+def compare_engines(*case, loss_class=NegativeLogLikelihood, other="pytensor"):
     (network, params, block), dtype = problem(*case), case[-1]
     fused, graph = (build_engine(name, network, dtype) for name in ("fused", other))
-    for block_given in (block, Block(block.x, block.y))[: 1 + (head == Head.LIKELIHOOD)]:
-        sums = (engine.sums(params, block_given, head, 0.7, 1) for engine in (fused, graph))
+    blocks = [block]
+    if loss_class is NegativeLogLikelihood:
+        blocks.append(Block(x=block.x, y=block.y))
+    loss = loss_class(kl_penalty=0.7)
+    for block_given in blocks:
+        sums = (e.sums(params, block_given, loss, 1, with_gradient=True) for e in (fused, graph))
         for ours, theirs in zip(*sums, strict=True):
             assert_agree(ours, theirs, dtype)
     constants = identity(network.inputs, network.outputs)
@@ -74,16 +81,19 @@ def test_gradients_agree(inputs, hidden, outputs, activation, std, rows, dtype):
 
 @pytest.mark.parametrize("std", ["fixed", "vector", "network", "shared", "none"])
 def test_surrogates_agree(std, engine):
-    head = Head.CATEGORICAL_SURROGATE if std == "none" else Head.GAUSSIAN_SURROGATE
     if engine != "fused":
-        compare_engines(5, [33, 7], 3, "tanh", std, 70, "float64", head=head, other=engine)
+        compare_engines(
+            5, [33, 7], 3, "tanh", std, 70, "float64", loss_class=Surrogate, other=engine
+        )
     network, params, block = problem(5, [7], 3, "tanh", std, 70, "float64")
     sums = build_engine(engine, network, "float64").sums
     direction = np.zeros_like(params)
     direction[: network.trainable] = np.random.default_rng(0).normal(size=network.trainable)
-    ahead, behind = (sums(params + h * direction, block, head, None, 1) for h in (1e-6, -1e-6))
+    loss = Surrogate(kl_penalty=0.7)
+    ahead = sums(params + 1e-6 * direction, block, loss, 1, with_gradient=False)
+    behind = sums(params - 1e-6 * direction, block, loss, 1, with_gradient=False)
     slope = (ahead.loss - behind.loss + 0.7 * (ahead.kl - behind.kl)) / 2e-6
-    gradient = sums(params, block, head, 0.7, 1).gradient
+    gradient = sums(params, block, loss, 1, with_gradient=True).gradient
     assert gradient @ direction[: network.trainable] == pytest.approx(slope, rel=1e-6)
 
 
@@ -98,20 +108,22 @@ def test_surrogates_agree(std, engine):
     ],
 )
 def test_fisher_product_is_the_curvature_of_the_kl(std, activation, engine):
-    head = Head.CATEGORICAL_SURROGATE if std == "none" else Head.LIKELIHOOD
+    loss_class = Surrogate if std == "none" else NegativeLogLikelihood
     network, params, block = problem(5, [33, 7], 3, activation, std, 70, "float64")
     built = build_engine(engine, network, "float64")
     mean, log_std, _ = built.predictor(params, identity(5, 3), None, 1)(block.x, True)
-    old = (mean, log_std if network.std_per_row else log_std[:1])
-    block = Block(block.x, block.y, block.weights, block.advantages, *old)
+    old_log_std = log_std if network.std_per_row else log_std[:1]
+    block = replace(block, old_mean=mean, old_log_std=old_log_std)
     vector = np.random.default_rng(0).normal(size=network.trainable)
 
     def kl_gradient(step):
         moved = params + step * np.pad(vector, (0, network.size - len(vector)))
-        return np.subtract(*(built.sums(moved, block, head, p, 1).gradient for p in (1.0, 0.0)))
+        penalized = built.sums(moved, block, loss_class(kl_penalty=1.0), 1, with_gradient=True)
+        plain = built.sums(moved, block, loss_class(), 1, with_gradient=True)
+        return penalized.gradient - plain.gradient
 
     expected = (kl_gradient(1e-6) - kl_gradient(-1e-6)) / 2e-6
-    product = built.fisher_product(params, block, head, vector, 1)
+    product = built.fisher_product(params, block, vector, 1)
     np.testing.assert_allclose(product, expected, atol=1e-5 * np.abs(expected).max())
 
 
@@ -129,8 +141,9 @@ def test_tanh_is_accurate(dtype, error):
 def test_a_nan_reaches_the_loss(activation, engine):
     network, params, block = problem(3, [8, 8], 1, activation, "vector", 10, "float32")
     params[0] = np.nan
+    built = build_engine(engine, network, "float32")
     with np.errstate(all="ignore"):
-        sums = build_engine(engine, network, "float32").sums(params, block, Head.LIKELIHOOD, 0.0, 1)
+        sums = built.sums(params, block, NegativeLogLikelihood(), 1, with_gradient=True)
     assert np.isnan(sums.loss)
 
 

@@ -10,6 +10,13 @@ LINE_BYTES = 64
 
 
 def aligned_zeros(size: int, dtype: Any) -> Array:
-    spare = np.zeros(size + LINE_BYTES, dtype)
-    start = -spare.ctypes.data % LINE_BYTES // spare.itemsize
-    return spare[start : start + size]
+    """Return a vector of zeros whose first element begins a cache line."""
+    padded = np.zeros(size + LINE_BYTES, dtype)
+    bytes_to_next_line = -padded.ctypes.data % LINE_BYTES
+    start = bytes_to_next_line // padded.itemsize
+    return padded[start : start + size]
+
+
+def aligned_matrix(rows: int, columns: int, dtype: Any) -> Array:
+    """Return a matrix of zeros in C order whose first element begins a cache line."""
+    return aligned_zeros(rows * columns, dtype).reshape(rows, columns)

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from enum import IntEnum
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from ..checks import Array
 from ..stats.normalization import Normalization
+from .losses import Loss
 
 ADAM_BETAS = (0.9, 0.999)
 # Adam's moments below this become 0: dead units decay into denormals, which are very slow.
@@ -17,36 +17,49 @@ ADAM_FLOOR = 1e-30
 
 
 def input_limit(clip: float | None, dtype: np.dtype) -> float:
-    """Where prediction clips normalised inputs; a finite row must not overflow on the way."""
-    return min(math.inf if clip is None else clip, float(np.finfo(dtype).max) / 1e8)
-
-
-class Head(IntEnum):
-    """The loss of one row, given the network's outputs."""
-
-    LIKELIHOOD = 0  # -log N(y; mean, std)
-    GAUSSIAN_SURROGATE = 1  # -advantage * p(y) / p_old(y)
-    CATEGORICAL_SURROGATE = 2  # The same, with the mean as logits and y one-hot.
+    """Return where prediction clips normalised inputs, so that no finite row overflows."""
+    largest = float(np.finfo(dtype).max) / 1e8
+    return min(math.inf if clip is None else clip, largest)
 
 
 @dataclass(frozen=True)
 class Block:
-    """Normalised rows in the working dtype and C order."""
+    """Normalised rows, in the working dtype and in C order.
+
+    The old outputs are the network's from before the update; a KL and a surrogate are measured
+    from them. ``old_log_std`` has a single row where the std does not depend on the input.
+    """
 
     x: Array
     y: Array
     weights: Array | None = None
     advantages: Array | None = None
     old_mean: Array | None = None
-    old_log_std: Array | None = None  # One row, where the std does not depend on the input.
+    old_log_std: Array | None = None
 
     def rows(self, positions: slice | Array) -> "Block":
-        per_row = {k: a for k, a in vars(self).items() if a is not None and len(a) == len(self.x)}
-        return replace(self, **{name: array[positions] for name, array in per_row.items()})
+        """Return a block of the rows at these positions."""
+
+        def select(array: Array | None) -> Array | None:
+            return None if array is None else array[positions]
+
+        std_per_row = self.old_log_std is not None and len(self.old_log_std) == len(self.x)
+        return Block(
+            x=self.x[positions],
+            y=self.y[positions],
+            weights=select(self.weights),
+            advantages=select(self.advantages),
+            old_mean=select(self.old_mean),
+            old_log_std=select(self.old_log_std) if std_per_row else self.old_log_std,
+        )
 
 
 class Sums(NamedTuple):
-    """Weighted sums over rows. The gradient is of loss + penalty × KL, in the trainable prefix."""
+    """Weighted sums over rows.
+
+    ``loss`` leaves out the KL penalty. ``gradient`` includes it, and covers only the trainable
+    parameters.
+    """
 
     loss: float
     kl: float
@@ -54,15 +67,19 @@ class Sums(NamedTuple):
 
 
 class Prediction(NamedTuple):
-    """Float64, in the targets' units. Rows that were not finite are NaN, and counted."""
+    """Outputs in float64 and in the targets' units.
+
+    Rows that were not finite are NaN, and ``bad_rows`` counts them. ``log_std`` has no rows unless
+    it was asked for.
+    """
 
     mean: Array
-    log_std: Array  # No rows, unless asked for.
+    log_std: Array
     bad_rows: int
 
 
 class Minibatches(NamedTuple):
-    """Step k trains on the rows ``order[edges[k]:edges[k + 1]]`` of the block.
+    """Steps of Adam, of which step k trains on the block's rows ``order[edges[k]:edges[k + 1]]``.
 
     ``schedule[k]`` holds the divisor of the gradient's sum, the step size and epsilon, the last
     two with Adam's bias corrections folded in.
@@ -73,40 +90,56 @@ class Minibatches(NamedTuple):
     edges: Array
     schedule: Array
 
+    def positions(self, step: int) -> Array:
+        """Return the positions in the block of the rows that a step trains on."""
+        return self.order[self.edges[step] : self.edges[step + 1]]
 
+
+class AdamState(NamedTuple):
+    """All of a network's parameters, and Adam's moments for the trainable ones."""
+
+    params: Array
+    first_moment: Array
+    second_moment: Array
+
+
+# A predictor takes raw rows, and whether to give the log std too.
 Predictor = Callable[[Array, bool], Prediction]
+# A reduction adds a gradient up across the ranks of a group.
 Reduce = Callable[[Array], Array]
 
 
 class Descent(Protocol):
-    """Adam's working copy of the parameters and both moments."""
+    """A run of Adam, which works on its own copy of the parameters and moments."""
 
     def run(self, minibatches: Minibatches, reduce: Reduce | None) -> None:
         """Take the steps, with ``reduce`` between each gradient and its update."""
         ...
 
-    def result(self) -> tuple[Array, Array, Array]: ...
+    def result(self) -> AdamState:
+        """Return copies of the parameters and moments as they are now."""
+        ...
 
 
 class Engine(Protocol):
+    """The arithmetic of one network. An engine keeps no parameters."""
+
     def predictor(
         self, params: Array, constants: Normalization, clip: float | None, threads: int
     ) -> Predictor:
-        """A function of raw rows, and of whether to give the log std."""
+        """Return a function that normalises raw rows, runs the network and denormalises."""
         ...
 
     def sums(
-        self, params: Array, block: Block, head: Head, penalty: float | None, threads: int
+        self, params: Array, block: Block, loss: Loss, threads: int, *, with_gradient: bool
     ) -> Sums:
-        """With ``penalty=None``, no gradient. The KL is 0 for a block with no old outputs."""
+        """Return the block's weighted sums of the loss, the KL and, if asked, the gradient."""
         ...
 
-    def fisher_product(
-        self, params: Array, block: Block, head: Head, vector: Array, threads: int
-    ) -> Array:
-        """The weighted sum of each row's Fisher matrix, times a vector of the trainable length."""
+    def fisher_product(self, params: Array, block: Block, vector: Array, threads: int) -> Array:
+        """Multiply the weighted sum of the rows' Fisher matrices by a trainable-length vector."""
         ...
 
-    def descent(
-        self, start: tuple[Array, Array, Array], head: Head, max_norm: float, threads: int
-    ) -> Descent: ...
+    def descent(self, start: AdamState, loss: Loss, max_norm: float, threads: int) -> Descent:
+        """Begin a run of Adam that clips the norm of each gradient to ``max_norm``."""
+        ...

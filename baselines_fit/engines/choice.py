@@ -4,15 +4,18 @@ from functools import lru_cache
 
 from .. import checks
 from ..networks.mlp import MLP
-from ..networks.network import Network
+from ..networks.network import Network, Tower
 from .base import Engine
 
 ENGINES = ("auto", "fused", "pytensor", "theano")
 
 
 def engine_name(requested: str, network: Network) -> str:
+    """Check the ``engine`` argument against a network, and resolve "auto"."""
     checks.choice("engine", requested, ENGINES)
-    fusable = all(isinstance(t, MLP) and isinstance(t.nonlinearity, str) for t in network.towers)
+    fusable = all(
+        isinstance(tower, MLP) and _has_named_nonlinearity(tower) for tower in network.towers
+    )
     if requested == "fused" and not fusable:
         raise ValueError(
             "engine='fused' runs only MLPs with named nonlinearities; "
@@ -24,12 +27,21 @@ def engine_name(requested: str, network: Network) -> str:
 
 
 def build_engine(name: str, network: Network, dtype: str) -> Engine:
-    """Engines hold no state, so equal networks share one, with its compiled functions."""
-    plain = all(isinstance(getattr(t, "nonlinearity", None), str) for t in network.towers)
-    return (_shared_engine if plain else _new_engine)(name, network, dtype)
+    """Return an engine. Equal networks share one, with its compiled functions.
+
+    A network that holds a user's code gets its own, since that code may change or be unhashable.
+    """
+    if all(_has_named_nonlinearity(tower) for tower in network.towers):
+        return _shared_engine(name, network, dtype)
+    return _new_engine(name, network, dtype)
+
+
+def _has_named_nonlinearity(tower: Tower) -> bool:
+    return isinstance(getattr(tower, "nonlinearity", None), str)
 
 
 def _new_engine(name: str, network: Network, dtype: str) -> Engine:
+    # Numba and the graph libraries are slow to import, so each waits until it is needed.
     if name == "fused":
         from .fused.engine import FusedEngine
 

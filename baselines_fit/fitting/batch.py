@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from ..checks import Array
-from ..engines.aligned import aligned_zeros
+from ..engines.aligned import aligned_matrix
 from ..engines.base import Block
 from ..stats.normalization import Normalization, normalize_into
 from .rows import Rows
@@ -15,7 +15,10 @@ from .rows import Rows
 
 @dataclass(frozen=True)
 class Batch:
-    """A resident batch is normalised once. Any other is normalised again, in parts, at each use."""
+    """The `Source` of a regression.
+
+    A resident batch is normalised once. Any other is normalised again, in parts, at each use.
+    """
 
     rows: Rows
     constants: Normalization
@@ -44,13 +47,14 @@ class Batch:
                 yield self.take(slice(start, start + self.part_rows))
 
     def take(self, positions: slice | Array) -> Block:
-        rows, constants = self.rows.select(positions), self.constants
-        widths = (rows.xs.shape[1], rows.ys.shape[1])
-        x, y = (aligned_zeros(len(rows) * n, self.dtype).reshape(-1, n) for n in widths)
+        rows = self.rows.select(positions)
+        constants = self.constants
+        x = aligned_matrix(len(rows), rows.xs.shape[1], self.dtype)
+        y = aligned_matrix(len(rows), rows.ys.shape[1], self.dtype)
         weights = None if rows.weights is None else np.empty(len(rows), self.dtype)
         for span, chunk in zip(rows.spans(), rows.chunks(), strict=True):
             normalize_into(x[span], chunk.xs, constants.x_mean, constants.x_std, self.clip)
             normalize_into(y[span], chunk.ys, constants.y_mean, constants.y_std, None)
             if weights is not None and chunk.weights is not None:
                 weights[span] = chunk.weights / self.mean_weight
-        return Block(x, y, weights)
+        return Block(x=x, y=y, weights=weights)

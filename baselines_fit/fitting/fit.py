@@ -12,7 +12,16 @@ from ..checks import Array
 from ..optimizers.minibatches import edges_of
 from ..parallel.group import Group, gather, gather_json
 from ..randomness import generator_state
-from .learner import Context, DivergedError, Learner, Portion, State, Step, non_finite_entries
+from .learner import (
+    Context,
+    DivergedError,
+    Learner,
+    LossRoseError,
+    Portion,
+    State,
+    Step,
+    non_finite_entries,
+)
 from .report import Failure, FitReport
 from .rows import Rows
 
@@ -194,7 +203,7 @@ def checked_step(step: Step) -> Step:
     if entries := non_finite_entries(step.state):
         raise DivergedError(f"{entries[0]} was no longer finite")
     if not math.isfinite(after - before) or after - before > _MAX_RISE * max(1.0, abs(before)):
-        raise DivergedError(f"the loss went from {before:.4g} to {after:.4g}")
+        raise LossRoseError(f"the loss went from {before:.4g} to {after:.4g}")
     return step
 
 

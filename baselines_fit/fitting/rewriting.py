@@ -10,26 +10,40 @@ from ..stats.normalization import Normalization
 def preserve_outputs(
     network: Network, params: Array, old: Normalization, new: Normalization
 ) -> Array:
-    """Parameters that predict under the new constants what these did under the old (PopArt)."""
-    flat, outputs = params.astype(np.float64), network.outputs
-    arrays, own = network.split(flat), len(network.mean.shapes)
-    for first in (0,) if network.std is None else (0, own):
+    """Return parameters that predict under the new constants what these did under the old.
+
+    This is PopArt (van Hasselt et al., 2016), for the inputs as well as the targets.
+    """
+    flat = params.astype(np.float64)
+    arrays = network.split(flat)  # These are views, so changing them changes `flat`.
+    mean_arrays = len(network.mean.shapes)
+    outputs = network.outputs
+
+    # The first layer of each tower takes up the change in the inputs' constants.
+    first_layers = [0] if network.std is None else [0, mean_arrays]
+    for first in first_layers:
         weights, bias = arrays[first : first + 2]
         bias += ((new.x_mean - old.x_mean) / old.x_std)[0] @ weights
         weights *= (new.x_std / old.x_std).T
-    weights, bias = arrays[own - 2 : own]
+
+    # The mean's last layer and the log std take up the change in the targets' constants.
+    weights, bias = arrays[mean_arrays - 2 : mean_arrays]
     ratio = (old.y_std / new.y_std)[0]
+    shift = ((old.y_mean - new.y_mean) / new.y_std)[0]
     weights[:, :outputs] *= ratio
-    bias[:outputs] = bias[:outputs] * ratio + ((old.y_mean - new.y_mean) / new.y_std)[0]
-    if network.learn_std and network.std_kind != "none":
+    bias[:outputs] = bias[:outputs] * ratio + shift
+    if network.learn_std and not network.categorical:
         flat[-outputs:] += np.log(ratio)
     return flat.astype(params.dtype)
 
 
 def reset_std(network: Network, params: Array, chosen: Array, log_std: Array) -> Array:
-    """Give the chosen outputs this log std, whatever the input."""
+    """Return parameters that give the chosen outputs this log std, whatever the input."""
     flat = params.copy()
-    flat[-network.outputs :][chosen] = log_std[chosen]
+    log_std_biases = flat[-network.outputs :]
+    log_std_biases[chosen] = log_std[chosen]
     if network.std_per_row:
-        network.split(flat)[-2][:, -network.outputs :][:, chosen] = 0
+        last_weights = network.split(flat)[-2]
+        log_std_weights = last_weights[:, -network.outputs :]
+        log_std_weights[:, chosen] = 0
     return flat

@@ -8,6 +8,7 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from .. import checks
 from ..checks import Array
@@ -16,15 +17,25 @@ from .activations import Nonlinearity, activate
 from .mlp import MLP, glorot
 from .network import Shape
 
+_PADDING = -1  # This stands for a pixel that lies outside the image.
+# Each named padding adds this many times (filter size - 1) pixels to an axis.
+_NAMED_PADS = {"valid": 0, "same": 1, "full": 2}
+
 
 class ConvLayer(NamedTuple):
+    """One convolution. Its size, stride and pad are each a pair, for the height and the width.
+
+    The pad counts both sides of an axis together, and the smaller half goes first.
+    """
+
     filters: int
-    size: Shape  # Each of these is for the height and the width.
+    size: Shape
     stride: Shape
-    pad: Shape  # In all; the smaller half goes first.
+    pad: Shape
 
 
 def checked_layers(filters: Any, sizes: Any, strides: Any, pads: Any) -> tuple[ConvLayer, ...]:
+    """Check the four ``conv_`` arguments, and return a layer for each of their entries."""
     filters = checks.integers("conv_filters", filters)
     for name, values in (
         ("conv_filter_sizes", sizes),
@@ -38,26 +49,27 @@ def checked_layers(filters: Any, sizes: Any, strides: Any, pads: Any) -> tuple[C
     layers = []
     for count, size, stride, pad in zip(filters, sizes, strides, pads, strict=True):
         size = _pair("conv_filter_sizes", size, 1)
-        if isinstance(pad, str):
-            kind = checks.choice(
-                "each of conv_pads, if not a number,", pad.lower(), ("valid", "same", "full")
-            )
-            total = tuple(("valid", "same", "full").index(kind) * (n - 1) for n in size)
-        else:
-            total = tuple(2 * n for n in _pair("conv_pads", pad, 0))
-        layers.append(ConvLayer(count, size, _pair("conv_strides", stride, 1), total))
+        total_pad = _total_pad(pad, size)
+        layers.append(ConvLayer(count, size, _pair("conv_strides", stride, 1), total_pad))
     return tuple(layers)
+
+
+def _total_pad(pad: Any, size: Shape) -> Shape:
+    if isinstance(pad, str):
+        kind = checks.choice("each of conv_pads, if not a number,", pad.lower(), _NAMED_PADS)
+        return tuple(_NAMED_PADS[kind] * (length - 1) for length in size)
+    return tuple(2 * side for side in _pair("conv_pads", pad, 0))
 
 
 def _pair(name: str, value: Any, minimum: int) -> Shape:
     pair = (value, value) if isinstance(value, Integral) else value
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise ValueError(f"each of {name} must be an integer or a pair, got {value!r}")
-    return tuple(checks.integer(f"each of {name}", n, minimum) for n in pair)
+    return tuple(checks.integer(f"each of {name}", number, minimum) for number in pair)
 
 
 def pixel_grid(shape: Shape, data_format: str | None) -> Array:
-    """Each value's place in the flat image, as (channels, height, width)."""
+    """Return each value's place in the flat image, arranged as (channels, height, width)."""
     checks.choice("data_format", data_format, (None, "channels_first", "channels_last"))
     if len(shape) not in (2, 3):
         raise ValueError(f"input_shape must be that of an image, with 2 or 3 axes, got {shape}")
@@ -69,73 +81,101 @@ def pixel_grid(shape: Shape, data_format: str | None) -> Array:
             f"either end of input_shape {shape} could be the channels; "
             "pass data_format='channels_first' or 'channels_last'"
         )
-    first = shape[0] < shape[2] if data_format is None else data_format == "channels_first"
-    return places if first else places.transpose(2, 0, 1)
+    channels_first = data_format == "channels_first"
+    if data_format is None:
+        channels_first = shape[0] < shape[2]
+    return places if channels_first else places.transpose(2, 0, 1)
+
+
+class _Indices(NamedTuple):
+    """Where a `ConvNet` finds its values.
+
+    ``patches[layer][weight, position]`` is the place in the layer's flat input that a filter's
+    weight meets at that position. ``features`` holds the places that the dense layers read.
+    """
+
+    patches: list[Array]
+    features: Array
 
 
 @dataclass(frozen=True)
 class ConvNet:
-    """Convolutions, then an MLP. A filter bank has shape (channels × height × width, filters)."""
+    """A tower of convolutions and then an MLP, whose ``dense_sizes`` end in the outputs.
+
+    A layer's weights have the shape (channels × height × width, filters).
+    """
 
     image: Shape
     data_format: str | None
     layers: tuple[ConvLayer, ...]
-    dense_sizes: Shape  # Ending in the outputs.
+    dense_sizes: Shape
     nonlinearity: Nonlinearity
 
     def __post_init__(self) -> None:
-        _ = self._patches  # Filters that do not fit are refused now.
+        _ = self._indices  # Filters that do not fit are refused now.
 
     @cached_property
-    def _patches(self) -> tuple[list[Array], Array]:
-        """Each layer's input for each (weight, position), -1 for padding; and the outputs."""
-        grid, patches = pixel_grid(self.image, self.data_format), []
-        for number, (filters, size, stride, pad) in enumerate(self.layers):
-            grid = np.pad(grid, [(0, 0), *((n // 2, n - n // 2) for n in pad)], constant_values=-1)
-            if grid.shape[1] < size[0] or grid.shape[2] < size[1]:
+    def _indices(self) -> _Indices:
+        grid = pixel_grid(self.image, self.data_format)
+        patches = []
+        for number, layer in enumerate(self.layers):
+            margins = [(total // 2, total - total // 2) for total in layer.pad]
+            grid = np.pad(grid, [(0, 0), *margins], constant_values=_PADDING)
+            if grid.shape[1] < layer.size[0] or grid.shape[2] < layer.size[1]:
                 raise ValueError(
-                    f"conv_filter_sizes[{number}] is {size}, over its input's {grid.shape[1:]}"
+                    f"conv_filter_sizes[{number}] is {layer.size}, "
+                    f"over its input's {grid.shape[1:]}"
                 )
-            windows = np.lib.stride_tricks.sliding_window_view(grid, size, axis=(1, 2))  # type: ignore[call-overload]
-            windows = windows[:, :: stride[0], :: stride[1]].transpose(0, 3, 4, 1, 2)
-            patches.append(windows.reshape(-1, math.prod(windows.shape[3:])))
-            grid = np.arange(filters * patches[-1].shape[1]).reshape(filters, *windows.shape[3:])
-        return patches, grid.ravel()
+            windows = sliding_window_view(grid, layer.size, axis=(1, 2))  # type: ignore[call-overload]
+            windows = windows[:, :: layer.stride[0], :: layer.stride[1]]
+            height, width = windows.shape[1:3]
+            # The axes become the channel, the place in the filter, and then the position.
+            patches.append(windows.transpose(0, 3, 4, 1, 2).reshape(-1, height * width))
+            grid = np.arange(layer.filters * height * width).reshape(layer.filters, height, width)
+        return _Indices(patches, features=grid.ravel())
 
     @property
     def _dense(self) -> MLP:
-        return MLP((len(self._patches[1]), *self.dense_sizes), self.nonlinearity)
+        return MLP((len(self._indices.features), *self.dense_sizes), self.nonlinearity)
 
     @property
     def shapes(self) -> list[Shape]:
-        banks = zip(self._patches[0], self.layers, strict=True)
-        own = [s for patch, layer in banks for s in ((len(patch), layer.filters), (layer.filters,))]
-        return [*own, *self._dense.shapes]
+        shapes: list[Shape] = []
+        for patches, layer in zip(self._indices.patches, self.layers, strict=True):
+            shapes.append((len(patches), layer.filters))
+            shapes.append((layer.filters,))
+        return shapes + self._dense.shapes
 
     @property
     def values_per_row(self) -> int:
-        return sum(patch.size for patch in self._patches[0]) // 4 + sum(self._dense.sizes)
+        patch_values = sum(patches.size for patches in self._indices.patches)
+        return patch_values // 4 + sum(self._dense.sizes)
 
     def initial_params(self, rng: np.random.Generator) -> list[Array]:
         arrays = []
-        for shape, layer in zip(self.shapes[::2], self.layers, strict=False):
+        for patches, layer in zip(self._indices.patches, self.layers, strict=True):
+            fan_in = len(patches)
             fan_out = layer.filters * math.prod(layer.size)
-            arrays.append(glorot(rng, shape, shape[0], fan_out))
+            arrays.append(glorot(rng, (fan_in, layer.filters), fan_in, fan_out))
             arrays.append(np.zeros(layer.filters))
         return arrays + self._dense.initial_params(rng)
 
     def build(self, x: Any, params: Sequence[Any], library: Library) -> Any:
-        # With the images last, taking a patch's pixel copies one run of memory.
-        tensor, h = library.tensor, x.T
-        for patch, layer, weights, bias in zip(
-            self._patches[0], self.layers, params[::2], params[1::2], strict=False
-        ):
-            if (patch < 0).any():
-                h, patch = tensor.concatenate([tensor.zeros_like(h[:1]), h]), patch + 1
-            columns = h[patch.ravel()].reshape((len(patch), -1))
-            h = activate(
-                self.nonlinearity, tensor.dot(weights.T, columns) + bias.dimshuffle(0, "x"), tensor
-            )
-            h = h.reshape((layer.filters * patch.shape[1], -1))
-        h = h if self.layers else h[self._patches[1]]
+        tensor = library.tensor
+        # With the images on the last axis, taking a patch's pixel copies one run of memory.
+        h = x.T
+        for number, layer in enumerate(self.layers):
+            weights = params[2 * number]
+            bias = params[2 * number + 1]
+            patches = self._indices.patches[number]
+            if (patches == _PADDING).any():
+                # A row of zeros goes first, and the shift by one sends the padding to it.
+                h = tensor.concatenate([tensor.zeros_like(h[:1]), h])
+                patches = patches + 1
+            columns = h[patches.ravel()].reshape((len(patches), -1))
+            h = tensor.dot(weights.T, columns) + bias.dimshuffle(0, "x")
+            h = activate(self.nonlinearity, h, tensor)
+            h = h.reshape((layer.filters * patches.shape[1], -1))
+        if not self.layers:
+            h = h[self._indices.features]  # Even with no convolution, the channels come first.
         return self._dense.build(h.T, params[2 * len(self.layers) :], library)

@@ -14,24 +14,35 @@ HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 KL_EPSILON = 1e-8
 
 
-def log_density(ys: Any, mean: Any, log_std: Any, math: Any = np) -> Any:
-    """Per output. ``math`` is NumPy or a graph library's tensor module."""
-    z = (ys - mean) * math.exp(-log_std)
+def log_density(ys: Any, mean: Any, log_std: Any, tensor: Any = np) -> Any:
+    """Return the log density of each output. ``tensor`` is NumPy or a graph library's module."""
+    z = (ys - mean) * tensor.exp(-log_std)
     return -0.5 * z * z - log_std - np.float64(HALF_LOG_2PI)
 
 
 def divergence(
-    old_mean: Any, old_log_std: Any, mean: Any, log_std: Any, epsilon: float, math: Any = np
+    old_mean: Any, old_log_std: Any, mean: Any, log_std: Any, epsilon: float, tensor: Any = np
 ) -> Any:
-    """KL(old ‖ new) per output: ((μo - μn)² + σo² - σn²) / (2σn² + ε) + log σn - log σo."""
-    shift, variance = old_mean - mean, math.exp(2 * log_std)
-    spread = shift * shift + math.exp(2 * old_log_std) - variance
-    return spread / (2 * variance + np.float64(epsilon)) + log_std - old_log_std
+    """Return KL(old ‖ new) for each output.
+
+    It is ((μ_old - μ)² + σ_old² - σ²) / (2σ² + ε) + log σ - log σ_old.
+    """
+    shift = old_mean - mean
+    variance = tensor.exp(2 * log_std)
+    numerator = shift * shift + tensor.exp(2 * old_log_std) - variance
+    return numerator / (2 * variance + np.float64(epsilon)) + log_std - old_log_std
 
 
 @dataclass(frozen=True, eq=False)
 class DiagonalGaussian:
-    """Independent Gaussians along the last axis, one distribution per row."""
+    """A Gaussian for each row, whose outputs along the last axis are independent.
+
+    Args:
+        mean: The means, with the outputs on the last axis, such as (rows, outputs).
+        log_std: The logarithms of the standard deviations, in the same shape.
+
+    Both are kept as float64 arrays, in the attributes of the same names.
+    """
 
     mean: Array
     log_std: Array
@@ -47,12 +58,18 @@ class DiagonalGaussian:
             )
 
     def sample(self, rng: np.random.Generator | int | None = None) -> Array:
-        """One draw per row. Without ``rng``, NumPy's global generator draws."""
+        """Draw once from each row's distribution, and return an array shaped like ``mean``.
+
+        ``rng`` is a generator or a seed. Without it, NumPy's global generator draws.
+        """
         source: Any = np.random if rng is None else np.random.default_rng(rng)
         return self.mean + np.exp(self.log_std) * source.standard_normal(self.mean.shape)
 
     def log_likelihood(self, ys: Any) -> Array:
-        """The log density of each row of ``ys``."""
+        """Return the log density of each row of ``ys``, summed over the outputs.
+
+        ``ys`` has the shape of ``mean``. With a single output, its last axis may be left out.
+        """
         ys = checks.numeric("ys", ys)
         if (*ys.shape, 1) == self.mean.shape:
             ys = ys[..., None]
@@ -62,11 +79,11 @@ class DiagonalGaussian:
             return log_density(ys, self.mean, self.log_std).sum(axis=-1)
 
     def kl(self, other: "DiagonalGaussian") -> Array:
-        """The exact KL(self ‖ other) of each row."""
+        """Return the exact KL(self ‖ other) of each row, in nats. The shapes must be equal."""
         if other.mean.shape != self.mean.shape:
             raise ValueError(f"other must have shape {self.mean.shape}, got {other.mean.shape}")
         return divergence(self.mean, self.log_std, other.mean, other.log_std, 0.0).sum(axis=-1)
 
     def entropy(self) -> Array:
-        """The entropy of each row, in nats."""
+        """Return the entropy of each row's distribution, in nats."""
         return (self.log_std + HALF_LOG_2PI + 0.5).sum(axis=-1)

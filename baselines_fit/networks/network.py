@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -20,30 +19,37 @@ MIN_LOG_STD = -30.0
 
 
 class Tower(Protocol):
-    """A function of rows and parameter arrays."""
+    """A stack of layers, as a function of rows and parameter arrays."""
 
     @property
-    def shapes(self) -> list[Shape]: ...
+    def shapes(self) -> list[Shape]:
+        """The shape of each parameter array."""
+        ...
 
     @property
     def values_per_row(self) -> int:
         """Roughly how many activations one row makes."""
         ...
 
-    def initial_params(self, rng: np.random.Generator) -> list[Array]: ...
+    def initial_params(self, rng: np.random.Generator) -> list[Array]:
+        """Draw the parameter arrays of a new model."""
+        ...
 
-    def build(self, x: Any, params: Sequence[Any], library: symbolic.Library) -> Any: ...
+    def build(self, x: Any, params: Sequence[Any], library: symbolic.Library) -> Any:
+        """Return the graph of the outputs, from variables for the rows and the parameters."""
+        ...
 
 
 @dataclass(frozen=True)
 class UsersNetwork:
-    """A ``mean_network``: an object with ``initial_params(rng)`` and ``build(x, params)``."""
+    """The tower of a ``mean_network``, which has the methods ``initial_params`` and ``build``."""
 
     network: Any
     input_shape: Shape
 
     def __post_init__(self) -> None:
-        if not all(callable(getattr(self.network, m, None)) for m in ("initial_params", "build")):
+        methods = ("initial_params", "build")
+        if not all(callable(getattr(self.network, name, None)) for name in methods):
             raise TypeError(
                 "mean_network must have the methods initial_params(rng) and build(x, params), "
                 f"got {self.network!r}"
@@ -62,7 +68,8 @@ class UsersNetwork:
         return [checks.numeric(name, array) for array in self.network.initial_params(rng)]
 
     def build(self, x: Any, params: Sequence[Any], library: symbolic.Library) -> Any:
-        output = self.network.build(x.reshape((x.shape[0], *self.input_shape)), list(params))
+        x = x.reshape((x.shape[0], *self.input_shape))
+        output = self.network.build(x, list(params))
         if getattr(output, "ndim", None) != 2:
             raise ValueError("mean_network.build must return a variable of shape (N, output_dim)")
         return output
@@ -72,8 +79,13 @@ class UsersNetwork:
 class Network:
     """Maps normalised rows to a mean and a log std.
 
-    The flat vector holds the mean tower, then the std: a vector, a tower of its own, or nothing
-    when the mean tower gives both ("shared"). The trainable parameters are always a prefix.
+    The flat vector holds the mean tower's parameters, and then the std's. The trainable parameters
+    are always a prefix of it. ``std_kind`` says where the log std comes from:
+
+    - "vector": it is one parameter for each output, the same for all rows.
+    - "network": the tower ``std`` gives it.
+    - "shared": the mean tower has twice the outputs, and the second half is the log std.
+    - "none": there is none, and the mean holds the logits of a categorical distribution.
     """
 
     inputs: int
@@ -90,45 +102,63 @@ class Network:
 
     @cached_property
     def shapes(self) -> list[Shape]:
-        vector = [(self.outputs,)] if self.std_kind == "vector" else []
-        return [shape for tower in self.towers for shape in tower.shapes] + vector
+        shapes = [shape for tower in self.towers for shape in tower.shapes]
+        if self.std_kind == "vector":
+            shapes.append((self.outputs,))
+        return shapes
 
     @cached_property
     def size(self) -> int:
+        """The number of parameters."""
         return sum(map(math.prod, self.shapes))
 
     @cached_property
     def trainable(self) -> int:
+        """The number of parameters that an optimiser moves."""
         return self.size if self.learn_std else sum(map(math.prod, self.mean.shapes))
 
     @property
     def std_per_row(self) -> bool:
         return self.std_kind in ("network", "shared")
 
+    @property
+    def categorical(self) -> bool:
+        return self.std_kind == "none"
+
     def split(self, flat: Any) -> list[Any]:
-        """Views of each parameter array, of a NumPy vector or a graph variable."""
-        edges = np.cumsum([0, *map(math.prod, self.shapes)]).tolist()
-        spans = zip(pairwise(edges), self.shapes, strict=True)
-        return [flat[start:stop].reshape(shape) for (start, stop), shape in spans]
+        """Return a view of each parameter array, from a NumPy vector or a graph variable."""
+        arrays = []
+        start = 0
+        for shape in self.shapes:
+            stop = start + math.prod(shape)
+            arrays.append(flat[start:stop].reshape(shape))
+            start = stop
+        return arrays
 
     def initial_params(self, rng: np.random.Generator) -> Array:
+        """Draw the flat vector of a new model, in float64."""
         flat = np.zeros(self.size)
         drawn = [array for tower in self.towers for array in tower.initial_params(rng)]
         for view, array in zip(self.split(flat), drawn, strict=False):
             view[...] = array
-        if self.std_kind != "none":
-            flat[-self.outputs :] = math.log(self.init_std)  # A vector, or a last layer's biases.
+        if not self.categorical:
+            # The flat vector ends in the log std itself, or in the biases of the layer giving it.
+            flat[-self.outputs :] = math.log(self.init_std)
         return flat
 
     def build(self, x: Any, params: Sequence[Any], library: symbolic.Library) -> tuple[Any, Any]:
-        """The graphs of the mean and the log std, each of shape (N, outputs)."""
-        own = len(self.mean.shapes)
-        mean = self.mean.build(x, params[:own], library)
+        """Return the graphs of the mean and the log std, each of shape (N, outputs)."""
+        tensor = library.tensor
+        mean_arrays = len(self.mean.shapes)
+        mean = self.mean.build(x, params[:mean_arrays], library)
         if self.std_kind == "shared":
-            mean, log_std = mean[:, : self.outputs], mean[:, self.outputs :]
+            log_std = mean[:, self.outputs :]
+            mean = mean[:, : self.outputs]
         elif self.std is not None:
-            log_std = self.std.build(x, params[own:], library)
+            log_std = self.std.build(x, params[mean_arrays:], library)
+        elif self.std_kind == "vector":
+            log_std = tensor.zeros_like(mean) + params[-1]
         else:
-            log_std = library.tensor.zeros_like(mean) + (params[-1] if params[own:] else 0)
+            log_std = tensor.zeros_like(mean)
         floor = np.asarray(MIN_LOG_STD, log_std.dtype)
-        return mean, library.tensor.switch(library.tensor.lt(log_std, floor), floor, log_std)
+        return mean, tensor.switch(tensor.lt(log_std, floor), floor, log_std)

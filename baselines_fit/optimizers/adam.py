@@ -7,21 +7,37 @@ import numpy as np
 
 from .. import checks
 from ..checks import Array
-from ..engines.base import ADAM_BETAS, Descent, Minibatches
+from ..engines.base import ADAM_BETAS, AdamState, Descent, Minibatches
 from .base import Optimizer, OptimizerState
 from .minibatches import epoch
 from .objective import Objective
 
 EPSILON = 1e-8
-_HALVINGS, _REFINEMENTS = 20, 3
+# Backing off halves the step at most this often.
+_MAX_HALVINGS = 20
+# Once a point lies inside the trust region, this many more halvings move it towards the edge.
+_REFINEMENTS = 3
 
 
 @dataclass(frozen=True)
 class AdamOptimizer(Optimizer):
-    """Adam (Kingma and Ba, Algorithm 1). Its moments carry over from one fit to the next.
+    """Adam on minibatches (Kingma and Ba, 2015, Algorithm 1).
 
-    It stops early once an epoch changes the loss by less than ``tolerance``, or leaves the trust
-    region; then it backs off along that epoch's step.
+    Its moments carry over from one fit to the next. It works with or without a trust region. With
+    one, it measures the KL after each epoch; once that is past the model's ``step_size``, it backs
+    off along that epoch's step and stops.
+
+    Args:
+        learning_rate: The size of Adam's steps.
+        max_epochs: The most passes over each batch of rows.
+        batch_size: The most rows in a minibatch, over all workers. None takes all the rows.
+        tolerance: Stop once an epoch changes the mean loss by less than this.
+        decay: "linear" takes the learning rate to zero within each fit. None keeps it constant.
+        max_grad_norm: Scale down any minibatch's gradient whose norm is larger than this.
+        sampling: "shuffle" visits each row once in an epoch. "replacement" draws every minibatch
+            independently.
+        shuffle_buffer: Read the rows in order, and shuffle only within this many of them, so that
+            a memory-mapped file trains in constant memory. None shuffles all the rows.
     """
 
     learning_rate: float = 1e-3
@@ -48,59 +64,77 @@ class AdamOptimizer(Optimizer):
 
     @property
     def reads_in_order(self) -> bool:
+        """Whether the rows are read in order, which they are with a ``shuffle_buffer``."""
         return self.shuffle_buffer is not None
 
     def initial_state(self, size: int, dtype: str) -> OptimizerState:
+        """Return zero moments for ``size`` trainable parameters, and a step count of 0."""
         zeros = np.zeros(size, dtype)
-        return {"first_moment": zeros, "second_moment": zeros, "steps": np.array(0, np.int64)}
+        return _optimizer_state(zeros, zeros, steps=0)
 
     def minimize(self, objective: Objective, state: OptimizerState) -> tuple[Array, OptimizerState]:
-        start = (objective.start, state["first_moment"], state["second_moment"])
+        """Run the epochs on one batch, and return the new trainable parameters and moments."""
+        adam = AdamState(objective.start, state["first_moment"], state["second_moment"])
         max_norm = self.max_grad_norm or math.inf
-        descent = objective.engine.descent(start, objective.head, max_norm, objective.threads)
-        point, limit, taken = objective.origin, objective.step_size, int(state["steps"])
+        descent = objective.engine.descent(adam, objective.loss, max_norm, objective.threads)
+        max_kl = objective.step_size
+        steps_taken = int(state["steps"])
+        point = objective.origin
         loss = objective.measure(point).loss if self.tolerance else math.nan
-        for number in range(self.max_epochs):
-            taken += self._run_epoch(objective, descent, number, taken)
-            params, first, second = descent.result()
-            previous, point = point, params[: len(point)].astype(np.float64)
-            if not (np.isfinite(point).all() and np.isfinite(second).all()):
-                break
-            if limit is not None and not objective.measure(point).kl <= limit:
-                point = _back_off(objective, previous, point, limit)
+
+        for epoch_number in range(self.max_epochs):
+            steps_taken += self._run_epoch(objective, descent, epoch_number, steps_taken)
+            adam = descent.result()
+            previous_point = point
+            point = adam.params[: len(point)].astype(np.float64)
+            if not (np.isfinite(point).all() and np.isfinite(adam.second_moment).all()):
+                break  # The fit will see these values, and roll the batch back.
+            if max_kl is not None and not _is_inside(objective, point, max_kl):
+                point = _back_off(objective, previous_point, point, max_kl)
                 if np.array_equal(objective.params_at(point), objective.start):
                     return point, state
                 break
             if self.tolerance:
-                last_loss, loss = loss, objective.measure(point).loss
-                if abs(last_loss - loss) < self.tolerance:
+                previous_loss = loss
+                loss = objective.measure(point).loss
+                if abs(previous_loss - loss) < self.tolerance:
                     break
-        steps = np.array(taken, np.int64)
-        return point, {"first_moment": first, "second_moment": second, "steps": steps}
+        return point, _optimizer_state(adam.first_moment, adam.second_moment, steps_taken)
 
-    def _run_epoch(self, objective: Objective, descent: Descent, number: int, taken: int) -> int:
-        rows, group = int(objective.counts.sum()), objective.group
+    def _run_epoch(
+        self, objective: Objective, descent: Descent, epoch_number: int, earlier_steps: int
+    ) -> int:
+        """Take one epoch's steps, and return how many they were."""
+        group = objective.group
+        reduce = group.allreduce if group.size > 1 else None
+        rows = int(objective.counts.sum())
         steps = math.ceil(rows / (self.batch_size or rows))
+        least_size, larger_steps = divmod(rows, steps)
         begin, end = objective.progress
+
         done = 0
-        for block, order, edges in epoch(
-            objective, steps, self.sampling == "replacement", self.shuffle_buffer
-        ):
-            step = np.arange(done, done := done + len(edges) - 1)
-            rate = np.full(len(step), self.learning_rate)
+        for piece in epoch(objective, steps, self.sampling == "replacement", self.shuffle_buffer):
+            numbers = done + np.arange(len(piece.edges) - 1)
+            done += len(numbers)
+            rates = np.full(len(numbers), self.learning_rate)
             if self.decay == "linear":
-                rate *= 1 - begin - (end - begin) * (number + step / steps) / self.max_epochs
-            sizes = rows // steps + (step < rows % steps)
-            schedule = step_schedule(sizes, rate, taken + step)
-            reduce = group.allreduce if group.size > 1 else None
-            descent.run(Minibatches(block, order, edges, schedule), reduce)
+                # The rate falls over the whole fit, of which this batch is begin to end.
+                epochs_done = epoch_number + numbers / steps
+                rates *= 1 - begin - (end - begin) * epochs_done / self.max_epochs
+            sizes = np.where(numbers < larger_steps, least_size + 1, least_size)
+            schedule = step_schedule(sizes, rates, earlier_steps + numbers)
+            descent.run(Minibatches(piece.block, piece.order, piece.edges, schedule), reduce)
         objective.evaluations += steps
         return steps
 
 
 @dataclass(frozen=True)
 class FirstOrderOptimizer(AdamOptimizer):
-    """Adam with rllab's defaults."""
+    """Adam under rllab's name and with rllab's defaults.
+
+    It runs up to 1,000 epochs of 32 rows, and stops once an epoch changes the loss by less than
+    1e-6. The arguments, and their order, are those of `AdamOptimizer`.
+    """
 
     max_epochs: int = 1000
     batch_size: int | None = 32
@@ -109,19 +143,40 @@ class FirstOrderOptimizer(AdamOptimizer):
 
 
 def step_schedule(sizes: Array, rates: Array, earlier_steps: Array) -> Array:
-    """The schedule of `Minibatches`, from each step's rows, rate and count of steps before it."""
-    first, second = (1 - beta ** (earlier_steps + 1.0) for beta in ADAM_BETAS)
-    return np.stack([sizes, rates * np.sqrt(second) / first, EPSILON * np.sqrt(second)], axis=1)
+    """Return the schedule of `Minibatches`, from each step's rows, rate and steps before it."""
+    first_correction = 1 - ADAM_BETAS[0] ** (earlier_steps + 1.0)
+    second_correction = 1 - ADAM_BETAS[1] ** (earlier_steps + 1.0)
+    corrected_rates = rates * np.sqrt(second_correction) / first_correction
+    epsilons = EPSILON * np.sqrt(second_correction)
+    return np.stack([sizes, corrected_rates, epsilons], axis=1)
 
 
-def _back_off(objective: Objective, inside: Array, outside: Array, limit: float) -> Array:
+def _optimizer_state(first_moment: Array, second_moment: Array, steps: int) -> OptimizerState:
+    return {
+        "first_moment": first_moment,
+        "second_moment": second_moment,
+        "steps": np.array(steps, np.int64),
+    }
+
+
+def _is_inside(objective: Objective, point: Array, max_kl: float) -> bool:
+    """Say whether a point is in the trust region. One whose KL is NaN is not."""
+    return objective.measure(point).kl <= max_kl
+
+
+def _back_off(objective: Objective, inside: Array, outside: Array, max_kl: float) -> Array:
     """Bisect towards the edge of the trust region, and stay inside it."""
-    found = 0
-    for _ in range(_HALVINGS):
+    found_inside = False
+    refinements = 0
+    for _ in range(_MAX_HALVINGS):
+        if found_inside:
+            refinements += 1
         middle = (inside + outside) / 2
-        within = objective.measure(middle).kl <= limit
-        inside, outside = (middle, outside) if within else (inside, middle)
-        found += within or found > 0
-        if found > _REFINEMENTS:
+        if _is_inside(objective, middle, max_kl):
+            inside = middle
+            found_inside = True
+        else:
+            outside = middle
+        if refinements == _REFINEMENTS:
             break
     return inside

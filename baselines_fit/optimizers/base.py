@@ -16,29 +16,43 @@ class NonFiniteGradientError(ArithmeticError):
 
 
 class Optimizer(ABC):
-    """Frozen settings; a model keeps the state, so two models can share an optimiser."""
+    """The frozen settings of an algorithm.
+
+    A model keeps the algorithm's state, so two models can share one optimiser. The model calls
+    the methods below; a user only builds an optimiser and passes it as ``optimizer``.
+    """
 
     # Optimisers of one kind can go on from each other's state.
     kind: ClassVar[str]
-    # True where a trust region is needed, False where it is refused.
+    # This is True where a trust region is needed, and False where one is refused.
     trust_region: ClassVar[bool | None] = None
 
     @property
     def reads_in_order(self) -> bool:
-        """Whether the rows are too many to shuffle or to copy."""
+        """Whether the rows are read in order, because they are too many to shuffle or to copy."""
         return False
 
     def initial_state(self, size: int, dtype: str) -> OptimizerState:
+        """Return the arrays that carry over between fits, for ``size`` trainable parameters."""
         return {}
 
     @abstractmethod
     def minimize(self, objective: Objective, state: OptimizerState) -> tuple[Array, OptimizerState]:
-        """The new point and state. The point is the objective's origin if no step was allowed."""
+        """Lower one batch's objective, and return the new trainable parameters and state.
+
+        The parameters are the objective's origin if no step was allowed.
+        """
 
     def _check(self, name: str, check: Any, *bounds: Any, **options: Any) -> None:
-        object.__setattr__(self, name, check(name, getattr(self, name), *bounds, **options))
+        """Replace a field of the frozen dataclass with its checked value."""
+        value = check(name, getattr(self, name), *bounds, **options)
+        object.__setattr__(self, name, value)
+
+
+def all_finite(value: float, gradient: Array) -> bool:
+    return bool(np.isfinite(value) and np.isfinite(gradient).all())
 
 
 def require_finite(value: float, gradient: Array) -> None:
-    if not (np.isfinite(value) and np.isfinite(gradient).all()):
+    if not all_finite(value, gradient):
         raise NonFiniteGradientError

@@ -15,10 +15,19 @@ from .objective import Objective
 
 @dataclass(frozen=True)
 class ConjugateGradientOptimizer(Optimizer):
-    """Solves (F + reg_coeff I) d = g, steps by d √(2 step_size / dᵀFd), and backtracks.
+    """One natural-gradient step for each batch, as in TRPO (Schulman et al., 2015).
 
-    F is the Fisher matrix of ``subsample_factor`` of the rows. A step is taken once it lowers the
-    loss within the trust region; with ``accept_violation`` the last try is taken regardless.
+    It solves (F + reg_coeff I) d = g, where F is the Fisher matrix and g is the gradient. It scales
+    d so that the estimated KL is the model's ``step_size``, and then shortens the step until it
+    lowers the loss within the trust region. The model must have a trust region.
+
+    Args:
+        cg_iters: The most iterations of conjugate gradient.
+        reg_coeff: The damping that is added to the diagonal of F.
+        subsample_factor: The share of the rows that F is estimated from.
+        backtrack_ratio: Each try shortens the step by this factor.
+        max_backtracks: The most tries.
+        accept_violation: Take the last try even if it failed. Otherwise the parameters stay.
     """
 
     cg_iters: int = 10
@@ -40,31 +49,41 @@ class ConjugateGradientOptimizer(Optimizer):
         self._check("accept_violation", checks.flag)
 
     def minimize(self, objective: Objective, state: OptimizerState) -> tuple[Array, OptimizerState]:
-        origin, limit = objective.origin, objective.step_size or math.inf
+        """Take one step, and return the new trainable parameters. There is no state to change."""
+        origin = objective.origin
+        max_kl = objective.step_size or math.inf
         start_loss, gradient = objective.differentiate(origin)
         require_finite(start_loss, gradient)
         if not gradient.any():
             return origin, state
+        step = self._natural_step(objective, gradient, max_kl)
+        require_finite(start_loss, step)
+
+        for backtracks in range(self.max_backtracks):
+            point = origin - self.backtrack_ratio**backtracks * step
+            measured = objective.measure(point)
+            if measured.loss < start_loss and measured.kl <= max_kl:
+                return point, state
+        if self.accept_violation:
+            return point, state
+        return origin, state
+
+    def _natural_step(self, objective: Objective, gradient: Array, max_kl: float) -> Array:
+        """Return d √(2 max_kl / dᵀFd), where F is damped and F d = gradient."""
+        size = len(gradient)
         fisher = objective.fisher(self.subsample_factor)
 
-        def product(vector: Array) -> Array:
+        def damped_fisher(vector: Array) -> Array:
             objective.evaluations += 1
             return fisher(vector) + self.reg_coeff * vector
 
-        def solve(function: Callable[[Array], Array]) -> Array:
+        def solve(product: Callable[[Array], Array]) -> Array:
             from scipy.sparse.linalg import LinearOperator, cg
 
+            matrix = LinearOperator((size, size), product, dtype=np.float64)
             # The step's length comes from the KL, so the gradient's scale can be dropped.
-            matrix = LinearOperator((len(origin),) * 2, function, dtype=np.float64)
-            unit = gradient / np.abs(gradient).max()
-            direction = cg(matrix, unit, rtol=1e-6, maxiter=self.cg_iters)[0]
-            return direction * np.sqrt(2 * limit / (direction @ function(direction)))
+            scaled_gradient = gradient / np.abs(gradient).max()
+            direction, _ = cg(matrix, scaled_gradient, rtol=1e-6, maxiter=self.cg_iters)
+            return direction * np.sqrt(2 * max_kl / (direction @ product(direction)))
 
-        step = solve_on_rank_zero(objective.group, solve, product, len(origin))
-        require_finite(start_loss, step)
-        for backtracks in range(self.max_backtracks):
-            point = origin - self.backtrack_ratio**backtracks * step
-            loss, kl, _ = objective.measure(point)
-            if loss < start_loss and kl <= limit:
-                return point, state
-        return point if self.accept_violation else origin, state
+        return solve_on_rank_zero(objective.group, solve, damped_fisher, size)

@@ -6,7 +6,7 @@ from ..jit import kernel
 
 @kernel
 def shuffled(uniforms: Array, order: Array) -> None:
-    """The inside-out Fisher-Yates shuffle, from one draw in [0, 1) per place."""
+    """Fill ``order`` by the inside-out Fisher-Yates shuffle, from a draw in [0, 1) per place."""
     for place in range(len(order)):
         other = min(int(uniforms[place] * (place + 1)), place)
         order[place] = order[other]

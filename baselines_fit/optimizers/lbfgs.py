@@ -6,14 +6,22 @@ import numpy as np
 
 from .. import checks
 from ..checks import Array
+from ..engines.losses import Loss
 from ..parallel.group import solve_on_rank_zero
-from .base import Optimizer, OptimizerState, require_finite
+from .base import Optimizer, OptimizerState, all_finite, require_finite
 from .objective import Objective
 
 
 @dataclass(frozen=True)
 class LbfgsOptimizer(Optimizer):
-    """SciPy's L-BFGS-B for at most ``max_opt_itr`` iterations. It has no trust region."""
+    """SciPy's L-BFGS-B on each whole batch.
+
+    It cannot keep to a trust region, so the model needs ``use_trust_region=False``.
+    `PenaltyLbfgsOptimizer` is the one that can.
+
+    Args:
+        max_opt_itr: The most iterations for one batch.
+    """
 
     max_opt_itr: int = 20
 
@@ -24,27 +32,32 @@ class LbfgsOptimizer(Optimizer):
         self._check("max_opt_itr", checks.integer)
 
     def minimize(self, objective: Objective, state: OptimizerState) -> tuple[Array, OptimizerState]:
-        return lbfgs(objective, 0.0, self.max_opt_itr), state
+        """Fit one batch, and return the new trainable parameters. There is no state to change."""
+        return lbfgs(objective, objective.loss, self.max_opt_itr), state
 
 
-def lbfgs(objective: Objective, penalty: float, iterations: int) -> Array:
-    """Minimise loss + penalty × KL from the objective's origin."""
+def lbfgs(objective: Objective, loss: Loss, iterations: int) -> Array:
+    """Minimise ``loss`` from the objective's origin, and return the point that is reached."""
     from scipy.optimize import fmin_l_bfgs_b
 
-    first: list[tuple[float, Array]] = []
+    # SciPy's first evaluation is at the origin, and these keep its results.
+    start_value = np.nan
+    start_gradient = None
 
     def evaluate(point: Array) -> tuple[float, Array]:
-        value, gradient = objective.differentiate(point, penalty)
-        if not first:
-            first.append((value, gradient))
-        if np.isfinite(value) and np.isfinite(gradient).all():
+        nonlocal start_value, start_gradient
+        value, gradient = objective.differentiate(point, loss)
+        if start_gradient is None:
+            start_value = value
+            start_gradient = gradient
+        if all_finite(value, gradient):
             return value, gradient
-        # At a NaN SciPy gives up. Above the start, it shortens the step and goes on.
-        return first[0][0] + max(1.0, abs(first[0][0])), np.zeros_like(gradient)
+        # At a NaN SciPy gives up. At a value above the start's, it shortens the step and goes on.
+        return start_value + max(1.0, abs(start_value)), np.zeros_like(gradient)
 
     def solve(function: object) -> Array:
         return fmin_l_bfgs_b(function, objective.origin, maxiter=iterations)[0]
 
     point = solve_on_rank_zero(objective.group, solve, evaluate, len(objective.origin))
-    require_finite(*first[0])
+    require_finite(start_value, np.asarray(start_gradient))
     return point

@@ -1,6 +1,7 @@
 """How rows are dealt into batches, and how an epoch's minibatches are drawn."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,55 +9,93 @@ from ..checks import Array
 from ..engines.base import Block
 from .objective import Objective
 
-_MAX_STEPS = 4096  # Per piece, so that a piece's bookkeeping does not grow with the data.
+# A piece is planned this many steps ahead, so that its bookkeeping does not grow with the data.
+_STEPS_AHEAD = 4096
+
+
+class Piece(NamedTuple):
+    """Part of an epoch, in which minibatch k is the block's rows ``order[edges[k]:edges[k+1]]``."""
+
+    block: Block
+    order: Array
+    edges: Array
 
 
 def edges_of(counts: Array, rank: int, parts: int, start: int, stop: int) -> Array:
-    """Where parts ``start`` to ``stop`` begin among a rank's rows.
+    """Return where parts ``start`` to ``stop``, both included, begin among a rank's rows.
 
     The group's rows are dealt to the parts like cards, so that the parts are nearly equal on
     each rank and across the group.
     """
-    numbers, first = np.arange(start, stop + 1), int(counts[:rank].sum())
+    numbers = np.arange(start, stop + 1)
 
-    def dealt(rows: int) -> Array:
+    def dealt_before_each_part(rows: int) -> Array:
         return rows // parts * numbers + np.minimum(numbers, rows % parts)
 
-    return dealt(first + int(counts[rank])) - dealt(first)
+    rows_before_rank = int(counts[:rank].sum())
+    rows_through_rank = rows_before_rank + int(counts[rank])
+    return dealt_before_each_part(rows_through_rank) - dealt_before_each_part(rows_before_rank)
 
 
 def epoch(
     objective: Objective, steps: int, replacement: bool, buffer: int | None
-) -> Iterator[tuple[Block, Array, Array]]:
-    """One epoch in pieces: a block, an order of its rows, and the edges of whole minibatches."""
+) -> Iterator[Piece]:
+    """Yield one epoch of ``steps`` minibatches, in pieces that fit in memory."""
+    source = objective.source
+    capacity = len(source) if source.whole is not None else buffer or source.part_rows
+    if buffer is not None:
+        yield from _buffered_epoch(objective, steps, replacement, capacity)
+        return
+    order = _draw(len(source), replacement, objective.rng)
+    for edges in _edges_of_pieces(objective, steps, capacity):
+        if source.whole is not None:
+            yield Piece(source.whole, order, edges)
+        else:
+            positions = order[edges[0] : edges[-1]]
+            yield Piece(source.take(positions), np.arange(len(positions)), edges - edges[0])
+
+
+def _buffered_epoch(
+    objective: Objective, steps: int, replacement: bool, capacity: int
+) -> Iterator[Piece]:
+    """Read the rows in order, and shuffle them within a buffer of ``capacity`` rows.
+
+    Rows that fill no minibatch wait in the buffer, and are shuffled with the next ones.
+    """
+    source = objective.source
+    waiting = np.zeros(0, np.int64)
+    next_row = 0
+    for edges in _edges_of_pieces(objective, steps, capacity):
+        start = int(edges[0])
+        used = int(edges[-1]) - start
+        end = min(len(source), start + max(used, capacity))
+        pool = np.concatenate([waiting, np.arange(next_row, end)])
+        block = source.take(pool if len(waiting) else slice(next_row, end))
+        next_row = end
+        order = _draw(len(pool), replacement, objective.rng)
+        waiting = pool[used:] if replacement else np.sort(pool[order[used:]])
+        yield Piece(block, order[:used], edges - start)
+
+
+def _edges_of_pieces(objective: Objective, steps: int, capacity: int) -> Iterator[Array]:
+    """Yield the edges of as many minibatches as fit in ``capacity`` rows, and of at least one."""
+    steps_that_fit = capacity * steps // max(len(objective.source), 1) + 1
+    step = 0
+    while step < steps:
+        stop = min(steps, step + max(_STEPS_AHEAD, steps_that_fit))
+        edges = edges_of(objective.counts, objective.group.rank, steps, step, stop)
+        edges_that_fit = np.searchsorted(edges, edges[0] + capacity, side="right")
+        edges = edges[: max(2, edges_that_fit)]
+        step += len(edges) - 1
+        yield edges
+
+
+def _draw(count: int, replacement: bool, rng: np.random.Generator) -> Array:
+    """Draw ``count`` positions below ``count``."""
     from .kernels import shuffled
 
-    source, rng, rows = objective.source, objective.rng, len(objective.source)
-    capacity = rows if source.whole is not None else buffer or source.part_rows
-
-    def draw(count: int) -> Array:
-        if replacement:
-            return rng.integers(max(count, 1), size=count)
-        shuffled(rng.random(count), order := np.empty(count, np.int64))
-        return order
-
-    order = draw(rows) if buffer is None else None
-    waiting, read, step = np.zeros(0, np.int64), 0, 0
-    while step < steps:
-        ahead = min(steps, step + max(_MAX_STEPS, capacity * steps // max(rows, 1) + 1))
-        edges = edges_of(objective.counts, objective.group.rank, steps, step, ahead)
-        edges = edges[: max(2, np.searchsorted(edges, edges[0] + capacity, side="right"))]
-        start, stop = int(edges[0]), int(edges[-1])
-        step += len(edges) - 1
-        if order is None:
-            # Rows that fill no minibatch wait in the buffer, and are shuffled with the next ones.
-            end = min(rows, max(stop, start + capacity))
-            pool = np.concatenate([waiting, np.arange(read, end)])
-            block = source.take(pool if len(waiting) else slice(read, end))
-            drawn, read = draw(len(pool)), end
-            waiting = pool[stop - start :] if replacement else np.sort(pool[drawn[stop - start :]])
-            yield block, drawn[: stop - start], edges - start
-        elif source.whole is None:
-            yield source.take(order[start:stop]), np.arange(stop - start), edges - start
-        else:
-            yield source.whole, order, edges
+    if replacement:
+        return rng.integers(max(count, 1), size=count)
+    order = np.empty(count, np.int64)
+    shuffled(rng.random(count), order)
+    return order

@@ -1,7 +1,7 @@
 """L-BFGS inside a trust region, by a search for the KL's penalty."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,9 +14,22 @@ from .objective import Objective
 
 @dataclass(frozen=True)
 class PenaltyLbfgsOptimizer(Optimizer):
-    """Minimises loss + penalty × KL, scaling the penalty until the KL crosses the step size.
+    """L-BFGS inside a trust region, as in rllab. It is the regressors' default.
 
-    The last try inside the trust region wins, and the next batch starts from the last penalty.
+    Each try minimises loss + penalty × KL from the batch's start. The penalty is then raised if the
+    KL was past the model's ``step_size``, or lowered if it was not, until the KL crosses that
+    limit. The last try inside the trust region wins; with none, the parameters stay. The next
+    batch starts from the last penalty. The model must have a trust region.
+
+    Args:
+        max_opt_itr: The most iterations of L-BFGS in one try.
+        initial_penalty: The penalty of a new model's first try.
+        min_penalty: The penalty is not lowered below this.
+        max_penalty: The penalty is not raised above this.
+        increase_penalty_factor: The factor that raises the penalty.
+        decrease_penalty_factor: The factor that lowers the penalty.
+        max_penalty_itr: The most tries for one batch.
+        adapt_penalty: Whether to search at all. If False, each batch gets one try.
     """
 
     max_opt_itr: int = 20
@@ -42,23 +55,29 @@ class PenaltyLbfgsOptimizer(Optimizer):
         self._check("adapt_penalty", checks.flag)
 
     def initial_state(self, size: int, dtype: str) -> OptimizerState:
+        """Return the first penalty, which is all that carries over between fits."""
         return {"penalty": np.array(self.initial_penalty)}
 
     def minimize(self, objective: Objective, state: OptimizerState) -> tuple[Array, OptimizerState]:
-        limit = objective.step_size or math.inf
-        penalty, best, growing = self._bounded(float(state["penalty"])), objective.origin, None
+        """Search on one batch, and return the new trainable parameters and the last penalty."""
+        max_kl = objective.step_size or math.inf
+        penalty = self._bounded(float(state["penalty"]))
+        best = objective.origin
+        increasing = None  # The first try decides which way the penalty moves.
         for _ in range(self.max_penalty_itr):
-            point = lbfgs(objective, penalty, self.max_opt_itr)
+            loss = replace(objective.loss, kl_penalty=penalty)
+            point = lbfgs(objective, loss, self.max_opt_itr)
             kl = objective.measure(point).kl
-            inside = kl < limit
+            inside = kl < max_kl
             if inside:
                 best = point
-            if growing is None or math.isnan(kl):
-                growing = not inside
-            at_bound = penalty == (self.max_penalty if growing else self.min_penalty)
-            if not self.adapt_penalty or inside == growing or at_bound:
+            if increasing is None or math.isnan(kl):
+                increasing = not inside
+            crossed = inside if increasing else not inside
+            at_bound = penalty == (self.max_penalty if increasing else self.min_penalty)
+            if not self.adapt_penalty or crossed or at_bound:
                 break
-            factor = self.increase_penalty_factor if growing else self.decrease_penalty_factor
+            factor = self.increase_penalty_factor if increasing else self.decrease_penalty_factor
             penalty = self._bounded(penalty * factor)
         return best, {"penalty": np.array(penalty)}
 

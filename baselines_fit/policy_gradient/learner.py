@@ -1,18 +1,17 @@
-"""A policy's update, as a learner: it shares the fit, the engines and the optimisers.
-
-A row's targets are its action (one-hot if discrete) and, last, its advantage.
-"""
+"""A policy's update, as a learner: it shares the fit, the engines and the optimisers."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from ..checks import Array
-from ..engines.base import Block, Engine, Head, Predictor
+from ..engines.aligned import aligned_matrix
+from ..engines.base import Block, Engine, Predictor
 from ..engines.choice import build_engine
-from ..fitting.batch import Batch
+from ..engines.losses import Loss, Surrogate
 from ..fitting.learner import Context, Learner, Portion, State, Step
 from ..fitting.optimization import OPTIMIZER_PREFIX, constants_of, optimize
 from ..fitting.rewriting import preserve_outputs
@@ -20,16 +19,42 @@ from ..fitting.rows import Rows
 from ..networks.network import Network
 from ..optimizers.base import Optimizer
 from ..optimizers.objective import Objective, old_outputs
-from ..stats.moments import Moments, merged
-from ..stats.normalization import identity, input_scale, target_scale
+from ..parallel.group import Group
+from ..stats.moments import Moments, merged, moments_of
+from ..stats.normalization import identity, input_scale, normalize_into, target_scale
 from ..storage.state_dicts import prefixed
 
 CLIP = 10.0
 _LAST_LAYER_SCALE = 0.01  # A new policy acts alike in every state.
 
 
+class Samples(NamedTuple):
+    """The steps that a policy is updated on. A discrete action is one-hot.
+
+    The fit screens and records `Rows`, which have only inputs and targets. So the advantage travels
+    beside the action there, as it does in the ``ys`` of a failure record. Only the two functions
+    below know that.
+    """
+
+    observations: Array
+    actions: Array
+    advantages: Array
+
+    @staticmethod
+    def targets(actions: Array, advantages: Array) -> Array:
+        """Return the ``ys`` of the rows that hold these actions and advantages."""
+        return np.column_stack([actions, advantages])
+
+    @classmethod
+    def from_rows(cls, rows: Rows) -> "Samples":
+        chunk = rows.read()
+        return cls(observations=chunk.xs, actions=chunk.ys[:, :-1], advantages=chunk.ys[:, -1])
+
+
 @dataclass(frozen=True)
-class _Resident:
+class _BlockSource:
+    """The `Source` of rows that are all in one block."""
+
     whole: Block
 
     @property
@@ -51,6 +76,7 @@ class PolicyLearner(Learner):
     network: Network
     optimizer: Optimizer
     step_size: float | None
+    loss: Loss = field(default_factory=Surrogate)
 
     @cached_property
     def engine(self) -> Engine:
@@ -61,10 +87,12 @@ class PolicyLearner(Learner):
         return self.step_size is not None
 
     def initial_state(self, rng: np.random.Generator | None) -> State:
-        network, params = self.network, np.zeros(self.network.size, np.float32)
+        network = self.network
+        params = np.zeros(network.size, np.float32)
         if rng is not None:
             params[:] = network.initial_params(rng)
-            network.split(params)[len(network.mean.shapes) - 2] *= _LAST_LAYER_SCALE
+            last_weights = network.split(params)[len(network.mean.shapes) - 2]
+            last_weights *= _LAST_LAYER_SCALE
         return {
             "params": params,
             **identity(network.inputs, network.outputs)._asdict(),
@@ -82,9 +110,15 @@ class PolicyLearner(Learner):
     def begin(self, state: State, rows: Rows, context: Context) -> State:
         """Add the group's observations to the running statistics, without changing the policy."""
         seen = Moments(state["x_mean"], state["x_var"], float(state["x_count"]))
-        mean, var, count = merged(seen, rows.moments(context.group)[0])
-        scale = input_scale(mean, var, rows.epsilon)
-        new = {**state, "x_mean": mean, "x_std": scale, "x_var": var, "x_count": np.array(count)}
+        observed, _ = rows.moments(context.group)
+        moments = merged(seen, observed)
+        new = {
+            **state,
+            "x_mean": moments.mean,
+            "x_std": input_scale(moments.mean, moments.var, rows.epsilon),
+            "x_var": moments.var,
+            "x_count": np.array(moments.weight),
+        }
         if seen.weight:  # The first weights were drawn for standardised inputs, so they stay.
             new["params"] = preserve_outputs(
                 self.network, state["params"], constants_of(state), constants_of(new)
@@ -92,25 +126,38 @@ class PolicyLearner(Learner):
         return new
 
     def train(self, state: State, portion: Portion, context: Context) -> Step:
-        rows, params, network = portion.rows, state["params"], self.network
-        targets, constants = rows.target_moments(context.group), identity(0, network.outputs + 1)
-        y_mean, y_std = constants.y_mean.copy(), constants.y_std.copy()
-        y_mean[0, -1], y_std[0, -1] = targets.mean[-1], target_scale(targets.var)[-1]
-        constants = constants_of(state)._replace(y_mean=y_mean, y_std=y_std)
-        block = Batch(rows, constants, CLIP, "float32", 1.0, resident=True).take(slice(None))
-        block = Block(block.x, block.y[:, :-1].copy(), advantages=block.y[:, -1].copy())
-        block = replace(block, **old_outputs(self.engine, network, params, block, context.threads))
-        head = Head.CATEGORICAL_SURROGATE if network.std_kind == "none" else Head.GAUSSIAN_SURROGATE
+        block = self._block(state, Samples.from_rows(portion.rows), context)
         objective = Objective(
-            self.engine,
-            network,
-            head,
-            _Resident(block),
-            params,
-            self.step_size,
-            context.group,
-            portion.counts,
-            context.rng,
-            context.threads,
+            engine=context.watched(self.engine, self.network),
+            network=self.network,
+            loss=self.loss,
+            source=_BlockSource(block),
+            start=state["params"],
+            step_size=self.step_size,
+            group=context.group,
+            counts=portion.counts,
+            rng=context.rng,
+            threads=context.threads,
         )
         return optimize(self.optimizer, objective, state)
+
+    def _block(self, state: State, samples: Samples, context: Context) -> Block:
+        """Return the samples as an engine takes them, with the outputs of the policy as it is."""
+        x = aligned_matrix(len(samples.observations), self.network.inputs, "float32")
+        normalize_into(x, samples.observations, state["x_mean"], state["x_std"], CLIP)
+        block = Block(
+            x=x,
+            y=np.ascontiguousarray(samples.actions, np.float32),
+            advantages=_standardized(samples.advantages, context.group),
+        )
+        old = old_outputs(self.engine, self.network, state["params"], block, context.threads)
+        return old.added_to(block)
+
+
+def _standardized(advantages: Array, group: Group) -> Array:
+    """Return advantages in float32, with mean 0 and std 1 across the group."""
+    column = advantages[:, None]
+    moments = moments_of(column, group)
+    standardized = np.empty(column.shape, np.float32)
+    normalize_into(standardized, column, moments.mean[None], target_scale(moments.var)[None], None)
+    return standardized[:, 0]

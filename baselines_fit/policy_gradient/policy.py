@@ -26,7 +26,7 @@ from ..paths.nested import map_nested
 from ..paths.path import Path
 from ..storage.files import PathLike
 from .actions import CategoricalActions, actions_for, describe_actions
-from .learner import PolicyLearner
+from .learner import PolicyLearner, Samples
 
 HIDDEN_SIZES = (64, 64)
 # Each algorithm's optimiser, and its trust region. Strong damping keeps TRPO out of directions
@@ -119,7 +119,7 @@ class Policy(Model):
             valid = np.concatenate([path["valid"] for path in paths])
             advantages = np.concatenate([path["advantages"] for path in paths])
             # A NaN makes the fit drop the row, and record it.
-            targets = np.column_stack([actions, np.where(valid, advantages, np.nan)])
+            targets = Samples.targets(actions, np.where(valid, advantages, np.nan))
             return replace(self._features.rows(paths), ys=targets)
 
         return self._fit(prepare, log=True)

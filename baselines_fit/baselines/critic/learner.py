@@ -7,9 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from ...checks import Array
-from ...engines.aligned import aligned_zeros
-from ...engines.base import Block, Engine, Head, Minibatches, Predictor
+from ...engines.aligned import aligned_matrix
+from ...engines.base import AdamState, Block, Engine, Minibatches, Predictor
 from ...engines.choice import build_engine
+from ...engines.losses import NegativeLogLikelihood
 from ...fitting.learner import Context, Learner, Portion, State, Step, shared_part
 from ...fitting.optimization import OPTIMIZER_PREFIX
 from ...fitting.rows import Rows
@@ -28,8 +29,8 @@ LEARNING_RATE = 3e-3  # It falls to 0 across the sweeps.
 SWEEPS = 4
 DRAWS_PER_ROW = 6  # A sweep draws this many rows for each new one.
 MOST_DRAWS = 2**16  # A sweep draws no more than this, or than there are new rows.
-MINIBATCH_ROWS = (64, 256)
-MOST_STEPS = 256  # This is for a sweep. In a group each step is an exchange.
+MINIBATCH_ROWS = (64, 256)  # A minibatch is an eighth of the new rows, within these bounds.
+MOST_STEPS = 256  # A sweep takes no more steps than this, since in a group each is an exchange.
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,8 @@ class CriticLearner(Learner):
         params = np.zeros(network.size, np.float32)
         if rng is not None:
             params[:] = network.initial_params(rng)
-            scaling.last_layer(network, params)[0][:] = 0
+            last_weights, _ = scaling.last_layer(network, params)
+            last_weights[:] = 0
         adam = AdamOptimizer().initial_state(network.trainable, "float32")
         return {
             "params": params,
@@ -56,7 +58,7 @@ class CriticLearner(Learner):
         }
 
     def param_sizes(self, state: State, trainable: bool) -> dict[str, int]:
-        """The weights and the constants, which together give the values."""
+        """Count the weights and the constants, which together give the values."""
         if trainable:
             return {"params": self.network.trainable}
         sizes = {
@@ -83,14 +85,15 @@ class CriticLearner(Learner):
         steps = Transitions.from_rows(portion.rows)
         steps = replace(steps, rewards=scaling.clipped_rewards(state, steps.rewards))
         observations, successors = steps.distinct_observations()
-        inputs = aligned_zeros(observations.size, "float32").reshape(observations.shape)
+        inputs = aligned_matrix(len(observations), self.network.inputs, "float32")
         normalize_into(inputs, observations, state["x_mean"], state["x_std"], INPUT_CLIP)
         new_rows = int(context.group.allreduce(int(steps.new.sum())))
 
         start = state
-        values_before = values = self._values(state, inputs, context)
+        values_before = self._values(state, inputs, context)
+        values = values_before
         for sweep in range(SWEEPS):
-            if sweep:
+            if sweep > 0:
                 values = self._values(state, inputs, context)
             advantages = steps.advantages(
                 values, successors, np.array(self.discounts), self.gae_lambda
@@ -98,7 +101,7 @@ class CriticLearner(Learner):
             targets = values[: len(steps)] + advantages
             moments = moments_of(targets, context.group)
             state = scaling.with_targets_scaled(state, self.network, moments, start)
-            block = Block(inputs[: len(steps)], (targets / state["y_std"]).astype(np.float32))
+            block = Block(x=inputs[: len(steps)], y=(targets / state["y_std"]).astype(np.float32))
             state = self._sweep(state, block, sweep, new_rows, portion.counts, context)
 
         # Both losses are against the last targets, and on the new rows alone.
@@ -106,12 +109,12 @@ class CriticLearner(Learner):
         predictions = np.stack([values_before[new], self._values(state, inputs[new], context)])
         errors = np.square((predictions - targets[new]) / state["y_std"]).sum(axis=(1, 2))
         errors = context.group.allreduce(errors) / new_rows
-        before, after = self.network.outputs * HALF_LOG_2PI + errors / 2
-        count = OPTIMIZER_PREFIX + "steps"
-        return Step(state, before, after, evaluations=int(state[count] - start[count]))
+        loss_before, loss_after = self.network.outputs * HALF_LOG_2PI + errors / 2
+        adam_steps = state[OPTIMIZER_PREFIX + "steps"] - start[OPTIMIZER_PREFIX + "steps"]
+        return Step(state, loss_before, loss_after, evaluations=int(adam_steps))
 
     def _values(self, state: State, inputs: Array, context: Context) -> Array:
-        """The values of rows that are already standardised."""
+        """Return the values of rows that are already standardised."""
         constants = identity(self.network.inputs, self.network.outputs)
         constants = constants._replace(y_std=state["y_std"])
         predict = self.engine.predictor(state["params"], constants, None, context.threads)
@@ -120,32 +123,39 @@ class CriticLearner(Learner):
     def _sweep(
         self, state: State, block: Block, sweep: int, new_rows: int, counts: Array, context: Context
     ) -> State:
-        """Adam's steps on one set of targets. Each rank draws in proportion to its rows."""
+        """Take Adam's steps on one set of targets. Each rank draws in proportion to its rows."""
         group = context.group
         wanted = min(DRAWS_PER_ROW * new_rows, max(MOST_DRAWS, new_rows))
-        draws = -(-wanted * counts // counts.sum())
-        minibatch = int(np.clip(new_rows // 8, *MINIBATCH_ROWS))
-        count = min(math.ceil(wanted / minibatch), MOST_STEPS)
-        order = _drawn(len(block.x), int(draws[group.rank]), context.rng)
-        edges = edges_of(draws, group.rank, count, 0, count)
+        total_rows = counts.sum()
+        draws = (wanted * counts + total_rows - 1) // total_rows  # Each rank's share is rounded up.
+        minibatch_rows = int(np.clip(new_rows // 8, *MINIBATCH_ROWS))
+        steps = min(math.ceil(wanted / minibatch_rows), MOST_STEPS)
+        order = _draw(len(block.x), int(draws[group.rank]), context.rng)
+        edges = edges_of(draws, group.rank, steps, 0, steps)
 
         adam = under(OPTIMIZER_PREFIX, state)
-        numbers = np.arange(count)
-        rates = LEARNING_RATE * (1 - (sweep + numbers / count) / SWEEPS)
-        sizes = np.diff(edges_of(draws.sum(keepdims=True), 0, count, 0, count))
+        numbers = np.arange(steps)
+        rates = LEARNING_RATE * (1 - (sweep + numbers / steps) / SWEEPS)
+        # A gradient is divided by its minibatch's rows over the whole group.
+        sizes = np.diff(edges_of(draws.sum(keepdims=True), 0, steps, 0, steps))
         schedule = step_schedule(sizes, rates, adam["steps"] + numbers)
 
-        start = (state["params"], adam["first_moment"], adam["second_moment"])
-        descent = self.engine.descent(start, Head.LIKELIHOOD, math.inf, context.threads)
+        engine = context.watched(self.engine, self.network)
+        start = AdamState(state["params"], adam["first_moment"], adam["second_moment"])
+        descent = engine.descent(start, NegativeLogLikelihood(), math.inf, context.threads)
         reduce = group.allreduce if group.size > 1 else None
         descent.run(Minibatches(block, order, edges, schedule), reduce)
-        params, first, second = descent.result()
-        adam = {"first_moment": first, "second_moment": second, "steps": adam["steps"] + count}
-        return {**state, "params": params, **prefixed(OPTIMIZER_PREFIX, adam)}
+        result = descent.result()
+        adam = {
+            "first_moment": result.first_moment,
+            "second_moment": result.second_moment,
+            "steps": adam["steps"] + steps,
+        }
+        return {**state, "params": result.params, **prefixed(OPTIMIZER_PREFIX, adam)}
 
 
-def _drawn(rows: int, count: int, rng: np.random.Generator) -> Array:
-    """``count`` row numbers, from as many shuffles of all the rows as that takes."""
+def _draw(rows: int, count: int, rng: np.random.Generator) -> Array:
+    """Draw ``count`` row numbers, from as many shuffles of all the rows as that takes."""
     if rows == 0:
         return np.zeros(0, np.int64)
     shuffles = [rng.permutation(rows) for _ in range(math.ceil(count / rows))]

@@ -3,9 +3,11 @@
 Parameters are *packed*: every row is padded to whole cache lines, whatever the CPU, so packed
 gradients can be added across machines. After them come the transposed weights and two constant
 runs. The *workspace* holds one tile: its inputs and each hidden layer row by row, and the outputs
-one after another (means, then log stds), so that a head works along the rows.
+one after another (means, then log stds), so that a loss works along the rows. The *plan* is a
+matrix of integers that says where all of these lie: a `Header`, and then a `Layer` in each row.
 """
 
+import math
 from itertools import pairwise
 from typing import NamedTuple, cast
 
@@ -17,56 +19,78 @@ from ...networks.mlp import MLP
 from ...networks.network import Network
 from ..aligned import LINE_BYTES, aligned_zeros
 
-TILE = 64
+TILE = 64  # The kernels take this many rows at a time.
+
+# A hidden layer's activation is its place in NONLINEARITIES.
 IDENTITY, RECTIFIER, TANH, SIGMOID = range(len(NONLINEARITIES))
-# What a product does with its result. A slope multiplies by the derivative at the activation held.
-STORE, ADD, RELU, RELU_SLOPE, TANH_SLOPE, SIGMOID_SLOPE = range(6)
+OUTPUT_LAYER = -1
+
+# An epilogue is what a matrix product does with its result. The last three multiply it by the
+# nonlinearity's derivative, at the activation that the destination holds.
+STORE, ADD, RELU, RELU_GRADIENT, TANH_GRADIENT, SIGMOID_GRADIENT = range(6)
+
+# A network has no std, one std for all rows, or a std that it computes for each row.
 NO_STD, VECTOR_STD, ROW_STD = range(3)
+_STD_CODES = {"none": NO_STD, "vector": VECTOR_STD, "network": ROW_STD, "shared": ROW_STD}
+
+NOT_TRANSPOSED = -1
 
 
 class Header(NamedTuple):
-    """Row 0 of a plan. All but the first six are offsets."""
+    """Row 0 of a plan."""
 
     inputs: int
     outputs: int
     std: int
     layers: int
+    # These are the lengths of the trainable part of the packed vector, and of a workspace.
     trainable: int
     workspace: int
+    # These are offsets into the packed vector.
     log_std: int
     zeros: int
     ones: int
+    # This is the offset of the outputs in the workspace.
     out: int
 
 
 class Layer(NamedTuple):
-    """The other rows. An output layer has activation -1, and its weights are stored transposed."""
+    """One of a plan's other rows. An output layer's weights are stored transposed."""
 
     inputs: int
     outputs: int
     in_stride: int
     out_stride: int
     activation: int
+    # These are offsets into the packed vector.
     weights: int
     bias: int
     transposed: int
-    source: int  # 0 for the tile's inputs
+    # These are offsets into the workspace. A first layer's source is 0, the tile's inputs.
+    source: int
     target: int
 
 
 class _Allocator:
-    def __init__(self, line: int) -> None:
-        self.line, self.used = line, 0
+    """Hands out offsets into a vector, each at the start of a cache line."""
+
+    def __init__(self, dtype: np.dtype) -> None:
+        self.values_per_line = LINE_BYTES // dtype.itemsize
+        self.used = 0
 
     def take(self, count: int) -> int:
+        """Reserve ``count`` values, and return the offset of the first."""
         start = self.used
-        self.used += -(-count // self.line) * self.line
+        self.used += math.ceil(count / self.values_per_line) * self.values_per_line
         return start
 
     def stride(self, width: int) -> int:
-        lines = -(-width // self.line)
-        # At a multiple of 512 bytes, the rows of a panel would share a few cache sets.
-        return (lines + (lines % 8 == 0)) * self.line
+        """Return the padded length of a matrix's rows."""
+        lines = math.ceil(width / self.values_per_line)
+        if lines % 8 == 0:
+            # At a multiple of 512 bytes, the rows of a panel would share a few cache sets.
+            lines += 1
+        return lines * self.values_per_line
 
 
 class Layout:
@@ -74,37 +98,46 @@ class Layout:
 
     def __init__(self, network: Network, dtype: np.dtype) -> None:
         self.dtype = dtype
-        packed, work = (_Allocator(LINE_BYTES // dtype.itemsize) for _ in range(2))
+        packed = _Allocator(dtype)
+        work = _Allocator(dtype)
         work.take(TILE * work.stride(network.inputs))
         out = work.take(2 * network.outputs * TILE)
-        layers: list[Layer] = []
-        ends = []
-        for number, tower in enumerate(network.towers):
-            layers += _layers(cast(MLP, tower), packed, work, out + number * network.outputs * TILE)
-            ends.append(packed.used)
+
+        layers = _layers(cast(MLP, network.mean), packed, work, out)
+        mean_size = packed.used
+        if network.std is not None:
+            layers += _layers(cast(MLP, network.std), packed, work, out + network.outputs * TILE)
         positions = [part for layer in layers for part in _positions(layer)]
-        log_std = packed.take(network.outputs if network.std_kind == "vector" else 0)
-        self.positions = np.concatenate([*positions, log_std + np.arange(network.outputs)])
-        self.positions = self.positions[: network.size]
+        log_std = packed.used
+        if network.std_kind == "vector":
+            packed.take(network.outputs)
+            positions.append(log_std + np.arange(network.outputs))
+        self.positions = np.concatenate(positions)
         self.trainable_positions = self.positions[: network.trainable]
         self.size = packed.used
+
+        # No gradient passes back through a first layer, and an output layer is transposed already.
         for number, layer in enumerate(layers):
-            if layer.source and layer.activation >= 0:
-                room = packed.take(layer.in_stride * layer.out_stride)
-                layers[number] = layer._replace(transposed=room)
+            if layer.source != 0 and layer.activation != OUTPUT_LAYER:
+                transposed = packed.take(layer.in_stride * layer.out_stride)
+                layers[number] = layer._replace(transposed=transposed)
+        widest = max(max(layer.in_stride, layer.out_stride, layer.outputs) for layer in layers)
+        zeros = packed.take(widest)
+        ones = packed.take(TILE)
+        self.packed_size = packed.used
+
         self.header = Header(
             inputs=network.inputs,
             outputs=network.outputs,
-            std={"none": NO_STD, "vector": VECTOR_STD}.get(network.std_kind, ROW_STD),
+            std=_STD_CODES[network.std_kind],
             layers=len(layers),
-            trainable=self.size if network.learn_std else ends[0],
+            trainable=self.size if network.learn_std else mean_size,
             workspace=work.used,
             log_std=log_std,
-            zeros=packed.take(max(max(layer[:4]) for layer in layers)),
-            ones=packed.take(TILE),
+            zeros=zeros,
+            ones=ones,
             out=out,
         )
-        self.packed_size = packed.used
         self.plan = np.array([self.header, *layers], np.int64)
 
     def pack(self, flat: Array) -> Array:
@@ -122,25 +155,47 @@ class Layout:
 
 
 def _layers(mlp: MLP, packed: _Allocator, work: _Allocator, out: int) -> list[Layer]:
-    layers, source = [], 0
-    for number, (inputs, outputs) in enumerate(pairwise(mlp.sizes), start=2):
+    """Reserve room for a tower's layers. Its last one writes to ``out`` in the workspace."""
+    layers = []
+    source = 0
+    hidden_layers = len(mlp.sizes) - 2
+    for number, (inputs, outputs) in enumerate(pairwise(mlp.sizes)):
         in_stride = packed.stride(inputs)
-        if number == len(mlp.sizes):
-            out_stride, activation, target = TILE, -1, out
-            weights = packed.take(outputs * in_stride)
-        else:
-            out_stride, activation = packed.stride(outputs), NONLINEARITIES.index(mlp.nonlinearity)
+        if number < hidden_layers:
+            out_stride = packed.stride(outputs)
+            activation = NONLINEARITIES.index(mlp.nonlinearity)
             target = work.take(TILE * out_stride)
             # Weights that get transposed need whole vectors of rows too.
-            weights = packed.take((in_stride if source else inputs) * out_stride)
-        sizes = (inputs, outputs, in_stride, out_stride)
-        layers.append(Layer(*sizes, activation, weights, packed.take(outputs), -1, source, target))
+            weight_rows = inputs if number == 0 else in_stride
+            weights = packed.take(weight_rows * out_stride)
+        else:
+            out_stride = TILE
+            activation = OUTPUT_LAYER
+            target = out
+            weights = packed.take(outputs * in_stride)
+        layers.append(
+            Layer(
+                inputs=inputs,
+                outputs=outputs,
+                in_stride=in_stride,
+                out_stride=out_stride,
+                activation=activation,
+                weights=weights,
+                bias=packed.take(outputs),
+                transposed=NOT_TRANSPOSED,
+                source=source,
+                target=target,
+            )
+        )
         source = target
     return layers
 
 
 def _positions(layer: Layer) -> tuple[Array, Array]:
+    """Return where a layer's weights and its biases lie in the packed vector."""
     row, column = np.indices((layer.inputs, layer.outputs))
-    hidden = layer.activation >= 0
-    weights = row * layer.out_stride + column if hidden else column * layer.in_stride + row
-    return layer.weights + weights.ravel(), layer.bias + np.arange(layer.outputs)
+    if layer.activation == OUTPUT_LAYER:
+        offsets = column * layer.in_stride + row
+    else:
+        offsets = row * layer.out_stride + column
+    return layer.weights + offsets.ravel(), layer.bias + np.arange(layer.outputs)

@@ -1,49 +1,61 @@
 """One tile's way through the layers, forwards and backwards."""
 
+from typing import Any
+
 import numpy as np
 
 from ...jit import device, reduction
 from .elementwise import tanh_in_place
 from .layout import (
     ADD,
+    NOT_TRANSPOSED,
+    OUTPUT_LAYER,
     RECTIFIER,
     RELU,
-    RELU_SLOPE,
+    RELU_GRADIENT,
     SIGMOID,
-    SIGMOID_SLOPE,
+    SIGMOID_GRADIENT,
     STORE,
     TANH,
-    TANH_SLOPE,
+    TANH_GRADIENT,
     TILE,
     Header,
     Layer,
 )
-from .products import dot_rows, multiply, transpose
-from .vectors import Pointer, at, narrow
+from .products import Matrix, Size, StridedMatrix, dot_rows, multiply, transpose
+from .vectors import Pointer, at, cast_like
 
-_FIELDS = len(Layer._fields)
+_PLAN_COLUMNS = len(Layer._fields)
+# The backward pass through each of NONLINEARITIES ends in this epilogue.
+_BACKWARD_EPILOGUES = (STORE, RELU_GRADIENT, TANH_GRADIENT, SIGMOID_GRADIENT)
+
 # Numba compiles a function again for each literal integer that it is given; these are not literals.
-FIRST, _ONE, _TILE, _STORE, _ADD = map(np.int64, (0, 1, TILE, STORE, ADD))
+FIRST_LAYER: Any = np.int64(0)
+_ONE: Any = np.int64(1)
+_TILE: Any = np.int64(TILE)
+_STORE: Any = np.int64(STORE)
+_ADD: Any = np.int64(ADD)
 
 
 @device
 def header_of(plan: Pointer) -> Header:
-    p = plan
-    return Header(p[0], p[1], p[2], p[3], p[4], p[5], p[6], p[7], p[8], p[9])
+    row = plan
+    return Header(row[0], row[1], row[2], row[3], row[4], row[5], row[6], row[7], row[8], row[9])
 
 
 @device
 def layer_of(plan: Pointer, number: int) -> Layer:
-    p = at(plan, (number + 1) * _FIELDS)
-    return Layer(p[0], p[1], p[2], p[3], p[4], p[5], p[6], p[7], p[8], p[9])
+    row = at(plan, (number + 1) * _PLAN_COLUMNS)
+    return Layer(row[0], row[1], row[2], row[3], row[4], row[5], row[6], row[7], row[8], row[9])
 
 
 @device
 def transpose_weights(plan: Pointer, packed: Pointer) -> None:
     for number in range(header_of(plan).layers):
         layer = layer_of(plan, number)
-        if layer.transposed >= 0:
-            out, weights = at(packed, layer.transposed), at(packed, layer.weights)
+        if layer.transposed != NOT_TRANSPOSED:
+            out = at(packed, layer.transposed)
+            weights = at(packed, layer.weights)
             transpose(
                 (out, layer.in_stride, weights, layer.out_stride, layer.inputs, layer.outputs)
             )
@@ -60,46 +72,57 @@ def _affine(
     epilogue: int,
     queue: Pointer,
 ) -> None:
+    """Compute ``target = epilogue(source @ weights + bias)``. An output layer always stores."""
     weights = at(packed, layer.weights)
-    if layer.activation >= 0:
-        size = (rows, layer.outputs, layer.inputs)
-        left, right = (source, layer.in_stride, _ONE), (weights, layer.out_stride)
-        multiply((target, layer.out_stride), left, right, bias, size, epilogue, queue)
-        return
-    for output in range(layer.outputs):
-        out, line = at(target, output * TILE), at(weights, output * layer.in_stride)
-        dot_rows((out, source, layer.in_stride, line, at(bias, output), rows, layer.inputs))
+    if layer.activation == OUTPUT_LAYER:
+        for output in range(layer.outputs):
+            out = at(target, output * TILE)
+            column = at(weights, output * layer.in_stride)
+            dot_rows((out, source, layer.in_stride, column, at(bias, output), rows, layer.inputs))
+    else:
+        multiply(
+            Matrix(target, layer.out_stride),
+            StridedMatrix(source, layer.in_stride, _ONE),
+            Matrix(weights, layer.out_stride),
+            bias,
+            Size(rows=rows, columns=layer.outputs, depth=layer.inputs),
+            epilogue,
+            queue,
+        )
 
 
 @device
-def _squash(layer: Layer, h: Pointer, rows: int) -> None:
-    """tanh, or sigmoid x = (1 + tanh(x / 2)) / 2."""
-    half = narrow(0.5, h)
+def _tanh_or_sigmoid(layer: Layer, h: Pointer, rows: int) -> None:
+    """Apply the layer's nonlinearity in place, using sigmoid x = (1 + tanh(x / 2)) / 2."""
+    half = cast_like(0.5, h)
     if layer.activation == SIGMOID:
         for i in range(rows * layer.out_stride):
             h[i] *= half
     tanh_in_place((h, rows * layer.out_stride))
     if layer.activation == SIGMOID:
-        for row in range(rows):  # Padding must stay 0.
-            line = at(h, row * layer.out_stride)
+        # This goes row by row, since the padding must stay 0.
+        for row in range(rows):
+            values = at(h, row * layer.out_stride)
             for i in range(layer.outputs):
-                line[i] = half * line[i] + half
+                values[i] = half * values[i] + half
 
 
 @device
 def forward(plan: Pointer, packed: Pointer, work: Pointer, rows: int, queue: Pointer) -> None:
+    """Fill the workspace with every layer's activations, from the inputs at its start."""
     for number in range(header_of(plan).layers):
         layer = layer_of(plan, number)
-        source, target = at(work, layer.source), at(work, layer.target)
+        source = at(work, layer.source)
+        target = at(work, layer.target)
         epilogue = RELU if layer.activation == RECTIFIER else STORE
         _affine(layer, packed, at(packed, layer.bias), source, target, rows, epilogue, queue)
-        if layer.activation >= TANH:
-            _squash(layer, target, rows)
+        if layer.activation in (TANH, SIGMOID):
+            _tanh_or_sigmoid(layer, target, rows)
 
 
 @reduction
 def total_of(values: Pointer, count: int) -> float:
-    total = narrow(0.0, values)
+    total = cast_like(0.0, values)
     for i in range(count):
         total += values[i]
     return total
@@ -115,66 +138,110 @@ def backward(
     first: bool,
     queue: Pointer,
 ) -> None:
-    """Add the tile's gradient, or store it if ``first``. Each activation becomes its derivative.
+    """Add the tile's gradient to ``gradient``, or store it there if the tile is the first.
 
-    The outputs must already hold the loss's derivatives.
+    The outputs must already hold the loss's gradient in them. Layer by layer, the activations are
+    replaced with delta, the gradient in that layer's values before its nonlinearity.
     """
     header = header_of(plan)
-    zeros, epilogue = at(packed, header.zeros), STORE if first else ADD
+    no_bias = at(packed, header.zeros)
+    ones = StridedMatrix(at(packed, header.ones), _ONE, _ONE)
+    store_or_add = STORE if first else ADD
     for number in range(header.layers - 1, -1, -1):
         layer = layer_of(plan, number)
-        h, delta = (at(work, layer.source), layer.in_stride), at(work, layer.target)
-        weights, bias = at(gradient, layer.weights), at(gradient, layer.bias)
-        if layer.activation >= 0:
-            right, size = (delta, layer.out_stride), (layer.inputs, layer.outputs, rows)
+        h = Matrix(at(work, layer.source), layer.in_stride)
+        target = at(work, layer.target)
+        weight_gradient = at(gradient, layer.weights)
+        bias_gradient = at(gradient, layer.bias)
+
+        # The weights' gradient is hᵀ delta, and the bias's is the sum of delta over the rows.
+        if layer.activation == OUTPUT_LAYER:
+            # Both the outputs and these weights are stored transposed, so it is deltaᵀ h here.
             multiply(
-                (weights, layer.out_stride), (h[0], _ONE, h[1]), right, zeros, size, epilogue, queue
-            )
-            ones, size = (at(packed, header.ones), _ONE, _ONE), (_ONE, layer.outputs, rows)
-            multiply((bias, layer.out_stride), ones, right, zeros, size, epilogue, queue)
-            left, transposed = (delta, layer.out_stride, _ONE), layer.transposed
-        else:
-            size = (layer.outputs, layer.inputs, rows)
-            multiply(
-                (weights, layer.in_stride), (delta, _TILE, _ONE), h, zeros, size, epilogue, queue
+                Matrix(weight_gradient, layer.in_stride),
+                StridedMatrix(target, _TILE, _ONE),
+                h,
+                no_bias,
+                Size(rows=layer.outputs, columns=layer.inputs, depth=rows),
+                store_or_add,
+                queue,
             )
             for output in range(layer.outputs):
-                total = total_of(at(delta, output * TILE), rows)
-                bias[output] = total if first else bias[output] + total
-            left, transposed = (delta, _ONE, _TILE), layer.weights
-        if layer.source:
-            below = layer_of(plan, number - 1).activation
-            slope = (STORE, RELU_SLOPE, TANH_SLOPE, SIGMOID_SLOPE)[below]
-            right = (at(packed, transposed), layer.in_stride)
-            multiply(h, left, right, zeros, (rows, layer.inputs, layer.outputs), slope, queue)
+                total = total_of(at(target, output * TILE), rows)
+                bias_gradient[output] = total if first else bias_gradient[output] + total
+            delta = StridedMatrix(target, _ONE, _TILE)
+            transposed_weights = layer.weights
+        else:
+            multiply(
+                Matrix(weight_gradient, layer.out_stride),
+                StridedMatrix(h.data, _ONE, h.stride),
+                Matrix(target, layer.out_stride),
+                no_bias,
+                Size(rows=layer.inputs, columns=layer.outputs, depth=rows),
+                store_or_add,
+                queue,
+            )
+            multiply(
+                Matrix(bias_gradient, layer.out_stride),
+                ones,
+                Matrix(target, layer.out_stride),
+                no_bias,
+                Size(rows=_ONE, columns=layer.outputs, depth=rows),
+                store_or_add,
+                queue,
+            )
+            delta = StridedMatrix(target, layer.out_stride, _ONE)
+            transposed_weights = layer.transposed
+
+        # The delta of the layer below is delta Wᵀ, times the derivative of its nonlinearity.
+        if layer.source != 0:
+            multiply(
+                h,
+                delta,
+                Matrix(at(packed, transposed_weights), layer.in_stride),
+                no_bias,
+                Size(rows=rows, columns=layer.inputs, depth=layer.outputs),
+                _BACKWARD_EPILOGUES[layer_of(plan, number - 1).activation],
+                queue,
+            )
 
 
 @device
 def tangents(
     plan: Pointer, packed: Pointer, direction: Pointer, work: Pointer, rows: int, queue: Pointer
 ) -> None:
-    """After `forward`: how each activation moves along ``direction``, in a second workspace.
+    """Compute how each activation changes as the parameters move along ``direction``.
 
-    A third is scratch.
+    This follows `forward`. The tangents go into a second workspace, and a third is scratch.
     """
     header = header_of(plan)
-    moved, scratch = at(work, header.workspace), at(work, 2 * header.workspace)
-    zeros, one = at(packed, header.zeros), narrow(1.0, work)
+    tangent_work = at(work, header.workspace)
+    scratch = at(work, 2 * header.workspace)
+    no_bias = at(packed, header.zeros)
+    zero = cast_like(0.0, work)
+    one = cast_like(1.0, work)
     for number in range(header.layers):
         layer = layer_of(plan, number)
-        h, out = at(work, layer.target), at(moved, layer.target)
-        count = rows * layer.out_stride if layer.activation >= 0 else layer.outputs * TILE
-        bias = at(direction, layer.bias)
-        _affine(layer, direction, bias, at(work, layer.source), out, rows, _STORE, queue)
-        if layer.source and layer.activation >= 0:
-            _affine(layer, packed, zeros, at(moved, layer.source), out, rows, _ADD, queue)
-        elif layer.source:
-            _affine(layer, packed, zeros, at(moved, layer.source), scratch, rows, _STORE, queue)
-            for i in range(count):
-                out[i] += scratch[i]
+        is_output = layer.activation == OUTPUT_LAYER
+        out = at(tangent_work, layer.target)
+        count = layer.outputs * TILE if is_output else rows * layer.out_stride
+
+        # The tangent of x W + b is x dW + db + dx W. A first layer has no dx.
+        bias_direction = at(direction, layer.bias)
+        _affine(layer, direction, bias_direction, at(work, layer.source), out, rows, _STORE, queue)
+        if layer.source != 0:
+            source_tangent = at(tangent_work, layer.source)
+            if is_output:
+                _affine(layer, packed, no_bias, source_tangent, scratch, rows, _STORE, queue)
+                for i in range(count):
+                    out[i] += scratch[i]
+            else:
+                _affine(layer, packed, no_bias, source_tangent, out, rows, _ADD, queue)
+
+        h = at(work, layer.target)
         if layer.activation == RECTIFIER:
             for i in range(count):
-                out[i] = out[i] if h[i] > 0 else narrow(0.0, work)
+                out[i] = out[i] if h[i] > 0 else zero
         elif layer.activation == TANH:
             for i in range(count):
                 out[i] *= one - h[i] * h[i]

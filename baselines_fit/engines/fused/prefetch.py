@@ -22,6 +22,11 @@ _AT_A_TIME = 6
 _LINES_PER_RUN = 8  # Past these, the CPU's own prefetcher has caught on.
 QUEUE_SIZE = _FIRST + 2 * TILE * _LINES_PER_RUN + _AT_A_TIME
 
+# These are the options of llvm.prefetch.
+_FOR_READING = INT32(0)
+_INTO_L2 = INT32(2)
+_DATA_CACHE = INT32(1)
+
 
 @intrinsic
 def _address(typing_context: Any, pointer: Any) -> Any:
@@ -33,28 +38,32 @@ def _address(typing_context: Any, pointer: Any) -> Any:
 
 @device
 def clear(queue: Pointer) -> None:
-    queue[_NEXT] = queue[_END] = _FIRST
+    queue[_NEXT] = _FIRST
+    queue[_END] = _FIRST
 
 
 @device
 def enqueue(queue: Pointer, start: Pointer, stop: Pointer) -> None:
     """Add the cache lines of one run of memory."""
-    first, end = _address(start) & -LINE_BYTES, queue[_END]
-    for line in range(first, min(_address(stop), first + _LINES_PER_RUN * LINE_BYTES), LINE_BYTES):
+    first_line = _address(start) & -LINE_BYTES
+    limit = min(_address(stop), first_line + _LINES_PER_RUN * LINE_BYTES)
+    end = queue[_END]
+    for line in range(first_line, limit, LINE_BYTES):
         queue[end] = line
         end += 1
     queue[_END] = end
 
 
 def emit_prefetches(builder: Any, queue: Value) -> None:
-    """Prefetch the next few. A stale address past the end does no harm."""
+    """Emit the prefetching of the next few addresses. A stale one past the end does no harm."""
     cursor = builder.gep(queue, [INT64(_NEXT)])
-    position, end = builder.load(cursor), builder.load(builder.gep(queue, [INT64(_END)]))
-    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INT32, INT32, INT32])
-    prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    position = builder.load(cursor)
+    end = builder.load(builder.gep(queue, [INT64(_END)]))
+    signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INT32, INT32, INT32])
+    prefetch = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
     with builder.if_then(builder.icmp_signed("<", position, end)):
         for i in range(_AT_A_TIME):
             address = builder.load(builder.gep(queue, [builder.add(position, INT64(i))]))
             pointer = builder.inttoptr(address, cgutils.voidptr_t)
-            builder.call(prefetch, [pointer, INT32(0), INT32(2), INT32(1)])  # Read, to L2, data.
+            builder.call(prefetch, [pointer, _FOR_READING, _INTO_L2, _DATA_CACHE])
         builder.store(builder.add(position, INT64(_AT_A_TIME)), cursor)

@@ -1,103 +1,114 @@
-"""A run of rows, tile by tile: gather, forward, head, backward."""
+"""A run of rows, tile by tile: gather, forward pass, loss and backward pass."""
 
 from typing import NamedTuple
 
 from ...jit import device
-from ..base import Head
-from . import heads, prefetch
+from . import prefetch
 from .elementwise import copy_padded
-from .layout import TILE, VECTOR_STD, Header
-from .passes import FIRST, backward, forward, header_of, layer_of, tangents, total_of
+from .layout import TILE, VECTOR_STD
+from .losses import LossSettings, Targets, Tile, fisher_metric, loss_and_kl, scratch_in
+from .passes import FIRST_LAYER, backward, forward, header_of, layer_of, tangents, total_of
 from .vectors import Pointer, at
-
-_GAUSSIAN_SURROGATE = int(Head.GAUSSIAN_SURROGATE)
-_CATEGORICAL_SURROGATE = int(Head.CATEGORICAL_SURROGATE)
 
 
 class Source(NamedTuple):
-    """Position p is row ``order[p]`` if p is below ``ordered``, which is 0 for rows in place."""
+    """A block, and the order in which its rows are read.
+
+    Position p is row ``order[p]``. Where ``order_length`` is 0, it is row p itself.
+    """
 
     x: Pointer
-    targets: heads.Targets
+    targets: Targets
     order: Pointer
-    ordered: int
+    order_length: int
 
 
-class Machine(NamedTuple):
-    """A network and one thread's buffers."""
+class Memory(NamedTuple):
+    """Pointers to a network's plan and packed parameters, and to one thread's `Buffers`."""
 
     plan: Pointer
     packed: Pointer
     work: Pointer
     scratch: Pointer
-    index: Pointer
+    indices: Pointer
     queue: Pointer
     gradient: Pointer
 
 
 @device
-def _start_tile(m: Machine, source: Source, start: int, rows: int) -> None:
-    header, stride = header_of(m.plan), layer_of(m.plan, FIRST).in_stride
-    for r in range(rows):
-        m.index[r] = source.order[start + r] if source.ordered else start + r
-        copy_padded(
-            (at(m.work, r * stride), at(source.x, m.index[r] * header.inputs), header.inputs)
-        )
-    prefetch.clear(m.queue)
-    x, y, inputs, outputs = source.x, source.targets.y, header.inputs, header.outputs
-    for position in range(start + rows, min(start + rows + TILE, source.ordered)):
-        row = source.order[position]
-        prefetch.enqueue(m.queue, at(x, row * inputs), at(x, (row + 1) * inputs))
-        prefetch.enqueue(m.queue, at(y, row * outputs), at(y, (row + 1) * outputs))
-    forward(m.plan, m.packed, m.work, rows, m.queue)
-    heads.load_weights(source.targets, m.index, rows, heads.scratch_in(m.scratch))
+def _forward_tile(memory: Memory, source: Source, start: int, rows: int) -> Tile:
+    """Gather the rows from position ``start`` on, and run the network on them."""
+    header = header_of(memory.plan)
+    inputs = header.inputs
+    outputs = header.outputs
+    stride = layer_of(memory.plan, FIRST_LAYER).in_stride
+    for row in range(rows):
+        index = source.order[start + row] if source.order_length else start + row
+        memory.indices[row] = index
+        copy_padded((at(memory.work, row * stride), at(source.x, index * inputs), inputs))
+
+    # Shuffled rows lie far apart, so the next tile's are fetched while this one is computed.
+    prefetch.clear(memory.queue)
+    next_start = start + rows
+    for position in range(next_start, min(next_start + TILE, source.order_length)):
+        index = source.order[position]
+        x = at(source.x, index * inputs)
+        y = at(source.targets.y, index * outputs)
+        prefetch.enqueue(memory.queue, x, at(x, inputs))
+        prefetch.enqueue(memory.queue, y, at(y, outputs))
+
+    forward(memory.plan, memory.packed, memory.work, rows, memory.queue)
+    return Tile(
+        header=header,
+        packed=memory.packed,
+        out=at(memory.work, header.out),
+        indices=memory.indices,
+        rows=rows,
+        scratch=scratch_in(memory.scratch),
+    )
 
 
 @device
-def _finish_tile(m: Machine, header: Header, rows: int, first: bool) -> None:
-    backward(m.plan, m.packed, m.work, rows, m.gradient, first, m.queue)
+def _backward_tile(memory: Memory, tile: Tile, first: bool) -> None:
+    """Add the tile's gradient to the memory's, or store it there if the tile is the first."""
+    header = tile.header
+    backward(
+        memory.plan, memory.packed, memory.work, tile.rows, memory.gradient, first, memory.queue
+    )
     if header.std == VECTOR_STD:
-        slope = at(m.gradient, header.log_std)
-        for o in range(header.outputs):
-            total = total_of(at(m.work, header.out + (header.outputs + o) * TILE), rows)
-            slope[o] = total if first else slope[o] + total
+        gradient = at(memory.gradient, header.log_std)
+        for output in range(header.outputs):
+            total = total_of(at(tile.out, (header.outputs + output) * TILE), tile.rows)
+            gradient[output] = total if first else gradient[output] + total
 
 
 @device
 def loss_sums(
-    m: Machine, source: Source, start: int, stop: int, head: int, penalty: float, slopes: bool
+    memory: Memory,
+    source: Source,
+    start: int,
+    stop: int,
+    settings: LossSettings,
+    with_gradient: bool,
 ) -> tuple[float, float]:
-    """The sums of the loss and the KL. With ``slopes``, their gradient replaces the machine's."""
-    header, scratch, targets = header_of(m.plan), heads.scratch_in(m.scratch), source.targets
-    out, loss, kl = at(m.work, header.out), 0.0, 0.0
-    for tile in range(start, stop, TILE):
-        rows = min(TILE, stop - tile)
-        _start_tile(m, source, tile, rows)
-        if head == _CATEGORICAL_SURROGATE:
-            sums = heads.categorical_surrogate(
-                header, out, targets, m.index, rows, scratch, penalty
-            )
-        else:
-            surrogate = head == _GAUSSIAN_SURROGATE
-            if surrogate:
-                loss += heads.gaussian_surrogate(
-                    header, m.packed, out, targets, m.index, rows, scratch
-                )
-            sums = heads.gaussian(header, m.packed, out, targets, m.index, rows, scratch, penalty)
-            sums = (0.0 if surrogate else sums[0], sums[1])
-        loss, kl = loss + sums[0], kl + sums[1]
-        if slopes:
-            _finish_tile(m, header, rows, tile == start)
+    """Return the sums of the loss and the KL. If asked for, the gradient replaces the memory's."""
+    loss = 0.0
+    kl = 0.0
+    for position in range(start, stop, TILE):
+        tile = _forward_tile(memory, source, position, min(TILE, stop - position))
+        tile_loss, tile_kl = loss_and_kl(tile, source.targets, settings)
+        loss += tile_loss
+        kl += tile_kl
+        if with_gradient:
+            _backward_tile(memory, tile, position == start)
     return loss, kl
 
 
 @device
-def fisher_sums(m: Machine, source: Source, start: int, stop: int, direction: Pointer) -> None:
-    """The Fisher-vector product replaces the machine's gradient."""
-    header, scratch = header_of(m.plan), heads.scratch_in(m.scratch)
-    for tile in range(start, stop, TILE):
-        rows = min(TILE, stop - tile)
-        _start_tile(m, source, tile, rows)
-        tangents(m.plan, m.packed, direction, m.work, rows, m.queue)
-        heads.fisher_metric(header, m.packed, direction, at(m.work, header.out), rows, scratch)
-        _finish_tile(m, header, rows, tile == start)
+def fisher_sums(memory: Memory, source: Source, start: int, stop: int, direction: Pointer) -> None:
+    """Replace the memory's gradient with the Fisher matrix times ``direction``."""
+    for position in range(start, stop, TILE):
+        tile = _forward_tile(memory, source, position, min(TILE, stop - position))
+        tangents(memory.plan, memory.packed, direction, memory.work, tile.rows, memory.queue)
+        fisher_metric(tile, source.targets, direction)
+        _backward_tile(memory, tile, position == start)

@@ -9,24 +9,33 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-Pointer = Any  # A numba.types.CPointer: indexed like a vector, with no bounds or reference count.
-Value = Any  # An LLVM value.
+# A numba.types.CPointer is indexed like a vector, but has no bounds and no reference count.
+Pointer = Any
+# An LLVM value stands for the result of an instruction that has been emitted.
+Value = Any
 
-INT32, INT64 = ir.IntType(32), ir.IntType(64)
+INT32 = ir.IntType(32)
+INT64 = ir.IntType(64)
 
 
 def _geometry() -> tuple[int, int]:
-    """Bytes in a vector, and the rows of a block two vectors wide that fit in the registers."""
+    """Return the bytes in a vector, and how many rows of two vectors fit in the registers."""
     triple, _, features = cpu_target.target_context.codegen().magic_tuple()
     enabled = features.split(",")
     if "+avx512f" in enabled:
         return 64, 8
     if "+avx" in enabled:
         return 32, 6
-    return 16, 8 if triple.startswith(("aarch64", "arm64")) else 5
+    if triple.startswith(("aarch64", "arm64")):
+        return 16, 8
+    return 16, 5
 
 
 VECTOR_BYTES, BLOCK_ROWS = _geometry()
+
+
+def _as_value(number: Value | int) -> Value:
+    return INT64(number) if isinstance(number, int) else number
 
 
 class Vectors:
@@ -39,13 +48,13 @@ class Vectors:
         self.type = ir.VectorType(context.get_value_type(dtype), self.lanes)
 
     def offset(self, pointer: Value, count: Value, stride: Value = 1) -> Value:
-        count, stride = (INT64(n) if isinstance(n, int) else n for n in (count, stride))
-        return self.builder.gep(pointer, [self.builder.mul(count, stride)])
+        """Return the pointer that lies ``count × stride`` elements further on."""
+        distance = self.builder.mul(_as_value(count), _as_value(stride))
+        return self.builder.gep(pointer, [distance])
 
     def _address(self, pointer: Value, vector: int) -> Value:
-        return self.builder.bitcast(
-            self.offset(pointer, vector, self.lanes), self.type.as_pointer()
-        )
+        start = self.offset(pointer, vector, self.lanes)
+        return self.builder.bitcast(start, self.type.as_pointer())
 
     def load(self, pointer: Value, vector: int = 0) -> Value:
         return self.builder.load(self._address(pointer, vector), align=self.bits // 8)
@@ -60,30 +69,32 @@ class Vectors:
         return self.builder.shuffle_vector(first, second, ir.VectorType(INT32, len(lanes))(lanes))
 
     def splat(self, scalar: Value) -> Value:
+        """Return a vector with this scalar in every lane."""
         empty = ir.VectorType(scalar.type, self.lanes)(ir.Undefined)
         single = self.builder.insert_element(empty, scalar, INT32(0))
         return self.shuffle(single, empty, [0] * self.lanes)
 
     def fma(self, a: Value, b: Value, c: Value) -> Value:
-        kind = ir.FunctionType(self.type, [self.type] * 3)
+        """Return a × b + c, as one instruction where the CPU has it."""
+        signature = ir.FunctionType(self.type, [self.type] * 3)
         name = f"llvm.fmuladd.v{self.lanes}f{self.bits}"
-        function = cgutils.get_or_insert_function(self.builder.module, kind, name)
+        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
         return self.builder.call(function, [a, b, c])
 
     def bound(self, value: Value, comparison: str, limit: float) -> Value:
-        """``limit`` where ``value comparison limit`` holds. NaN compares false, so it is kept."""
+        """Put ``limit`` where ``value comparison limit`` holds. NaN compares false, and is kept."""
         beyond = self.builder.fcmp_ordered(comparison, value, self.constant(limit))
         return self.builder.select(beyond, self.constant(limit), value)
 
     def interleave(self, first: Value, second: Value, distance: int) -> tuple[Value, Value]:
-        """A butterfly step: swap the upper runs of ``first`` with the lower of ``second``."""
+        """Swap the upper runs of ``first`` with the lower ones of ``second``: a butterfly step."""
         lanes = range(self.lanes)
         low = [self.lanes + i - distance if i & distance else i for i in lanes]
         high = [self.lanes + i if i & distance else i + distance for i in lanes]
         return self.shuffle(first, second, low), self.shuffle(first, second, high)
 
     def steps(self, stop: Value, step: int, start: Value = None) -> Any:
-        """A loop context that gives its index and its count."""
+        """Emit a loop, as a context that gives its index and the number of turns so far."""
         start = INT64(0) if start is None else start
         return cgutils.for_range_slice(self.builder, start, stop, INT64(step))
 
@@ -107,7 +118,7 @@ def vector_routine(emit: Callable[..., None]) -> Any:
 
 @intrinsic
 def at(typing_context: Any, base: Any, offset: Any) -> Any:
-    """A pointer to element ``offset`` of a pointer or a C-ordered array."""
+    """Return a pointer to element ``offset`` of a pointer or a C-ordered array."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         pointer = values[0]
@@ -119,8 +130,8 @@ def at(typing_context: Any, base: Any, offset: Any) -> Any:
 
 
 @intrinsic
-def narrow(typing_context: Any, value: Any, like: Any) -> Any:
-    """A number in the float type of a pointer, so that arithmetic stays in that type."""
+def cast_like(typing_context: Any, value: Any, like: Any) -> Any:
+    """Cast a number to the float type of a pointer, so that arithmetic stays in that type."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return context.cast(builder, values[0], value, like.dtype)

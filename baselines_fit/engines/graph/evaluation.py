@@ -27,37 +27,43 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
 
 
 def _adds_rows(node: Any) -> bool:
-    """Whether this is ``x[rows] += y`` on matrices, as in the gradient of taking patches."""
-    op, dimensions = node.op, [getattr(variable, "ndim", None) for variable in node.inputs]
-    plain = not (op.set_instead_of_inc or getattr(op, "ignore_duplicates", False))
-    on_rows = len(getattr(op, "idx_list", [0])) == 1
-    return plain and on_rows and dimensions == [2, 2, 1] and "int" in node.inputs[2].dtype
+    """Say whether this is ``x[rows] += y`` on matrices, as in the gradient of taking patches."""
+    op = node.op
+    if op.set_instead_of_inc or getattr(op, "ignore_duplicates", False):
+        return False
+    indexes_rows_only = len(getattr(op, "idx_list", [0])) == 1
+    dimensions = [getattr(variable, "ndim", None) for variable in node.inputs]
+    return indexes_rows_only and dimensions == [2, 2, 1] and "int" in node.inputs[2].dtype
 
 
 def _add_rows(x: Array, y: Array, rows: Array) -> list[Array]:
+    """Compute ``x[rows] += y`` as a product with a sparse matrix that has a 1 in each column."""
     from scipy.sparse import csc_array
 
-    ones, columns = np.ones(len(rows), x.dtype), np.arange(len(rows) + 1)
-    scatter = csc_array((ones, rows % len(x), columns), shape=(len(x), len(rows)))
+    ones = np.ones(len(rows), x.dtype)
+    column_starts = np.arange(len(rows) + 1)
+    scatter = csc_array((ones, rows % len(x), column_starts), shape=(len(x), len(rows)))
     return [x + scatter @ np.broadcast_to(y, (len(rows), x.shape[1]))]
 
 
 def _operation(node: Any) -> Callable[..., list[Any]]:
-    op, dtype = node.op, getattr(node.outputs[0], "dtype", None)
-    kind, scalar = type(op).__name__, type(getattr(op, "scalar_op", None)).__name__
-    if kind == "Elemwise" and scalar in _ELEMENTWISE:
-        return lambda *inputs: [np.asarray(_ELEMENTWISE[scalar](*inputs), dtype)]
-    if kind == "Sum":
+    """Return a function from the values of a node's inputs to those of its outputs."""
+    op = node.op
+    dtype = getattr(node.outputs[0], "dtype", None)
+    op_name = type(op).__name__
+    scalar_op_name = type(getattr(op, "scalar_op", None)).__name__
+    if op_name == "Elemwise" and scalar_op_name in _ELEMENTWISE:
+        elementwise = _ELEMENTWISE[scalar_op_name]
+        return lambda *inputs: [np.asarray(elementwise(*inputs), dtype)]
+    if op_name == "Sum":
         return lambda terms: [np.asarray(terms.sum(op.axis, dtype), dtype)]
-
-    if kind.startswith("AdvancedIncSubtensor") and _adds_rows(node):
+    if op_name.startswith("AdvancedIncSubtensor") and _adds_rows(node):
         return _add_rows
-    # Theano passes some operations their own settings.
-    settings = (
-        [node.run_params()]
-        if len(signature(op.perform).parameters) > 3 and hasattr(node, "run_params")
-        else []
-    )
+
+    # The library's own implementation serves the rest. Theano passes some their own settings.
+    settings = []
+    if len(signature(op.perform).parameters) > 3 and hasattr(node, "run_params"):
+        settings.append(node.run_params())
 
     def perform(*inputs: Any) -> list[Any]:
         cells: list[list[Any]] = [[None] for _ in node.outputs]
@@ -70,30 +76,38 @@ def _operation(node: Any) -> Callable[..., list[Any]]:
 def compile_graph(
     library: Library, inputs: Sequence[Any], outputs: Sequence[Any]
 ) -> Callable[..., list[Array]]:
-    """A function of the inputs' values. It keeps nothing between calls, so threads can share it."""
+    """Return a function from the inputs' values to the outputs'.
+
+    It keeps nothing between calls, so threads can share it.
+    """
     modes = import_module(f"{library.module.__name__}.compile.mode")
     mode = modes.Mode(linker="py", optimizer="fast_compile")
     compiled = library.module.function(
         list(inputs), list(outputs), mode=mode, on_unused_input="ignore"
     )
-    graph, shared = compiled.maker.fgraph, compiled.input_storage[len(inputs) :]
+    graph = compiled.maker.fgraph
+    # The library appends the graph's shared variables to its inputs.
+    shared = compiled.input_storage[len(inputs) :]
     nodes = graph.toposort()
     last_use = {variable: node for node in nodes for variable in node.inputs}
     constants = {
-        v: v.data for v in (*last_use, *graph.outputs) if v.owner is None and v not in graph.inputs
+        variable: variable.data
+        for variable in (*last_use, *graph.outputs)
+        if variable.owner is None and variable not in graph.inputs
     }
-    steps = [
-        (node, _operation(node), {v for v in node.inputs if last_use[v] is node} - {*graph.outputs})
-        for node in nodes
-    ]
+    steps = []
+    for node in nodes:
+        # A value is freed after its last use, unless it is an output.
+        last_used_here = {variable for variable in node.inputs if last_use[variable] is node}
+        steps.append((node, _operation(node), last_used_here - set(graph.outputs)))
 
     def run(*arguments: Any) -> list[Array]:
         given = (*arguments, *(container.data for container in shared))
         values = constants | dict(zip(graph.inputs, given, strict=True))
-        for node, operation, spent in steps:
+        for node, operation, to_free in steps:
             results = operation(*(values[variable] for variable in node.inputs))
             values.update(zip(node.outputs, results, strict=True))
-            for variable in spent:
+            for variable in to_free:
                 del values[variable]
         return [values[variable] for variable in graph.outputs]
 

@@ -12,24 +12,38 @@ from ...stats.normalization import Normalization
 
 
 class Mirror:
+    """Holds one graph library's shared variables for a network's parameters and constants."""
+
     def __init__(
         self, library: str, network: Network, params: Array, constants: Normalization
     ) -> None:
-        self.library, self.network = symbolic.load(library), network
-        values = {"params": params, **constants._asdict()}
-        self.variables = [self.library.shared(value, name) for name, value in values.items()]
+        self.library = symbolic.load(library)
+        self.network = network
+        self.params = self.library.shared(params, "params")
+        self.constants = {
+            name: self.library.shared(value, name) for name, value in constants._asdict().items()
+        }
 
     def follow(self, params: Array, constants: Normalization) -> None:
-        for variable, value in zip(self.variables, (params, *constants), strict=True):
-            variable.set_value(np.array(value))
+        """Set the shared variables, so that graphs built earlier use the new state."""
+        self.params.set_value(np.array(params))
+        for name, value in constants._asdict().items():
+            self.constants[name].set_value(np.array(value))
 
     def log_likelihood(self, x: Any, y: Any, clip: float | None) -> Any:
-        tensor, params = self.library.tensor, self.variables[0]
-        x_mean, x_std, y_mean, y_std = map(self.library.along_rows, self.variables[1:])
-        x = (x.reshape((x.shape[0], self.network.inputs)) - x_mean) / x_std
-        x = x if clip is None else tensor.clip(x, -np.float64(clip), np.float64(clip))
-        arrays = self.network.split(params)
-        mean, log_std = self.network.build(tensor.cast(x, params.dtype), arrays, self.library)
+        """Return the graph of each row's log density, for variables in the data's own units."""
+        tensor = self.library.tensor
+        constants = Normalization(
+            **{name: self.library.along_rows(row) for name, row in self.constants.items()}
+        )
+        x = x.reshape((x.shape[0], self.network.inputs))
+        x = (x - constants.x_mean) / constants.x_std
+        if clip is not None:
+            x = tensor.clip(x, -np.float64(clip), np.float64(clip))
+        x = tensor.cast(x, self.params.dtype)
+
+        mean, log_std = self.network.build(x, self.network.split(self.params), self.library)
+        mean = mean * constants.y_std + constants.y_mean
+        log_std = log_std + tensor.log(constants.y_std)
         y = y.reshape((y.shape[0], self.network.outputs))
-        density = log_density(y, mean * y_std + y_mean, log_std + tensor.log(y_std), tensor)
-        return density.sum(axis=1)
+        return log_density(y, mean, log_std, tensor).sum(axis=1)
