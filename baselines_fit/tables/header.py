@@ -34,12 +34,12 @@ class _Fit(NamedTuple):
 
     splits: bool
     rows_agree: bool
-    is_not_space: bool  # Names and text hold spaces too, so a space is the last choice.
+    is_usual: bool  # Names and text hold bars and spaces too, so those are the last choice.
     numeric_share: float
     columns: int
 
 
-def find_header(file: Path, lines: list[str]) -> Header:
+def find_header(file: Path, lines: list[str], is_log: bool) -> Header:
     """Return the header under the delimiter that suits best, or under the one that is declared."""
     lines = lines[:_SAMPLE_LINES]
     delimiters = _DELIMITERS
@@ -49,7 +49,7 @@ def find_header(file: Path, lines: list[str]) -> Header:
     choices = []
     for delimiter in delimiters:
         if rows := list(islice(_rows(lines, delimiter), _SAMPLE_ROWS)):
-            header, is_data = _header(lines, rows, delimiter)
+            header, is_data = _header(lines, rows, delimiter, is_log)
             choices.append((_fit(header, rows), header, is_data))
     if not choices:
         raise ValueError(f"{file} is empty")
@@ -77,7 +77,9 @@ def _rows(lines: list[str], delimiter: str) -> Iterator[_Row]:
             yield _Row(cells, number, number + "".join(cells).count("\n"))
 
 
-def _header(lines: list[str], rows: list[_Row], delimiter: str) -> tuple[Header, bool]:
+def _header(
+    lines: list[str], rows: list[_Row], delimiter: str, is_log: bool
+) -> tuple[Header, bool]:
     """Return the fullest row above the data, and whether there is nothing but data."""
     # Titles are at the top, so the lower half shows what the data looks like.
     data = [row.cells for row in rows[len(rows) // 2 :]]
@@ -103,8 +105,9 @@ def _header(lines: list[str], rows: list[_Row], delimiter: str) -> tuple[Header,
     if not candidates:
         return Header(delimiter, rows[0].cells, rows[0].last_line), True
     candidates = [row for row in candidates if len(trimmed(row.cells)) <= width] or candidates
-    if width == 1:
-        candidates.reverse()  # Here a title is as full as the header, which comes after it.
+    if width == 1 and len(above) < len(rows) and not is_log:
+        # A title is as full as the header after it. In a log, the later text may be values.
+        candidates.reverse()
     chosen = max(candidates, key=lambda row: _named_columns(row.cells))
     names = trimmed([cell.strip().lstrip("\ufeff") for cell in chosen.cells])
     below = [row for row in rows if row.first_line > chosen.last_line]
@@ -144,10 +147,10 @@ def _fit(header: Header, rows: list[_Row]) -> _Fit:
     below = [row.cells for row in rows if row.first_line > header.line]
     agreeing = [cells for cells in below if len(trimmed(cells, width)) == width]
     rows_agree = 2 * len(agreeing) >= len(below)
-    is_not_space = header.delimiter != " "
-    splits = width > 1 and (rows_agree or is_not_space)
+    is_usual = header.delimiter not in "| "
     numeric_share = round(_numeric_share(list(chain(*below))), 2)
-    return _Fit(splits, rows_agree, is_not_space, numeric_share, width)
+    splits = width > 1 and (is_usual or (rows_agree and numeric_share > 0))
+    return _Fit(splits, rows_agree, is_usual, numeric_share, width)
 
 
 def _named_columns(cells: list[str]) -> int:

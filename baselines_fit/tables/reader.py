@@ -113,21 +113,21 @@ def parse_table(
     and its numbers may be off in the last bit.
     """
     lines = text.split("\n")
-    header = find_header(file, lines)
+    header = find_header(file, lines, is_log)
     names = header.names
     for name, count in Counter(names).items():
         if name and count > 1:
             raise ValueError(f"{file}, line {header.line}: the column {name!r} stands twice")
-    kept = []
+    kept = {}
     left_out = []
-    for row in rows_below(file, lines, header, is_log=is_log, keep_empty=keep_empty):
-        if row.width == len(names):
-            kept.append(row)
+    for line, row, width in rows_below(file, lines, header, is_log=is_log, keep_empty=keep_empty):
+        if width == len(names):
+            kept[line] = row
         elif is_log:
-            left_out.append(row.line)
+            left_out.append(line)
         else:
             raise ValueError(
-                f"{file}, line {row.line}: {row.width} cells, "
+                f"{file}, line {line}: {width} cells, "
                 f"but the header on line {header.line} has {len(names)}"
             )
     if left_out:
@@ -139,14 +139,13 @@ def parse_table(
     columns = [np.zeros(0)] * len(names)
     if kept:
         columns = parse_columns(
-            [row.text for row in kept],
+            list(kept.values()),
             header.delimiter,
             DECIMAL_MARKS[decimal] if decimal else None,
             is_log=is_log,
             exact=exact or len(text) < _EXACT_CHARACTERS,
         )
-    line_numbers = np.array([row.line for row in kept], np.int64)
-    return Table(file, _named(file, names, columns), line_numbers)
+    return Table(file, _named(file, names, columns), np.array(list(kept), np.int64))
 
 
 def _named(file: Path, names: list[str], columns: list[Array]) -> dict[str, Array]:

@@ -4,41 +4,46 @@ import csv
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
 
 from .header import Header
 from .splitting import may_be_comment, split_row, trimmed
 
-
-class Row(NamedTuple):
-    line: int
-    text: str
-    width: int  # A row that is cut off has 0.
+_NUMBER_STARTS = frozenset("-0123456789")
 
 
 def rows_below(
     file: Path, lines: list[str], header: Header, *, is_log: bool, keep_empty: bool
-) -> Iterator[Row]:
-    """Yield each row, and pass over comments, blank lines and repetitions of the header."""
+) -> Iterator[tuple[int, str, int]]:
+    """Yield each row's line number, text and number of cells, which is 0 if it is cut off.
+
+    Comments, blank lines and repetitions of the header are passed over.
+    """
     delimiter = header.delimiter
     width = len(header.names)
     header_text = lines[header.line - 1].strip("\ufeff \r")
     last_filled = next(n for n in range(len(lines), 0, -1) if lines[n - 1].strip())
+    unended_line = len(lines)
     numbered = enumerate(lines[header.line :], start=header.line + 1)
     for number, line in numbered:
         text = line.removesuffix("\r")
-        if text.strip("\ufeff ") == header_text or _is_comment(text, delimiter, width):
+        if text.strip("\ufeff ") == header_text:
             continue
         count = text.count(delimiter) + 1
-        # Most rows need no splitting here, which would take longer than all the rest.
-        if '"' in text or count != width or delimiter == " ":
+        needs_splitting = count != width or '"' in text or delimiter == " "
+        # Nearly every row of a long log is like this, and needs none of the slower checks below.
+        if not needs_splitting and text[:1] in _NUMBER_STARTS and number != unended_line:
+            yield number, text, count
+            continue
+        if _is_comment(text, delimiter, width):
+            continue
+        if needs_splitting:
             following = (later for _, later in numbered)
             try:
                 cells = trimmed(split_row(chain([line], following), delimiter, strict=True), width)
             except csv.Error as error:
                 if is_log and "end of data" in str(error):
                     # Every line from here on is inside the quotation.
-                    yield from (Row(n, "", 0) for n in range(number, last_filled + 1))
+                    yield from ((lost, "", 0) for lost in range(number, last_filled + 1))
                     return
                 raise ValueError(
                     f"{file}, line {number}: a quotation is not closed properly ({error})"
@@ -52,11 +57,11 @@ def rows_below(
             # In a table of one column, a blank line above other rows is an empty cell.
             has_cells = count > 1 or (width == 1 and number <= last_filled)
             if keep_empty and has_cells:
-                yield Row(number, delimiter.join(['""'] * width), width)
-        elif is_log and number == len(lines) and _looks_cut_off(lines, delimiter):
-            yield Row(number, text, 0)
+                yield number, delimiter.join(['""'] * width), width
+        elif is_log and number == unended_line and _looks_cut_off(lines, delimiter):
+            yield number, text, 0
         else:
-            yield Row(number, text, count)
+            yield number, text, count
 
 
 def _is_comment(line: str, delimiter: str, width: int) -> bool:
