@@ -63,13 +63,9 @@ _INTERNAL: dict[str, Any] = {
 
 
 def device(function: Callable[..., Any]) -> Any:
-    """Compile a function that only kernels call. It cannot allocate."""
-    return numba.njit(function, fastmath=False, **_INTERNAL)
+    """Compile a function that only kernels call. It cannot allocate.
 
-
-def reduction(function: Callable[..., Any]) -> Any:
-    """Compile a function as `device` does, and let its sums be reordered into vector lanes.
-
-    NaN and infinity keep their meaning.
+    It has no ``fastmath``. Were sums free to be reordered, freshly compiled code and code from the
+    cache would differ in their last bits, and so would a resumed run.
     """
-    return numba.njit(function, fastmath={"reassoc", "nsz"}, **_INTERNAL)
+    return numba.njit(function, fastmath=False, **_INTERNAL)

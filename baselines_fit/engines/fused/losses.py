@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...jit import device, reduction
+from ...jit import device
 from ...networks.gaussian import HALF_LOG_2PI, KL_EPSILON
 from ...networks.network import MIN_LOG_STD
 from ..losses import Loss, Surrogate
 from .layout import NO_STD, ROW_STD, TILE, Header
+from .passes import total_of
 from .vectors import Pointer, at
 
 
@@ -40,7 +41,7 @@ class Targets(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """One float64 for each row of the tile. All but the first two are for the output at hand.
+    """One float64 for each row of the tile. From ``y`` to ``old_variance``, it is for one output.
 
     ``gradient_scale`` multiplies the gradient of -log p. For the likelihood it is the row's weight.
     For the surrogate it is weight × advantage × p / p_old, since the gradient of p is p ∇ log p.
@@ -54,6 +55,8 @@ class Scratch(NamedTuple):
     old_mean: Pointer
     old_log_std: Pointer
     old_variance: Pointer
+    loss: Pointer
+    kl: Pointer
 
 
 SCRATCH_SIZE = TILE * len(Scratch._fields)
@@ -85,6 +88,8 @@ def scratch_in(buffer: Pointer) -> Scratch:
         old_mean=at(buffer, 5 * TILE),
         old_log_std=at(buffer, 6 * TILE),
         old_variance=at(buffer, 7 * TILE),
+        loss=at(buffer, 8 * TILE),
+        kl=at(buffer, 9 * TILE),
     )
 
 
@@ -158,25 +163,25 @@ def _load_targets(tile: Tile, targets: Targets, output: int) -> None:
 @device
 def _gaussian(tile: Tile, targets: Targets, settings: LossSettings) -> tuple[float, float]:
     """Return the sums of -log p and of the KL, and write the gradient of every output."""
-    loss = 0.0
-    kl = 0.0
+    scratch = tile.scratch
+    for row in range(tile.rows):
+        scratch.loss[row] = 0.0
+        scratch.kl[row] = 0.0
     for output in range(tile.header.outputs):
         _load_std(tile, output)
         _load_targets(tile, targets, output)
-        output_loss, output_kl = _gaussian_output(
+        _gaussian_output(
             at(tile.out, output * TILE),
             at(tile.out, (tile.header.outputs + output) * TILE),
             tile.rows,
-            tile.scratch,
+            scratch,
             targets.has_old_outputs,
             settings.kl_penalty,
         )
-        loss += output_loss
-        kl += output_kl
-    return loss, kl
+    return total_of(scratch.loss, tile.rows), total_of(scratch.kl, tile.rows)
 
 
-@reduction
+@device
 def _gaussian_output(
     means: Pointer,
     log_stds: Pointer,
@@ -184,14 +189,12 @@ def _gaussian_output(
     scratch: Scratch,
     has_old_outputs: bool,
     kl_penalty: float,
-) -> tuple[float, float]:
+) -> None:
     """Do the work of `_gaussian` for one output, whose means and log stds become gradients.
 
     -log p = z² / 2 + log σ + log(2π) / 2, where z = (μ - y) / σ.
     KL = ((μ - μ_old)² + σ_old² - σ²) / (2σ² + ε) + log σ - log σ_old.
     """
-    loss = 0.0
-    kl = 0.0
     for row in range(rows):
         at_floor = scratch.log_std[row] < MIN_LOG_STD
         log_std = MIN_LOG_STD if at_floor else scratch.log_std[row]
@@ -199,19 +202,18 @@ def _gaussian_output(
         precision = scratch.precision[row]
         error = means[row] - scratch.y[row]
         z_squared = error * error * precision
-        loss += weight * (0.5 * z_squared + log_std + HALF_LOG_2PI)
+        scratch.loss[row] += weight * (0.5 * z_squared + log_std + HALF_LOG_2PI)
         mean_gradient = scratch.gradient_scale[row] * error * precision
         log_std_gradient = scratch.gradient_scale[row] * (1 - z_squared)
         if has_old_outputs:
             shift = means[row] - scratch.old_mean[row]
             half = 1 / (2 + KL_EPSILON * precision)  # This is σ² / (2σ² + ε), just under 1/2.
             fraction = ((shift * shift + scratch.old_variance[row]) * precision - 1) * half
-            kl += weight * (fraction + log_std - scratch.old_log_std[row])
+            scratch.kl[row] += weight * (fraction + log_std - scratch.old_log_std[row])
             mean_gradient += kl_penalty * weight * 2 * shift * precision * half
             log_std_gradient += kl_penalty * weight * (1 - 2 * half * (1 + 2 * fraction))
         means[row] = mean_gradient
         log_stds[row] = 0.0 if at_floor else log_std_gradient
-    return loss, kl
 
 
 @device

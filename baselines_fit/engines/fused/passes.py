@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ...jit import device, reduction
+from ...jit import device
 from .elementwise import tanh_in_place
 from .layout import (
     ADD,
@@ -120,12 +120,19 @@ def forward(plan: Pointer, packed: Pointer, work: Pointer, rows: int, queue: Poi
             _tanh_or_sigmoid(layer, target, rows)
 
 
-@reduction
+@device
 def total_of(values: Pointer, count: int) -> float:
-    total = cast_like(0.0, values)
-    for i in range(count):
-        total += values[i]
-    return total
+    """Add the values up in four separate sums, so that no addition waits for the one before."""
+    first = second = third = fourth = cast_like(0.0, values)
+    whole = count - count % 4
+    for i in range(0, whole, 4):
+        first += values[i]
+        second += values[i + 1]
+        third += values[i + 2]
+        fourth += values[i + 3]
+    for i in range(whole, count):
+        first += values[i]
+    return (first + second) + (third + fourth)
 
 
 @device
