@@ -32,7 +32,7 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[dev,mpi,tensorboard,theano]"
+	$(BIN)/python -m pip install --quiet --editable ".[dev,mpi,onnx,tensorboard,theano,video]"
 	touch $@ $(VENV)/.installed
 
 $(VENV)/.installed-sb3: $(VENV)/.installed-dev

@@ -12,7 +12,7 @@ from .baselines.value import ValueBaseline
 from .baselines.zero import ZeroBaseline
 from .errors import NonFiniteError, NonFiniteWarning, WorkerError
 from .fitting.report import FitReport
-from .fitting.saving import load, save
+from .fitting.saving import save
 from .logs.logger import TabularLogger, logger
 from .moved import register_former_paths
 from .networks.gaussian import DiagonalGaussian
@@ -27,6 +27,9 @@ from .paths.grid import to_grid
 from .paths.recorder import PathRecorder
 from .paths.returns import add_returns, explained_variance
 from .paths.rollouts import read_rollouts, write_rollouts
+from .policy_gradient.evaluate import evaluate
+from .policy_gradient.export import export
+from .policy_gradient.loading import load
 from .policy_gradient.train import train
 from .regressors.conv import GaussianConvRegressor
 from .regressors.mlp import GaussianMLPRegressor
@@ -86,7 +89,9 @@ __all__ = [
     "ZeroBaseline",
     "add_advantages",
     "add_returns",
+    "evaluate",
     "explained_variance",
+    "export",
     "gae",
     "load",
     "logger",

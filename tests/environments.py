@@ -1,5 +1,8 @@
 """Small environments whose right results are known. The command finds them as environments:ID."""
 
+import copy
+from typing import ClassVar
+
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
@@ -45,7 +48,35 @@ class Pictured(Counting):
 
 
 class Unsupported(Counting):
-    action_space = spaces.MultiBinary(2)
+    action_space = spaces.Dict(left=spaces.Discrete(2))
+
+
+class Matching(gym.Env):
+    """Shows a random action, and pays 1 for each part of it that is repeated. It takes 10 steps."""
+
+    SPACES: ClassVar = {
+        "discrete": spaces.Discrete(3, start=-1),
+        "multidiscrete": spaces.MultiDiscrete([[2, 3], [4, 2]], np.int32, start=[[0, 5], [-2, 0]]),
+        "multibinary": spaces.MultiBinary(3),
+    }
+
+    def __init__(self, kind="discrete", pay=1.0):
+        self.action_space = self.observation_space = copy.deepcopy(self.SPACES[kind])
+        self.pay = pay
+
+    def show(self):
+        self.shown = self.observation_space.sample()
+        return self.shown
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(int(self.np_random.integers(2**31)))
+        return self.show(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        reward = self.pay * np.sum(action == self.shown)
+        return self.show(), reward, False, False, {}
 
 
 class Glitch(gym.Wrapper):
@@ -92,6 +123,7 @@ class Spike(gym.Wrapper):
         return observation, -1e6 if self.steps_left == 0 else reward, *rest
 
 
+gym.register("Matching-v0", Matching, max_episode_steps=10)
 gym.register("Constant-v0", Constant, max_episode_steps=1000)
 for kind in (Counting, Structured, Pictured, Unsupported):
     gym.register(f"{kind.__name__}-v0", kind)

@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import scipy.special
+import scipy.stats
 from helpers import python
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -29,14 +31,16 @@ CASES = {
 }
 
 
-def problem(inputs, hidden, outputs, activation, std, rows, dtype):
+def problem(inputs, hidden, outputs, activation, std, rows, dtype, choices=()):
     rng = np.random.default_rng(rows)
     mean = MLP((inputs, *hidden, outputs * (1 + (std == "shared"))), activation)
     std_tower = MLP((inputs, 5, outputs), "tanh") if std == "network" else None
     kind, learned = ("vector", False) if std == "fixed" else (std, True)
-    network = Network(inputs, outputs, mean, kind, std_tower, learned)
+    network = Network(inputs, outputs, mean, kind, std_tower, learned, choices=choices)
     params = network.initial_params(rng) + 0.05 * rng.normal(size=network.size)
-    y = np.eye(outputs)[rng.integers(outputs, size=rows)] if std == "none" else None
+    y = None
+    if std == "none":
+        y = np.hstack([np.eye(n)[rng.integers(n, size=rows)] for n in choices or [outputs]])
     arrays = {
         "x": rng.normal(size=(rows, inputs)),
         "y": rng.normal(size=(rows, outputs)) if y is None else y,
@@ -97,19 +101,66 @@ def test_surrogates_agree(std, engine):
     assert gradient @ direction[: network.trainable] == pytest.approx(slope, rel=1e-6)
 
 
+def near_its_old_outputs(std, choices):
+    """A policy whose ratios lie on both sides of PPO's clip."""
+    network, params, block = problem(5, [33, 7], 6, "tanh", std, 200, "float64", choices)
+    predict = build_engine("fused", network, "float64").predictor(params, identity(5, 6), None, 1)
+    mean, log_std, _ = predict(block.x, True)
+    old_log_std = log_std if network.std_per_row else log_std[:1]
+    block = replace(block, old_mean=mean + 0.2 * block.old_mean, old_log_std=old_log_std)
+    return network, params, block, mean, log_std
+
+
+PPO_POLICIES = [("vector", ()), ("network", ()), ("none", ()), ("none", (3, 1, 2))]
+
+
+@pytest.mark.parametrize(("std", "choices"), PPO_POLICIES)
+def test_ppos_gradients_agree(std, choices, engine):
+    network, params, block, _, _ = near_its_old_outputs(std, choices)
+    loss = Surrogate(clip=0.2, entropy=0.3, kl_penalty=0.7)
+    names = ("fused", "pytensor" if engine == "fused" else engine)
+    engines = [build_engine(name, network, "float64") for name in names]
+    sums = [each.sums(params, block, loss, 1, with_gradient=True) for each in engines]
+    for ours, theirs in zip(*sums, strict=True):
+        assert_agree(ours, theirs, "float64")
+
+
+@pytest.mark.parametrize(("std", "choices"), PPO_POLICIES)
+def test_ppos_loss_is_the_published_one(std, choices):
+    network, params, block, mean, log_std = near_its_old_outputs(std, choices)
+
+    def log_prob_and_entropy(mean, log_std):
+        if std != "none":
+            gaussian = scipy.stats.norm(mean, np.exp(log_std))
+            return gaussian.logpdf(block.y).sum(axis=1), gaussian.entropy().sum(axis=1)
+        parts = np.split(mean, np.cumsum(choices)[:-1], axis=1)
+        p = np.hstack([scipy.special.softmax(part, axis=1) for part in parts])
+        return (block.y * np.log(p)).sum(axis=1), scipy.special.entr(p).sum(axis=1)
+
+    log_prob, entropy = log_prob_and_entropy(mean, log_std)
+    ratio = np.exp(log_prob - log_prob_and_entropy(block.old_mean, block.old_log_std)[0])
+    assert (ratio < 0.8).any()
+    assert (ratio > 1.2).any()
+    gain = np.minimum(ratio * block.advantages, ratio.clip(0.8, 1.2) * block.advantages)
+    sums = build_engine("fused", network, "float64").sums
+    loss = sums(params, block, Surrogate(clip=0.2, entropy=0.3), 1, with_gradient=False).loss
+    assert loss == pytest.approx(-block.weights @ (gain + 0.3 * entropy))
+
+
 @pytest.mark.parametrize(
-    ("std", "activation"),
+    ("std", "activation", "choices"),
     [
-        ("fixed", "relu"),
-        ("vector", "tanh"),
-        ("network", "sigmoid"),
-        ("shared", "identity"),
-        ("none", "tanh"),
+        ("fixed", "relu", ()),
+        ("vector", "tanh", ()),
+        ("network", "sigmoid", ()),
+        ("shared", "identity", ()),
+        ("none", "tanh", ()),
+        ("none", "tanh", (1, 2)),
     ],
 )
-def test_fisher_product_is_the_curvature_of_the_kl(std, activation, engine):
+def test_fisher_product_is_the_curvature_of_the_kl(std, activation, choices, engine):
     loss_class = Surrogate if std == "none" else NegativeLogLikelihood
-    network, params, block = problem(5, [33, 7], 3, activation, std, 70, "float64")
+    network, params, block = problem(5, [33, 7], 3, activation, std, 70, "float64", choices)
     built = build_engine(engine, network, "float64")
     mean, log_std, _ = built.predictor(params, identity(5, 3), None, 1)(block.x, True)
     old_log_std = log_std if network.std_per_row else log_std[:1]

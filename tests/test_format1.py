@@ -144,9 +144,19 @@ def test_a_run_keeps_its_baseline_and_the_settings_that_it_lacks(tmp_path):
     (run / "variant.json").write_text(json.dumps(lacking))
     trained = bf.train("CartPole-v1", run, iterations=4, steps=50, resume=True)
     assert type(trained.baseline) is bf.ValueBaseline
-    assert json.loads((run / "variant.json").read_text()) == recorded
+    assert json.loads((run / "variant.json").read_text()).items() >= recorded.items()
+    with pytest.raises(ValueError, match="has step_size = 0.05"):
+        bf.train("CartPole-v1", run, step_size=0.01, resume=True)
     with pytest.raises(ValueError, match="has baseline = 'value'"):
         bf.train("CartPole-v1", run, steps=50, baseline="critic", resume=True)
+
+
+@pytest.mark.parametrize(("name", "width"), [("run", 3), ("unfinished_train", 4)])
+def test_a_runs_policy_loads_from_its_checkpoint(name, width):
+    policy = bf.load(FORMAT1 / name)
+    with np.load(max((FORMAT1 / name / "checkpoints").iterdir())) as checkpoint:
+        np.testing.assert_array_equal(policy.get_param_values(), checkpoint["0/policy/params"])
+    assert len(policy.act(np.zeros((5, width)))) == 5
 
 
 def test_a_state_is_migrated_only_from_an_earlier_version(tmp_path):

@@ -13,11 +13,13 @@ from typing import Any, NoReturn
 from .. import __version__
 from ..checks import printable
 from ..errors import NonFiniteWarning, WorkerError
-from . import fit, plot, predict, replay, show, train
+from . import evaluate, export, fit, plot, predict, replay, show, train
 
 COMMANDS = {
     "fit": fit,
     "train": train,
+    "evaluate": evaluate,
+    "export": export,
     "predict": predict,
     "show": show,
     "plot": plot,

@@ -1,37 +1,88 @@
-"""Train a policy on a Gymnasium environment, with TRPO or vanilla policy gradient."""
+"""Train a policy on a Gymnasium environment, with PPO, TRPO or the vanilla policy gradient."""
 
 import argparse
-import inspect
+from typing import Any
 
-from ..policy_gradient.policy import ALGORITHMS
-from ..policy_gradient.train import DEFAULT_BASELINE, train
-from . import runs
+from ..policy_gradient.algorithms import ALGORITHMS
+from ..policy_gradient.settings import DEFAULT_ALGO, DEFAULT_BASELINE, DEFAULT_ITERATIONS
+from ..policy_gradient.train import train
+from . import runs, values
 
-_SETTINGS = ("algo", "iterations", "steps", "baseline", "discount", "gae_lambda")
+# `train` itself takes these from the resumed run or from the algorithm, if they are not given.
+_PASSED_ON = (
+    "steps",
+    "envs",
+    "gae_lambda",
+    "hidden_sizes",
+    "learning_rate",
+    "step_size",
+    "entropy",
+    "init_std",
+)
 _SHOWN = ("TotalSteps", "AverageReturn", "ExplainedVariance", "vf_FitTime", "IterationTime")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("env", metavar="ENV", help="a Gymnasium id, such as CartPole-v1 or module:id")
-    add("--algo", choices=ALGORITHMS, help="default: trpo")
-    add("--iterations", type=int, metavar="N", help="default: 100")
-    add("--steps", type=int, metavar="N", help="per iteration, over all workers; default: 4000")
-    add("--gae-lambda", type=float, metavar="X", help="default: 0.95")
+    values.add_pairs(parser, "--env-arg", "an argument of the environment")
+    add("--algo", choices=ALGORITHMS, help=f"default: {DEFAULT_ALGO}")
+    length = parser.add_mutually_exclusive_group()
+    length.add_argument(
+        "--iterations", type=int, metavar="N", help=f"default: {DEFAULT_ITERATIONS}"
+    )
+    length.add_argument("--total-steps", type=values.count, metavar="N", help="such as 1e6")
+
+    def add_setting(name: str, meaning: str, **details: Any) -> None:
+        add("--" + name.replace("_", "-"), help=f"{meaning}; default: {_defaults(name)}", **details)
+
+    add_setting("steps", "per iteration, over all workers", type=int, metavar="N")
+    add_setting("envs", "each worker's environments", type=int, metavar="N")
+    add_setting("gae_lambda", "the advantages' lambda", type=float, metavar="X")
+    add_setting(
+        "hidden_sizes", "the policy's layers", type=values.widths, nargs="*", metavar="WIDTH"
+    )
+    add_setting("learning_rate", "Adam's rate", type=float, metavar="X")
+    add_setting("step_size", "the most KL of a step", type=float, metavar="X")
+    add_setting("entropy", "the weight of the entropy bonus", type=float, metavar="X")
+    add_setting("init_std", "a Gaussian policy's first std", type=float, metavar="X")
+    values.add_pairs(parser, "--tag", "a setting that is only recorded")
     runs.add_writing_flags(parser, DEFAULT_BASELINE)
+
+
+def _defaults(name: str) -> str:
+    """Say what a setting is by default, in each algorithm that has it."""
+    algorithms_by_value: dict[Any, list[str]] = {}
+    for algo, kind in ALGORITHMS.items():
+        if name in kind.defaults:
+            algorithms_by_value.setdefault(kind.defaults[name], []).append(algo)
+    parts = [f"{value} in {', '.join(algos)}" for value, algos in algorithms_by_value.items()]
+    return "; ".join(parts)
 
 
 def run(options: argparse.Namespace) -> None:
     group = runs.join_group(options)
-    defaults = inspect.signature(train).parameters
-    settings = runs.resolved(options, {name: defaults[name].default for name in _SETTINGS})
+    defaults = {"algo": DEFAULT_ALGO, "baseline": DEFAULT_BASELINE, "discount": 0.99}
+    settings = runs.resolved(options, {**defaults, "iterations": None, "total_steps": None})
+    # The run's length is in one unit: the one that was given, or else the one that it began with.
+    if options.iterations is not None:
+        settings["total_steps"] = None
+    elif settings["total_steps"] is not None:
+        settings["iterations"] = None
+    given = {name: getattr(options, name) for name in _PASSED_ON}
+    if given["hidden_sizes"] is not None:
+        given["hidden_sizes"] = [width for part in given["hidden_sizes"] for width in part]
     trained = train(
         options.env,
         options.out,
-        **settings,
+        **(given | settings),
+        env_kwargs=values.as_dict("--env-arg", options.env_arg),
+        tags=values.as_dict("--tag", options.tag),
         group=group,
         resume=options.resume,
         tensorboard=options.tensorboard,
         progress=True,
     )
-    runs.print_summary(options, trained.log, _SHOWN)
+    # Where episodes are longer than a batch, most rows have no return to show.
+    with_returns = [row for row in trained.log if row["NumTrajs"]]
+    runs.print_summary(options, with_returns or trained.log, _SHOWN)

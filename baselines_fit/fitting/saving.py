@@ -36,9 +36,7 @@ def model_arrays(model: Model) -> dict[str, Array]:
 def load(file: PathLike, *, max_bytes: int = MAX_BYTES, **code: Any) -> Any:
     """Return the model that `save` wrote, or the one in a failure's record.
 
-    ``code`` gives what a file cannot hold: a ``mean_network`` or a function nonlinearity, and
-    optionally a ``group``, ``logger`` or ``error_file``. A file that declares more than
-    ``max_bytes`` of data is refused.
+    The library's own ``load`` takes a run's directory too, and describes the arguments.
     """
     path = as_path("file", file)
     return model_from(path, read_npz(path, max_bytes), code)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -85,7 +86,8 @@ class Network:
     - "vector": it is one parameter for each output, the same for all rows.
     - "network": the tower ``std`` gives it.
     - "shared": the mean tower has twice the outputs, and the second half is the log std.
-    - "none": there is none, and the mean holds the logits of a categorical distribution.
+    - "none": there is none, and the mean holds the logits of a categorical distribution. With
+      ``choices``, it holds those of several independent ones, which have these sizes.
     """
 
     inputs: int
@@ -95,6 +97,7 @@ class Network:
     std: Tower | None = None
     learn_std: bool = True
     init_std: float = 1.0
+    choices: tuple[int, ...] = ()
 
     @property
     def towers(self) -> list[Tower]:
@@ -124,6 +127,11 @@ class Network:
     @property
     def categorical(self) -> bool:
         return self.std_kind == "none"
+
+    @property
+    def choice_edges(self) -> list[int]:
+        """The output at which each categorical distribution begins, and where the last ends."""
+        return list(accumulate(self.choices or (self.outputs,), initial=0))
 
     def split(self, flat: Any) -> list[Any]:
         """Return a view of each parameter array, from a NumPy vector or a graph variable."""

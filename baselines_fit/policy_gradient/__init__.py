@@ -1,1 +1,1 @@
-"""A complete trainer: policies, a sampler, TRPO and vanilla policy gradient."""
+"""A complete trainer: policies, a sampler, PPO, TRPO and VPG, evaluation and export."""

@@ -1,13 +1,16 @@
-"""Action spaces, and the way from a policy's outputs to what an environment takes."""
+"""Action spaces, and the way from a policy's outputs to what an environment takes.
+
+Every method here takes and gives arrays with a row for each action.
+"""
 
 import math
-from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from ..checks import Array
-from ..networks.gaussian import log_density
+from ..networks.gaussian import HALF_LOG_2PI, log_density
 
 _LARGEST_BOUND = 1e6  # A Box that is wider stands for an unbounded one.
 
@@ -19,81 +22,110 @@ def describe_actions(space: Any) -> dict[str, Any]:
     kinds = {kind.__name__ for kind in type(space).__mro__}
     if "Discrete" in kinds:
         return {"choices": int(space.n), "start": int(space.start)}
+    if "MultiDiscrete" in kinds:
+        sizes = space.nvec.tolist()
+        return {"choices": sizes, "start": space.start.tolist(), "dtype": space.dtype.name}
+    if "MultiBinary" in kinds:
+        zeros = np.zeros(space.shape, int)
+        return {"choices": (zeros + 2).tolist(), "start": zeros.tolist(), "dtype": space.dtype.name}
     if "Box" in kinds and space.dtype.kind == "f":
         return {"low": space.low.tolist(), "high": space.high.tolist(), "dtype": space.dtype.name}
     raise ValueError(
         f"the action space {space} is not supported; wrap the environment so that it takes a "
-        "Discrete or a Box of floats, as gymnasium.wrappers.TransformAction can"
+        "Discrete or a Box of floats, a MultiDiscrete or a MultiBinary, as "
+        "gymnasium.wrappers.TransformAction can"
     )
 
 
-@dataclass(frozen=True)
 class CategoricalActions:
-    """A categorical policy. An action is kept one-hot."""
+    """Independent categorical choices. An action is kept as their one-hot vectors, end to end."""
 
-    width: int
-    start: int
+    def __init__(self, choices: Any, start: Any, dtype: str = "int64") -> None:
+        self.shape = np.shape(choices)
+        self.dtype = dtype
+        self.sizes = tuple(np.ravel(choices).tolist())
+        self.starts = np.ravel(start)
+        self.width = sum(self.sizes)
+        self._edges = np.cumsum([0, *self.sizes])
+        self._parts = [slice(start, stop) for start, stop in pairwise(self._edges.tolist())]
+        # This is the number that each column stands for in the environment.
+        self._numbers = np.arange(self.width) + np.repeat(
+            self.starts - self._edges[:-1], self.sizes
+        )
 
-    def noise(self, rng: np.random.Generator) -> Array:
+    def noise(self, rng: np.random.Generator, rows: int) -> Array:
         # The greatest of logits plus Gumbel noise is a draw from their softmax.
-        return rng.gumbel(size=self.width)
+        return rng.gumbel(size=(rows, self.width))
 
     def draw(self, logits: Array, log_std: Array, noise: Any) -> Array:
-        action = np.zeros(self.width)
-        action[(logits + noise).argmax()] = 1
-        return action
+        scores = logits + noise
+        actions = np.zeros(scores.shape)
+        rows = np.arange(len(scores))
+        for part in self._parts:
+            actions[rows, part.start + scores[:, part].argmax(axis=1)] = 1
+        return actions
 
-    def for_environment(self, action: Array) -> Any:
-        return self.start + int(action.argmax())
+    def for_environment(self, actions: Array) -> Array:
+        _, columns = actions.nonzero()
+        return self._numbers[columns].astype(self.dtype).reshape(len(actions), *self.shape)
+
+    def separated(self, actions: Array) -> list[Any]:
+        """Return the rows of `for_environment` as single actions. A Discrete one is an int."""
+        return list(actions) if self.shape else actions.tolist()
 
     def entropy(self, logits: Array, log_std: Array) -> Array:
-        log_p = _log_softmax(logits)
+        log_p = self._log_softmax(logits)
         return -(np.exp(log_p) * log_p).sum(axis=1)
 
     def log_prob(self, logits: Array, log_std: Array, actions: Array) -> Array:
-        return (_log_softmax(logits) * actions).sum(axis=1)
+        return (self._log_softmax(logits) * actions).sum(axis=1)
 
-
-def _log_softmax(logits: Array) -> Array:
-    return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+    def _log_softmax(self, logits: Array) -> Array:
+        log_normalizers = np.logaddexp.reduceat(logits, self._edges[:-1], axis=1)
+        return logits - np.repeat(log_normalizers, self.sizes, axis=1)
 
 
 class GaussianActions:
     """A Gaussian policy. An action is kept unclipped, in units in which the bounds are ±1."""
 
     def __init__(self, low: Any, high: Any, dtype: str) -> None:
-        self._shape = np.shape(low)
-        self._dtype = dtype
-        self._low = np.ravel(low)
-        self._high = np.ravel(high)
-        self.width = math.prod(self._shape)
+        self.shape = np.shape(low)
+        self.dtype = dtype
+        self.low = np.ravel(low)
+        self.high = np.ravel(high)
+        self.width = math.prod(self.shape)
         # An unbounded action is kept in the environment's own units.
-        bounded = np.maximum(np.abs(self._low), np.abs(self._high)) < _LARGEST_BOUND
-        low = np.where(bounded, self._low, -1)
-        high = np.where(bounded, self._high, 1)
-        self._centre = (high + low) / 2
-        self._half_range = (high - low) / 2
+        bounded = np.maximum(np.abs(self.low), np.abs(self.high)) < _LARGEST_BOUND
+        low = np.where(bounded, self.low, -1)
+        high = np.where(bounded, self.high, 1)
+        self.centre = (high + low) / 2
+        self.half_range = (high - low) / 2
 
-    def noise(self, rng: np.random.Generator) -> Array:
-        return rng.standard_normal(self.width)
+    def noise(self, rng: np.random.Generator, rows: int) -> Array:
+        return rng.standard_normal((rows, self.width))
 
     def draw(self, mean: Array, log_std: Array, noise: Any) -> Array:
         return mean + np.exp(log_std) * noise
 
-    def for_environment(self, action: Array) -> Any:
-        scaled = self._centre + self._half_range * action
+    def for_environment(self, actions: Array) -> Array:
+        scaled = self.centre + self.half_range * actions
         # On arrays this small, np.clip takes several times as long.
-        clipped = np.minimum(np.maximum(scaled, self._low), self._high)
-        return clipped.astype(self._dtype).reshape(self._shape)
+        clipped = np.minimum(np.maximum(scaled, self.low), self.high)
+        return clipped.astype(self.dtype).reshape(len(actions), *self.shape)
+
+    def separated(self, actions: Array) -> list[Any]:
+        """Return the rows of `for_environment` as single actions, each of which is an array."""
+        return list(actions) if self.shape else list(map(np.asarray, actions))
 
     def entropy(self, mean: Array, log_std: Array) -> Array:
-        return (log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(axis=1)
+        return (log_std + HALF_LOG_2PI + 0.5).sum(axis=1)
 
     def log_prob(self, mean: Array, log_std: Array, actions: Array) -> Array:
         return log_density(actions, mean, log_std).sum(axis=1)
 
 
-def actions_for(space: dict[str, Any]) -> CategoricalActions | GaussianActions:
-    if "choices" in space:
-        return CategoricalActions(space["choices"], space["start"])
-    return GaussianActions(**space)
+Actions = CategoricalActions | GaussianActions
+
+
+def actions_for(space: dict[str, Any]) -> Actions:
+    return CategoricalActions(**space) if "choices" in space else GaussianActions(**space)

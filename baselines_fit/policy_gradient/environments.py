@@ -1,8 +1,9 @@
-"""Makes the environment that `train` is given, and describes it for the run's settings."""
+"""Makes the environments that the trainer is given, and describes them for the run's settings."""
 
 import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,25 +11,57 @@ import numpy as np
 _NOT_DYNAMICS = ("seed", "render_mode")
 
 
-def make_environment(env: Any) -> Any:
+@contextmanager
+def opened_environments(env: Any, count: int, env_kwargs: Mapping[str, Any]) -> Iterator[list[Any]]:
+    """Give this many separate environments, and close them afterwards."""
+    with ExitStack() as stack:
+        envs = [stack.enter_context(closing(_made(env, env_kwargs))) for _ in range(count)]
+        require_single(envs[0])
+        if len({id(getattr(each, "unwrapped", each)) for each in envs}) < count:
+            raise ValueError(
+                f"env gave the same environment twice, and {count} separate ones are needed; "
+                "make a new one at each call, or pass envs=1"
+            )
+        yield envs
+
+
+def require_single(env: Any) -> None:
+    if hasattr(env, "num_envs"):
+        raise ValueError(f"env must be a single environment, and not a vector of them, got {env}")
+
+
+def _made(env: Any, env_kwargs: Mapping[str, Any]) -> Any:
     import gymnasium
 
     if callable(env):
-        return env()
+        return env(**env_kwargs)
     if not isinstance(env, str):
         raise TypeError(f"env must be a Gymnasium id, or a function that makes one, got {env!r}")
     try:
-        return gymnasium.make(env)
+        return gymnasium.make(env, **env_kwargs)
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
         message = f"the environment {env!r} needs a package that is missing: {error}"
         if "mujoco" in str(error).lower():
             message += '; for MuJoCo, pip install ".[mujoco]" in a clone'
         raise ValueError(message) from None
-    except (gymnasium.error.Error, ValueError) as error:
+    except (gymnasium.error.Error, ValueError, KeyError, AssertionError) as error:
+        if env_kwargs and not isinstance(error, gymnasium.error.UnregisteredEnv):
+            raise ValueError(f"{env} cannot be made with {dict(env_kwargs)}: {error!r}") from None
         raise ValueError(
             f"the environment {env!r} is unknown: {error} Give a Gymnasium id such as CartPole-v1, "
             "or module:id for one that a module registers"
         ) from None
+
+
+def reported_return(info: Any, reward_sum: float) -> float:
+    """Return an episode's return in the environment's own units, given its last step's info.
+
+    Gymnasium's RecordEpisodeStatistics sees the rewards before an outer wrapper rescales them.
+    """
+    statistics = info.get("episode") if isinstance(info, Mapping) else None
+    if isinstance(statistics, Mapping) and np.size(statistics.get("r", ())) == 1:
+        return float(np.sum(statistics["r"]))
+    return reward_sum
 
 
 def describe_environment(env: Any) -> dict[str, Any]:

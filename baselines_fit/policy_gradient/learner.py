@@ -1,9 +1,10 @@
 """A policy's update, as a learner: it shares the fit, the engines and the optimisers."""
 
+from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -11,20 +12,18 @@ from ..checks import Array
 from ..engines.aligned import aligned_matrix
 from ..engines.base import Block, Engine, Predictor
 from ..engines.choice import build_engine
-from ..engines.losses import Loss, Surrogate
+from ..engines.losses import Surrogate
 from ..fitting.learner import Context, Learner, Portion, State, Step
-from ..fitting.optimization import OPTIMIZER_PREFIX, constants_of, optimize
+from ..fitting.optimization import constants_of
 from ..fitting.rewriting import preserve_outputs
 from ..fitting.rows import Rows
 from ..networks.network import Network
-from ..optimizers.base import Optimizer
 from ..optimizers.objective import Objective, old_outputs
 from ..parallel.group import Group
 from ..stats.moments import Moments, merged, moments_of
 from ..stats.normalization import identity, input_scale, normalize_into, target_scale
-from ..storage.state_dicts import prefixed
 
-CLIP = 10.0
+INPUT_CLIP = 10.0
 _LAST_LAYER_SCALE = 0.01  # A new policy acts alike in every state.
 
 
@@ -71,20 +70,42 @@ class _BlockSource:
         return self.whole.rows(positions)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PolicyLearner(Learner):
+    """What the algorithms share: the policy's statistics, and its batch as an `Objective`.
+
+    An algorithm adds its own settings as fields, lists the defaults of all that it has, and
+    implements `improve`.
+    """
+
     network: Network
-    optimizer: Optimizer
-    step_size: float | None
-    loss: Loss = field(default_factory=Surrogate)
+    entropy: float
+
+    defaults: ClassVar[dict[str, Any]]
 
     @cached_property
     def engine(self) -> Engine:
         return build_engine("fused", self.network, "float32")
 
     @property
-    def trust_region(self) -> bool:
-        return self.step_size is not None
+    def loss(self) -> Surrogate:
+        return Surrogate(entropy=self.entropy)
+
+    @abstractmethod
+    def improve(self, state: State, block: Block, objective: Objective) -> Step:
+        """Update the policy on one batch. The objective is the mean of `loss` over the group."""
+
+    def initial_entries(self) -> State:
+        """Return what the algorithm adds to a new policy's state."""
+        return {}
+
+    def scheduled(self, state: State, remaining: float) -> State:
+        """Return the state for an update that has this share of the run ahead of it."""
+        return state
+
+    def figures(self, state: State, steps: list[Step]) -> dict[str, float]:
+        """Return more entries for the log, given the state before an update and its outcome."""
+        return {}
 
     def initial_state(self, rng: np.random.Generator | None) -> State:
         network = self.network
@@ -98,14 +119,14 @@ class PolicyLearner(Learner):
             **identity(network.inputs, network.outputs)._asdict(),
             "x_var": np.zeros((1, network.inputs)),
             "x_count": np.zeros(()),
-            **prefixed(OPTIMIZER_PREFIX, self.optimizer.initial_state(network.size, "float32")),
+            **self.initial_entries(),
         }
 
     def param_sizes(self, state: State, trainable: bool) -> dict[str, int]:
         return {"params": self.network.size}
 
     def predictor(self, state: State, threads: int) -> Predictor:
-        return self.engine.predictor(state["params"], constants_of(state), CLIP, threads)
+        return self.engine.predictor(state["params"], constants_of(state), INPUT_CLIP, threads)
 
     def begin(self, state: State, rows: Rows, context: Context) -> State:
         """Add the group's observations to the running statistics, without changing the policy."""
@@ -133,18 +154,18 @@ class PolicyLearner(Learner):
             loss=self.loss,
             source=_BlockSource(block),
             start=state["params"],
-            step_size=self.step_size,
+            step_size=None,
             group=context.group,
             counts=portion.counts,
             rng=context.rng,
             threads=context.threads,
         )
-        return optimize(self.optimizer, objective, state)
+        return self.improve(state, block, objective)
 
     def _block(self, state: State, samples: Samples, context: Context) -> Block:
         """Return the samples as an engine takes them, with the outputs of the policy as it is."""
         x = aligned_matrix(len(samples.observations), self.network.inputs, "float32")
-        normalize_into(x, samples.observations, state["x_mean"], state["x_std"], CLIP)
+        normalize_into(x, samples.observations, state["x_mean"], state["x_std"], INPUT_CLIP)
         block = Block(
             x=x,
             y=np.ascontiguousarray(samples.actions, np.float32),

@@ -1,15 +1,16 @@
 """The policy that `train` learns."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from .. import checks
 from ..baselines.features import Features
 from ..checks import Array
-from ..fitting.core import Widths
+from ..fitting.call import fit_model
+from ..fitting.core import Core, Widths
 from ..fitting.fit import Fit, Screened
 from ..fitting.learner import State
 from ..fitting.model import Model
@@ -18,40 +19,32 @@ from ..fitting.report import FitReport
 from ..fitting.rows import Chunk, Rows
 from ..networks.mlp import MLP
 from ..networks.network import Network
-from ..optimizers.adam import AdamOptimizer
-from ..optimizers.conjugate_gradient import ConjugateGradientOptimizer
 from ..parallel.group import Group
 from ..paths import spaces
-from ..paths.nested import map_nested
 from ..paths.path import Path
 from ..storage.files import PathLike
-from .actions import CategoricalActions, actions_for, describe_actions
+from .actions import Actions, CategoricalActions, actions_for, describe_actions
+from .algorithms import ALGORITHMS, algorithm_settings
 from .learner import PolicyLearner, Samples
 
-HIDDEN_SIZES = (64, 64)
-# Each algorithm's optimiser, and its trust region. Strong damping keeps TRPO out of directions
-# in which the Fisher matrix is small and the gradient is mostly noise.
-ALGORITHMS = {
-    "trpo": (ConjugateGradientOptimizer(reg_coeff=0.4), 0.05),
-    "vpg": (AdamOptimizer(1e-2, max_epochs=1, batch_size=None), None),
-}
+POLICY_SETTINGS = ("hidden_sizes", "init_std", "entropy", "learning_rate", "step_size")
 
-
-class Draw(NamedTuple):
-    """An action as the policy keeps it: one-hot, or unclipped and in units of the bounds."""
-
-    action: Array
-    finite: bool  # If the observation was not, the action is arbitrary.
+# This takes stacked observations. It gives the actions as the policy keeps them, and the
+# rows whose observation was not finite, where the action is arbitrary.
+Draw = Callable[[Any], tuple[Array, list[int]]]
 
 
 class Policy(Model):
-    """A 64×64 tanh network on observations that running statistics standardise.
+    """A tanh network on observations that running statistics standardise.
 
-    `train` makes one, and `load` reads it from a run's policy.npz. `act` gives its actions. The
-    methods `draw`, `for_environment`, `log_prob` and `update` are the trainer's.
+    `train` makes one, and `load` reads it from a run. `act` gives its actions, `evaluate` its
+    returns, and `export` writes it as ONNX. The other members are the trainer's.
     """
 
-    __slots__ = ("_actions", "_features")
+    __slots__ = ("_features", "actions")
+
+    _core: Core[PolicyLearner]
+    actions: Actions
 
     def __init__(
         self,
@@ -59,6 +52,11 @@ class Policy(Model):
         action_space: Any,
         algo: str,
         *,
+        hidden_sizes: Sequence[int] | None = None,
+        init_std: float | None = None,
+        entropy: float | None = None,
+        learning_rate: float | None = None,
+        step_size: float | None = None,
         seed: int | None = None,
         group: Group | None = None,
         logger: Any = None,
@@ -68,51 +66,86 @@ class Policy(Model):
         arguments["env_spec"] = spaces.describe(env_spec)
         arguments["action_space"] = describe_actions(action_space)
         self._features = Features(arguments["env_spec"])
-        self._actions = actions_for(arguments["action_space"])
+        self.actions = actions_for(arguments["action_space"])
+        own = algorithm_settings(algo, {name: arguments[name] for name in POLICY_SETTINGS}, {})
+        arguments |= own
 
         inputs = self._features.width
-        outputs = self._actions.width
-        tower = MLP((inputs, *HIDDEN_SIZES, outputs), "tanh")
-        is_categorical = isinstance(self._actions, CategoricalActions)
-        network = Network(inputs, outputs, tower, "none" if is_categorical else "vector")
-        optimizer, step_size = ALGORITHMS[checks.choice("algo", algo, ALGORITHMS)]
+        outputs = self.actions.width
+        tower = MLP((inputs, *own.pop("hidden_sizes"), outputs), "tanh")
+        init_std = own.pop("init_std")
+        if isinstance(self.actions, CategoricalActions):
+            network = Network(inputs, outputs, tower, "none", choices=self.actions.sizes)
+        else:
+            network = Network(inputs, outputs, tower, "vector", init_std=init_std)
+        own = {name: value for name, value in own.items() if value is not None}
         super().__init__(
-            PolicyLearner(network, optimizer, step_size),
+            ALGORITHMS[algo](network=network, **own),
             Widths(inputs, targets=outputs + 1),  # A row's targets are its action and advantage.
             checked_options({**arguments, "name": "policy", "on_nonfinite": "drop"}),
             arguments,
         )
 
-    def act(self, observation: Any, rng: np.random.Generator | None = None) -> Any:
-        """Return an action that the environment's ``step`` takes, for one observation.
+    def act(
+        self,
+        observations: Any = None,
+        rng: np.random.Generator | None = None,
+        *,
+        observation: Any = None,
+    ) -> Any:
+        """Return what an environment's ``step`` takes, for one observation or for a batch.
 
-        It is the most likely action, or with a NumPy generator as ``rng`` one that is drawn.
+        A batch has any leading axes, and so have its actions. An action is the most likely one,
+        or with a NumPy generator as ``rng`` one that is drawn. ``observation`` is another name for
+        the first argument.
         """
-        action, finite = self.draw(observation, rng)
-        if not finite:
-            raise ValueError(f"observation must be finite, got {observation!r}")
-        return self.for_environment(action)
-
-    def draw(self, observation: Any, rng: np.random.Generator | None) -> Draw:
-        """Return an action as the policy keeps it, and whether the observation was finite."""
-        mean, log_std, bad_rows = self._core.predict(self._row(observation), with_std=True)
+        if (observations is None) == (observation is None):
+            raise TypeError("act takes its observations once, as its first argument")
+        given = observation if observations is None else observations
+        rows, leading = spaces.flatten_leading(self._space, given, "observations")
+        mean, log_std, bad_rows = self._core.predict(rows, with_std=True)
         if bad_rows:
-            mean = log_std = np.zeros_like(mean)
-        noise = 0.0 if rng is None else self._actions.noise(rng)
-        return Draw(self._actions.draw(mean[0], log_std[0], noise), finite=not bad_rows)
+            raise ValueError(f"an observation must be finite, got {given!r}")
+        noise = 0.0 if rng is None else self.actions.noise(rng, len(rows))
+        actions = self.actions.for_environment(self.actions.draw(mean, log_std, noise))
+        if leading:
+            return actions.reshape(leading + self.actions.shape)
+        return self.actions.separated(actions)[0]
 
-    def for_environment(self, action: Array) -> Any:
-        """Return what the environment takes, for an action that `draw` gave."""
-        return self._actions.for_environment(action)
+    def stacked(self, observations: list[Any]) -> Any:
+        """Return a copy of these observations as one array, or as a dict or tuple of arrays."""
+        if "box" in self._space:
+            return np.array(observations)
+        return spaces.as_arrays(self._space, observations, "observations")
+
+    def drawing(self, rng: np.random.Generator) -> Draw:
+        """Return a function that draws the actions of the policy as it is now."""
+        space = self._space
+        actions = self.actions
+        predict = self._core.learner.predictor(self._core.state, 1)
+
+        def draw(observations: Any) -> tuple[Array, list[int]]:
+            rows = spaces.flatten(space, observations, "observations")
+            mean, log_std, bad_rows = predict(rows, True)
+            noise = actions.noise(rng, len(rows))
+            if not bad_rows:
+                return actions.draw(mean, log_std, noise), []
+            blind = np.flatnonzero(np.isnan(mean).any(axis=1)).tolist()
+            return actions.draw(np.nan_to_num(mean), np.nan_to_num(log_std), noise), blind
+
+        return draw
 
     def log_prob(self, observations: Any, actions: Array) -> Array:
-        """Return the log-probability of each row's action, which is as `draw` gave it."""
+        """Return the log-probability of each row's action, which is as the policy keeps it."""
         rows = self._features.of_path({"observations": observations})
         mean, log_std, _ = self._core.predict(rows, with_std=True)
-        return self._actions.log_prob(mean, log_std, actions)
+        return self.actions.log_prob(mean, log_std, actions)
 
-    def update(self, paths: list[Path]) -> FitReport:
-        """Take one step on paths with advantages. Steps that are not valid are dropped."""
+    def update(self, paths: list[Path], remaining: float = 1.0) -> FitReport:
+        """Learn from paths with advantages. Steps that are not valid are dropped.
+
+        ``remaining`` is the share of the run that is still ahead, this update included.
+        """
 
         def prepare() -> Rows:
             actions = np.concatenate([path["actions"] for path in paths])
@@ -122,28 +155,35 @@ class Policy(Model):
             targets = Samples.targets(actions, np.where(valid, advantages, np.nan))
             return replace(self._features.rows(paths), ys=targets)
 
-        return self._fit(prepare, log=True)
+        return fit_model(self._core, prepare, partial(self._update, remaining), self._log)
 
-    def _row(self, observation: Any) -> Array:
-        # This runs at every step of the environment, so the usual case takes a short cut.
-        is_box = "box" in self._core.settings["env_spec"]
-        if is_box and type(observation) is np.ndarray and observation.size == self._features.width:
-            return observation.reshape(1, -1)
-        one_step = map_nested(lambda part: np.asarray(part)[None], observation)
-        return self._features.of_path({"observations": one_step})
+    @property
+    def _space(self) -> spaces.Space:
+        return self._core.settings["env_spec"]
 
-    def _train(
-        self, fit: Fit, state: State, screened: Screened
+    def _update(
+        self, remaining: float, fit: Fit, state: State, screened: Screened
     ) -> tuple[State | None, dict[str, float]]:
-        predict = self._core.learner.predictor(state, fit.context.threads)
+        learner = self._core.learner
+        # The schedule is part of the state, so that a failure's record repeats the update.
+        state = learner.scheduled(state, remaining)
+        predict = learner.predictor(state, fit.context.threads)
 
         def entropies(chunk: Chunk) -> Array:
             mean, log_std, _ = predict(chunk.xs, True)
-            return self._actions.entropy(mean, log_std)
+            return self.actions.entropy(mean, log_std)
 
         (entropy,) = screened.good.average(entropies, 1, fit.context.group)
-        return fit.run(state, screened), {"Entropy": float(entropy)}
+        updated = fit.run(state, screened)
+        return updated, {"Entropy": float(entropy), **learner.figures(state, fit.steps)}
 
     def _log(self, entries: Mapping[str, float]) -> None:
         # There is one batch, so MeanKL says it all.
         super()._log({key: value for key, value in entries.items() if key != "TotalKL"})
+
+
+def require_policy(policy: Any) -> None:
+    if not isinstance(policy, Policy):
+        raise TypeError(
+            f"policy must be a policy from train or load, got a {type(policy).__name__}"
+        )

@@ -1,8 +1,8 @@
-"""Runs a policy in one environment, in a way that can be resumed to the bit."""
+"""Steps several environments behind one call of the policy, and can be resumed to the bit."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,95 +10,169 @@ from ..checks import Array
 from ..errors import warn
 from ..paths.nested import map_nested
 from ..paths.path import Path
-from ..paths.recorder import PathRecorder
 from ..randomness import generator_state, restored_generator
+from ..storage.migrations import migrated_state, versioned_state
+from ..storage.state_dicts import prefixed, under
+from .environments import reported_return
 from .policy import Policy
 
 _MAX_REPLAYED_STEPS = 100_000
 
 
-class Sampler:
-    """Episodes go on from one call to the next.
+class _Episode:
+    """An environment's current episode.
 
-    Each begins with a seed of its own. So the seed and the actions so far are the environment's
-    state, whatever it is made of, and loading replays them.
+    It begins with a seed of its own. So the seed and the actions so far are the environment's
+    state, whatever that is made of, and loading replays them.
     """
 
-    def __init__(self, env: Any, policy: Policy, rng: np.random.Generator) -> None:
-        self._env = env
-        self._policy = policy
-        self._rng = rng
-        self._recorder = PathRecorder(env)
-        self._begin(self._new_seed())
+    __slots__ = ("actions", "env", "length", "observation", "reward_sum", "seed", "start")
 
-    def collect(self, steps: int) -> tuple[list[Path], list[tuple[float, int]]]:
-        """Give the paths, and the return and length of each episode that ended and was finite."""
-        episodes = []
-        for _ in range(steps):
-            action, finite = self._policy.draw(self._observation, self._rng)
-            if self._step(action, finite):
-                if math.isfinite(self._return):
-                    episodes.append((self._reported_return(), self._length))
-                self._begin(self._new_seed())
-        return self._recorder.take(), episodes
+    def __init__(self, env: Any, seed: int, start: int = 0) -> None:
+        self.env = env
+        self.seed = seed
+        self.start = start  # Its steps begin at this time in the current batch.
+        self.reward_sum = 0.0
+        self.length = 0
+        self.actions: list[Array] = []  # It has an array for each earlier batch.
+        self.observation = env.reset(seed=seed)[0]
 
-    def _reported_return(self) -> float:
-        """The return of the episode that has just ended, in the environment's own units.
-
-        Gymnasium's RecordEpisodeStatistics sees the rewards before an outer wrapper rescales them.
-        """
-        statistics = self._info.get("episode")
-        if isinstance(statistics, Mapping) and np.size(statistics.get("r", ())) == 1:
-            return float(np.sum(statistics["r"]))
-        return self._return
-
-    def _new_seed(self) -> int:
-        return int(self._rng.integers(2**31))
-
-    def _begin(self, seed: int) -> None:
-        self._seed = seed
-        self._return = 0.0
-        self._length = 0
-        self._actions: list[Array] = []
-        self._info: Mapping[str, Any] = {}
-        self._observation = self._env.reset(seed=seed)[0]
-        self._recorder.reset(self._observation, [True])
-
-    def _step(self, action: Array, finite: bool) -> bool:
-        """Act, and say whether the episode is over. A simulation that gave a NaN is ended."""
-        observation, reward, terminated, truncated, info = self._env.step(
-            self._policy.for_environment(action)
-        )
-        self._info = info if isinstance(info, Mapping) else {}
-        reward = float(reward)
-        truncated = truncated or not (finite and math.isfinite(reward))
-        self._recorder.add(action, observation, reward, terminated, truncated, info)
-        self._observation = observation
-        self._return += reward
-        self._length += 1
-        if self._length <= _MAX_REPLAYED_STEPS:
-            self._actions.append(action)
-        return bool(terminated or truncated)
-
-    def _fingerprint(self) -> Array:
+    def fingerprint(self) -> Array:
         """Give numbers that show whether a replay has reached the same state."""
-        parts: list[Any] = [self._return, self._length]
-        map_nested(parts.append, self._observation)
+        parts: list[Any] = [self.reward_sum, self.length]
+        map_nested(parts.append, self.observation)
         return np.concatenate(parts, axis=None, dtype=np.float64)
 
-    def state_dict(self) -> dict[str, Array]:
-        return {
-            "generator": generator_state(self._rng),
-            "seed": np.array(self._seed),
-            "actions": np.array(self._actions),
-            "fingerprint": self._fingerprint(),
+
+class _Piece(NamedTuple):
+    """The steps of one episode in the current batch."""
+
+    env: int
+    times: slice
+    first_step: int
+    terminated: bool
+    cut: bool
+    final_observation: Any
+
+
+class Sampler:
+    """Collects batches of steps. Episodes go on from one batch to the next."""
+
+    def __init__(self, envs: Sequence[Any], policy: Policy, rng: np.random.Generator) -> None:
+        self._policy = policy
+        self._rng = rng
+        self._episodes = [self._new_episode(env) for env in envs]
+
+    def collect(self, steps: int) -> tuple[list[Path], list[tuple[float, int]]]:
+        """Give the paths, and the return and length of each episode that ended and was finite.
+
+        Where the environments do not divide the steps, the first ones take one more each.
+        """
+        policy = self._policy
+        episodes = self._episodes
+        envs = len(episodes)
+        times = math.ceil(steps / envs)
+        draw = policy.drawing(self._rng)
+        actions = np.empty((times, envs, policy.actions.width))
+        rewards = np.empty((envs, times))
+        observations = []
+        pieces = []
+        finished = []
+
+        for time in range(times):
+            observations.append(policy.stacked([episode.observation for episode in episodes]))
+            actions[time], blind = draw(observations[-1])
+            commands = self._commands(actions[time, : steps - time * envs])
+            for number, command in enumerate(commands):
+                episode = episodes[number]
+                episode.observation, reward, terminated, truncated, info = episode.env.step(command)
+                reward = float(reward)
+                rewards[number, time] = reward
+                episode.reward_sum += reward
+                episode.length += 1
+                # A simulation that gave a NaN would go on giving them, so its episode is ended.
+                if terminated or truncated or number in blind or not math.isfinite(reward):
+                    pieces.append(self._piece(number, time + 1, bool(terminated), cut=False))
+                    if math.isfinite(episode.reward_sum):
+                        finished.append((reported_return(info, episode.reward_sum), episode.length))
+                    episodes[number] = self._new_episode(episode.env, start=time + 1)
+
+        for number, episode in enumerate(episodes):
+            stop = len(range(number, steps, envs))
+            if stop > episode.start:
+                pieces.append(self._piece(number, stop, terminated=False, cut=True))
+                if episode.length <= _MAX_REPLAYED_STEPS:
+                    episode.actions.append(actions[episode.start : stop, number].copy())
+            episode.start = 0
+
+        batch = {
+            "observations": map_nested(lambda *parts: np.stack(parts, axis=1), *observations),
+            "actions": actions.swapaxes(0, 1).copy(),
+            "rewards": rewards,
         }
+        pieces.sort(key=lambda piece: piece.env)
+        return [_path(batch, piece) for piece in pieces], finished
+
+    def _new_episode(self, env: Any, start: int = 0) -> _Episode:
+        return _Episode(env, int(self._rng.integers(2**31)), start)
+
+    def _commands(self, actions: Array) -> list[Any]:
+        """Return what the environments take, for actions as the policy keeps them."""
+        space = self._policy.actions
+        return space.separated(space.for_environment(actions))
+
+    def _piece(self, number: int, stop: int, terminated: bool, cut: bool) -> _Piece:
+        episode = self._episodes[number]
+        first_step = episode.length - (stop - episode.start)
+        # This copies it, since an environment may write its next observation into the same array.
+        final = map_nested(lambda part: part[0], self._policy.stacked([episode.observation]))
+        return _Piece(number, slice(episode.start, stop), first_step, terminated, cut, final)
+
+    def state_dict(self) -> dict[str, Array]:
+        state = {"generator": generator_state(self._rng)}
+        no_actions = np.zeros((0, self._policy.actions.width))
+        for number, episode in enumerate(self._episodes):
+            own = {
+                "seed": np.array(episode.seed),
+                "actions": np.concatenate([no_actions, *episode.actions]),
+                "fingerprint": episode.fingerprint(),
+            }
+            state |= prefixed(f"{number}.", own)
+        return versioned_state("Sampler", state)
 
     def load_state_dict(self, state: Mapping[str, Array]) -> None:
+        state = migrated_state("Sampler", state)
         self._rng = restored_generator(state["generator"])
-        self._begin(int(state["seed"]))
-        ended = any(self._step(action, True) for action in state["actions"])
-        if ended or not np.array_equal(self._fingerprint(), state["fingerprint"], equal_nan=True):
+        repeated = True
+        for number, old in enumerate(self._episodes):
+            episode = self._replayed(old.env, under(f"{number}.", state))
+            repeated = repeated and episode is not None
+            self._episodes[number] = episode or self._new_episode(old.env)
+        if not repeated:
             warn("the environment did not repeat its unfinished episode, so a new one begins")
-            self._begin(self._new_seed())
-        self._recorder.take()
+
+    def _replayed(self, env: Any, saved: Mapping[str, Array]) -> _Episode | None:
+        """Return the saved episode, or None if the environment does not come to the same state."""
+        episode = _Episode(env, int(saved["seed"]))
+        actions = saved["actions"].reshape(-1, self._policy.actions.width)
+        episode.actions.append(actions)
+        for command in self._commands(actions):
+            episode.observation, reward, terminated, truncated, _ = env.step(command)
+            episode.reward_sum += float(reward)
+            episode.length += 1
+            if terminated or truncated:
+                return None
+        is_same = np.array_equal(episode.fingerprint(), saved["fingerprint"], equal_nan=True)
+        return episode if is_same else None
+
+
+def _path(batch: Mapping[str, Any], piece: _Piece) -> Path:
+    """Return a path whose arrays are views of the batch's, which begin with (envs, times)."""
+    length = piece.times.stop - piece.times.start
+    return {
+        **map_nested(lambda array: array[piece.env, piece.times], batch),
+        "steps": np.arange(piece.first_step, piece.first_step + length),
+        "terminated": piece.terminated,
+        "cut": piece.cut,
+        "final_observation": piece.final_observation,
+    }

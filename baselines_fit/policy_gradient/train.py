@@ -1,8 +1,8 @@
-"""TRPO and vanilla policy gradient, on any Gymnasium environment and with any baseline."""
+"""The trainer: any of the algorithms, on any Gymnasium environment and with any baseline."""
 
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,22 +13,17 @@ from .. import checks
 from ..baselines.critic.critic import Critic
 from ..baselines.names import BASELINES
 from ..logs.episodes import record_episodes, record_explained_variance
-from ..parallel.group import ALONE, Group, announcing_errors, gather_json, together
+from ..parallel.group import ALONE, Group, announcing_errors, together
 from ..parallel.portable import Portable
 from ..paths.advantages import add_advantages
-from ..randomness import resolved_seed
 from ..storage.files import PathLike, as_path
-from ..training.run import Run, RunOptions, on_workers, open_run, saved_settings
-from .environments import describe_environment, make_environment
-from .policy import ALGORITHMS, Policy
+from ..training.run import Run, RunOptions, on_workers, open_run
+from .actions import CategoricalActions
+from .environments import describe_environment, opened_environments
+from .loading import CheckpointedPolicy
+from .policy import POLICY_SETTINGS, Policy
 from .sampler import Sampler
-
-
-class _Default(str):
-    """An argument's default, which can be told from the same text when a caller gives it."""
-
-
-DEFAULT_BASELINE = _Default("critic")
+from .settings import DEFAULT_ALGO, DEFAULT_BASELINE, resumed_settings, run_settings
 
 
 class Trained(NamedTuple):
@@ -40,15 +35,24 @@ class Trained(NamedTuple):
 
 
 def train(
-    env: str | Callable[[], Any],
+    env: str | Callable[..., Any],
     out: PathLike | None = None,
     *,
-    algo: str = "trpo",
-    iterations: int = 100,
-    steps: int = 4000,
+    algo: str = DEFAULT_ALGO,
+    iterations: int | None = None,
+    total_steps: int | None = None,
+    steps: int | None = None,
+    envs: int | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
     baseline: str | Callable[..., Any] = DEFAULT_BASELINE,
     discount: float = 0.99,
-    gae_lambda: float = 0.95,
+    gae_lambda: float | None = None,
+    hidden_sizes: Sequence[int] | None = None,
+    learning_rate: float | None = None,
+    step_size: float | None = None,
+    entropy: float | None = None,
+    init_std: float | None = None,
+    tags: Mapping[str, Any] | Sequence[str] | None = None,
     seed: int | None = None,
     workers: int = 1,
     group: Group | None = None,
@@ -58,112 +62,106 @@ def train(
 ) -> Trained:
     """Train a policy on a Gymnasium environment, and return ``(policy, baseline, log)``.
 
+    A setting that is None is the algorithm's own default. One that the algorithm lacks is an error.
+
     Args:
-        env: A Gymnasium id, or a function that makes an environment.
+        env: A Gymnasium id, or a function that makes a new environment at each call.
         out: A directory for the log, the checkpoints, model.npz (the baseline) and policy.npz.
-        algo: "trpo" or "vpg".
-        iterations: How many batches to sample and learn from.
+        algo: "ppo", "trpo" or "vpg".
+        iterations: How many batches to sample and learn from. The default is 100.
+        total_steps: The length of the run in steps, in place of ``iterations``. It is rounded up
+            to whole batches.
         steps: The environment steps in a batch, counted over all workers.
+        envs: The environments of each worker, which step behind one call of the policy.
+        env_kwargs: Keyword arguments for ``gymnasium.make``, or for the function ``env``.
         baseline: "critic", "value", "mlp", "conv", "linear" or "zero"; or a function like the
             baselines' constructors.
         discount: The γ of returns and advantages.
         gae_lambda: The λ of the advantages.
+        hidden_sizes: The widths of the policy's hidden layers.
+        learning_rate: Adam's rate in VPG, and its greatest rate in PPO.
+        step_size: The most mean KL of one step of TRPO.
+        entropy: The weight of the entropy bonus.
+        init_std: The first std of a Gaussian policy, in units in which the bounds are ±1.
+        tags: More settings to record, by which runs can be grouped. A list of names stands for
+            settings that are True.
         seed: The same seed and number of workers give the same run.
-        workers: The processes to start, each with one environment.
+        workers: The processes to start.
         group: Ranks that are already running, such as an `MPIGroup`, in place of ``workers``.
-        resume: Whether to go on with the run in ``out``. It keeps its seed and its baseline
-            unless they are given, and its other settings but ``iterations`` must be the same.
+        resume: Whether to go on with the run in ``out``. It keeps its algorithm, its baseline and
+            the settings that are None. Only its length and its tags may change.
         tensorboard: Whether to write the log's numbers to ``out``/tensorboard too.
         progress: Whether to show a progress bar on a terminal.
 
     The log that is returned has a dict for each iteration of this call.
     """
-    resumed = _resumed_settings(out) if resume else {}
-    if baseline is DEFAULT_BASELINE:
-        # Only rank 0 is sure to see the run's directory.
-        baseline = gather_json(group or ALONE, _default_baseline(resumed))[0]
-    size = checks.integer("workers", workers) if group is None else group.size
-    settings = {
-        "command": "train",
-        "env": _name(env),
-        "algo": checks.choice("algo", algo, ALGORITHMS),
-        "baseline": _baseline_name(baseline),
-        "iterations": checks.integer("iterations", iterations),
-        "steps": checks.integer("steps", steps, size),
-        "discount": checks.fraction("discount", discount),
-        "gae_lambda": checks.fraction("gae_lambda", gae_lambda),
-        "seed": _seed(resumed.get("seed") if seed is None else seed, group),
-        "workers": size,
-    }
+    given = dict(locals())
     if out is None and (resume or tensorboard):
         raise ValueError("resume and tensorboard need out, the run's directory")
+    size = checks.integer("workers", workers) if group is None else group.size
+    saved = resumed_settings(out, group or ALONE) if resume else {}
+    settings = run_settings(given, saved, size, group or ALONE)
     directory = None if out is None else as_path("out", out)
     options = RunOptions(directory, settings, resume, tensorboard, progress)
-    make_baseline = baseline if callable(baseline) else BASELINES[baseline]
-    return on_workers(_train, workers, group, options, Portable((env, make_baseline)))
+    make_baseline = baseline if callable(baseline) else BASELINES[settings["baseline"]]
+    makers = Portable((env, make_baseline))
+    return on_workers(_train, workers, group, options, makers, init_std is not None)
 
 
-def _name(value: Any) -> str:
-    return value if isinstance(value, str) else getattr(value, "__name__", type(value).__name__)
-
-
-def _baseline_name(baseline: Any) -> str:
-    return _name(baseline) if callable(baseline) else checks.choice("baseline", baseline, BASELINES)
-
-
-def _resumed_settings(out: PathLike | None) -> dict[str, Any]:
-    if out is None or not (as_path("out", out) / "variant.json").exists():
-        return {}
-    return saved_settings(as_path("out", out))
-
-
-def _default_baseline(resumed: dict[str, Any]) -> str:
-    """A run whose baseline was a function is refused later, when its settings are compared."""
-    name = str(resumed.get("baseline"))
-    return name if name in BASELINES else DEFAULT_BASELINE
-
-
-def _seed(seed: int | None, group: Group | None) -> int:
-    return int(gather_json(group or ALONE, resolved_seed(seed))[0])
-
-
-def _train(group: Group, options: RunOptions, makers: Portable) -> Trained:
+def _train(group: Group, options: RunOptions, makers: Portable, std_given: bool) -> Trained:
     """Run one rank's part of the training."""
-    env_given, make_baseline = makers.value
-    settings = options.settings
+    env, make_baseline = makers.value
+    settings = dict(options.settings)
+    # The models' seeds are the same on all ranks, which sample before they first fit together.
+    *model_seeds, sampler_seed = np.random.SeedSequence(settings["seed"]).generate_state(3).tolist()
+
+    with ExitStack() as stack:
+        opening = opened_environments(env, settings["envs"], settings["env_kwargs"])
+        envs = together(group, lambda: stack.enter_context(opening))
+        build = partial(_models, envs[0], settings, make_baseline, model_seeds)
+
+        # What cannot be trained is refused before anything is written.
+        policy, _ = together(group, build)
+        if isinstance(policy.actions, CategoricalActions):
+            if std_given:
+                raise ValueError(f"init_std needs actions in a Box, got {envs[0].action_space}")
+            settings["init_std"] = None
+        if callable(env):  # A function's name does not say what it makes.
+            settings["environment"] = describe_environment(envs[0])
+
+        run = stack.enter_context(open_run(replace(options, settings=settings), group))
+        stack.enter_context(announcing_errors(group))
+        policy, baseline = build(group=group, logger=run.logger)
+        sampler = Sampler(envs, policy, np.random.default_rng([sampler_seed, group.rank]))
+        objects = {"policy": CheckpointedPolicy(policy), "baseline": baseline, "sampler": sampler}
+        iteration = partial(_iteration, run, policy, baseline, sampler)
+        run.execute(iteration, settings["iterations"], objects)
+        run.save(model=baseline, policy=policy)
+    return Trained(policy, baseline, list(run.rows))
+
+
+def _models(
+    env: Any,
+    settings: Mapping[str, Any],
+    make_baseline: Callable[..., Any],
+    seeds: list[int],
+    **of_this_process: Any,
+) -> tuple[Policy, Any]:
+    policy_seed, baseline_seed = seeds
+    own = {name: settings[name] for name in POLICY_SETTINGS}
+    policy = Policy(
+        env, env.action_space, settings["algo"], **own, seed=policy_seed, **of_this_process
+    )
     discount = settings["discount"]
     gae_lambda = settings["gae_lambda"]
     if make_baseline is Critic:
         make_baseline = partial(Critic, discount=discount, gae_lambda=gae_lambda)
-    # The models' seeds are the same on all ranks, which sample before they first fit together.
-    seeds = np.random.SeedSequence(settings["seed"]).generate_state(3).tolist()
-    policy_seed, baseline_seed, sampler_seed = seeds
-
-    def build(**of_this_process: Any) -> tuple[Policy, Any]:
-        policy = Policy(
-            env, env.action_space, settings["algo"], seed=policy_seed, **of_this_process
-        )
-        baseline = make_baseline(env, seed=baseline_seed, **of_this_process)
-        if isinstance(baseline, Critic):
-            baseline.advantage_settings(discount, gae_lambda)  # It refuses another discount.
-            if baseline.heads != 1:
-                raise ValueError(f"train needs a critic with one head, got {baseline.heads}")
-        return policy, baseline
-
-    env = together(group, lambda: make_environment(env_given))
-    with closing(env):
-        together(group, build)  # What cannot be trained is refused before anything is written.
-        if callable(env_given):  # A function's name does not say what it makes.
-            described = {**settings, "environment": describe_environment(env)}
-            options = replace(options, settings=described)
-        with open_run(options, group) as run, announcing_errors(group):
-            policy, baseline = build(group=group, logger=run.logger)
-            sampler = Sampler(env, policy, np.random.default_rng([sampler_seed, group.rank]))
-            iteration = partial(_iteration, run, policy, baseline, sampler)
-            objects = {"policy": policy, "baseline": baseline, "sampler": sampler}
-            run.execute(iteration, settings["iterations"], objects)
-            run.save(model=baseline, policy=policy)
-    return Trained(policy, baseline, list(run.rows))
+    baseline = make_baseline(env, seed=baseline_seed, **of_this_process)
+    if isinstance(baseline, Critic):
+        baseline.advantage_settings(discount, gae_lambda)  # It refuses another discount.
+        if baseline.heads != 1:
+            raise ValueError(f"train needs a critic with one head, got {baseline.heads}")
+    return policy, baseline
 
 
 def _iteration(run: Run, policy: Policy, baseline: Any, sampler: Sampler, number: int) -> None:
@@ -188,6 +186,6 @@ def _iteration(run: Run, policy: Policy, baseline: Any, sampler: Sampler, number
         baseline.fit(paths)
     record_explained_variance(log)
 
-    policy.update(paths)
+    policy.update(paths, remaining=1 - number / settings["iterations"])
     log.record_tabular("SampleTime", sampled - started)
     log.record_tabular("IterationTime", time.perf_counter() - started)

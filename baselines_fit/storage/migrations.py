@@ -21,9 +21,15 @@ def _with_any_step_allowed(state: Mapping[str, Any]) -> dict[str, Any]:
     return {**state, "step_range": np.array([-(2.0**53), 2.0**53])}
 
 
+def _as_first_environment(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A sampler had one environment, whose entries had no number."""
+    return {name if name == "generator" else f"0.{name}": array for name, array in state.items()}
+
+
 # For each class, the functions that take its state from version 1 to 2, from 2 to 3, and so on.
 STATE_MIGRATIONS: dict[str, list[Callable[[Mapping[str, Any]], dict[str, Any]]]] = {
     "LinearFeatureBaseline": [_with_any_step_allowed],
+    "Sampler": [_as_first_environment],
     "ValueBaseline": [_with_any_step_allowed],
 }
 
@@ -36,6 +42,14 @@ IMPLIED_SETTINGS: dict[str, dict[str, Any]] = {
         "steps": 4000,
         "discount": 0.99,
         "gae_lambda": 0.95,
+        "envs": 1,
+        "env_kwargs": {},
+        "hidden_sizes": [64, 64],
+        "init_std": 1.0,
+        "entropy": 0.0,
+        "learning_rate": 0.01,
+        "step_size": 0.05,
+        "tags": {},
         "workers": 1,
     },
     "fit": {

@@ -66,8 +66,7 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         """Return the steps that have a checkpoint, oldest first."""
-        matches = [_FILE_NAME.fullmatch(file.name) for file in self.directory.glob("*.npz")]
-        return sorted(int(match[1]) for match in matches if match)
+        return _steps_in(self.directory)
 
     def save(self, step: int) -> Path:
         """Write the objects' state as this step's checkpoint, and return its file.
@@ -114,7 +113,7 @@ class Checkpoints:
         return int(found["step"])
 
     def _file(self, step: int) -> Path:
-        return self.directory / f"checkpoint-{step:09d}.npz"
+        return _file_in(self.directory, step)
 
     def _states(self) -> dict[str, Array]:
         states = {}
@@ -148,21 +147,9 @@ class Checkpoints:
             which = "" if chosen is None else f" of step {chosen}; it has {steps}"
             raise FileNotFoundError(f"{self.directory} has no checkpoint{which}")
         candidates = steps[::-1] if chosen is None else [chosen]
-        damage = None
-        for step in candidates:
-            if damage is not None:
-                warn(f"{damage}; going back to the checkpoint of step {step}")
-            file = self._file(step)
-            try:
-                arrays, contents = self._read_file(file)
-            except (NewerFormatError, OverLimitError):
-                raise  # The file is whole, so going back would throw its work away.
-            except ValueError as error:
-                damage = error
-                continue
-            self._check_contents(file, contents)
-            return {**arrays, "step": np.array(step)}
-        raise ValueError(f"no checkpoint could be read: {damage}")
+        step, arrays, contents = _first_whole(self.directory, candidates, self._max_bytes)
+        self._check_contents(self._file(step), contents)
+        return {**arrays, "step": np.array(step)}
 
     def _check_contents(self, file: Path, contents: Mapping[str, Any]) -> None:
         absent = [name for name in self._objects if name not in contents["objects"]]
@@ -170,13 +157,6 @@ class Checkpoints:
             raise ValueError(f"{file} holds {contents['objects']}, not {absent}")
         if contents["ranks"] != self._group.size:
             raise ValueError(f"{file} is of {contents['ranks']} workers, not {self._group.size}")
-
-    def _read_file(self, file: Path) -> tuple[dict[str, Array], dict[str, Any]]:
-        arrays = read_npz(file, self._max_bytes)
-        check_version(file, arrays, FORMAT_VERSION)
-        if "checkpoint" not in arrays:
-            raise ValueError(f"{file} is damaged or not a checkpoint")
-        return arrays, json.loads(str(arrays["checkpoint"]))
 
     def _load(self, states: Mapping[str, Array]) -> None:
         """Load all of the objects, or after an error put back those that were loaded."""
@@ -193,6 +173,46 @@ class Checkpoints:
             for item, before in loaded:
                 item.load_state_dict(before)
             raise
+
+
+def newest_checkpoint(directory: Path, max_bytes: int) -> dict[str, Array]:
+    """Return all the arrays of the newest whole checkpoint, or none if there is no checkpoint."""
+    steps = _steps_in(directory)
+    if not steps:
+        return {}
+    _, arrays, _ = _first_whole(directory, steps[::-1], max_bytes)
+    return arrays
+
+
+def _steps_in(directory: Path) -> list[int]:
+    matches = [_FILE_NAME.fullmatch(file.name) for file in directory.glob("*.npz")]
+    return sorted(int(match[1]) for match in matches if match)
+
+
+def _file_in(directory: Path, step: int) -> Path:
+    return directory / f"checkpoint-{step:09d}.npz"
+
+
+def _first_whole(
+    directory: Path, steps: list[int], max_bytes: int
+) -> tuple[int, dict[str, Array], dict[str, Any]]:
+    """Return the step, the arrays and the contents of the first of these that is not damaged."""
+    damage = None
+    for step in steps:
+        if damage is not None:
+            warn(f"{damage}; going back to the checkpoint of step {step}")
+        file = _file_in(directory, step)
+        try:
+            arrays = read_npz(file, max_bytes)
+            check_version(file, arrays, FORMAT_VERSION)
+            if "checkpoint" not in arrays:
+                raise ValueError(f"{file} is damaged or not a checkpoint")
+            return step, arrays, json.loads(str(arrays["checkpoint"]))
+        except (NewerFormatError, OverLimitError):
+            raise  # The file is whole, so going back would throw its work away.
+        except ValueError as error:
+            damage = error
+    raise ValueError(f"no checkpoint could be read: {damage}")
 
 
 def _differences_from_rank_zero(group: Group, own: Mapping[str, Array]) -> dict[str, Array]:

@@ -24,7 +24,8 @@ from .loop import Hook, TrainingLoop
 from .progress import progress_bar
 
 _RUN_FILES = ("progress.csv", "variant.json", "model.npz", "failures.jsonl", "checkpoints")
-_MAY_CHANGE = ("iterations", "epochs", "file")  # The data's checksum stands for the file.
+# The data's checksum stands for the file, and tags change nothing that is computed.
+_MAY_CHANGE = ("iterations", "total_steps", "epochs", "file", "tags")
 
 
 class _Rows(list[dict[str, Cell]]):
@@ -149,7 +150,8 @@ def _require_same_settings(out: Path, settings: Mapping[str, Any]) -> None:
     saved = saved_settings(out)
     for name, value in json.loads(json.dumps(settings)).items():
         before = saved.get(name)
-        if name in _MAY_CHANGE or before == value:
+        # A setting that is None does not apply, whatever an earlier release implies for it.
+        if name in _MAY_CHANGE or value is None or before == value:
             continue
         difference = f"the run in {out} has {name} = {before!r}"
         if name != "environment":

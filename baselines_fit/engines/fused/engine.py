@@ -18,7 +18,7 @@ from ..losses import Loss
 from . import kernels
 from .kernels import BlockArrays, Buffers
 from .layout import TILE, Layout
-from .losses import SCRATCH_SIZE, settings_of
+from .outputs import SCRATCH_SIZE, settings_of
 from .prefetch import QUEUE_SIZE
 
 _CHUNK_FLOP = 4e7  # This takes about half a millisecond, which hides the cost of a call.

@@ -9,8 +9,9 @@ from ...checks import Array
 from ...jit import device, kernel
 from ..aligned import LINE_BYTES
 from ..base import ADAM_BETAS, ADAM_FLOOR
+from .gaussian import floored
 from .layout import NO_STD, ROW_STD, TILE
-from .losses import LossSettings, Targets, floored
+from .outputs import LossSettings, Targets
 from .passes import FIRST_LAYER, forward, header_of, layer_of, transpose_weights
 from .tiles import Memory, Source, fisher_sums, loss_sums
 from .vectors import Pointer, at, cast_like

@@ -4,7 +4,8 @@ Parameters are *packed*: every row is padded to whole cache lines, whatever the 
 gradients can be added across machines. After them come the transposed weights and two constant
 runs. The *workspace* holds one tile: its inputs and each hidden layer row by row, and the outputs
 one after another (means, then log stds), so that a loss works along the rows. The *plan* is a
-matrix of integers that says where all of these lie: a `Header`, and then a `Layer` in each row.
+vector of integers that says where all of these lie: a `Header`, each `Layer`, and then the
+network's `choice_edges`.
 """
 
 import math
@@ -37,7 +38,7 @@ NOT_TRANSPOSED = -1
 
 
 class Header(NamedTuple):
-    """Row 0 of a plan."""
+    """The start of a plan. It is as long as a `Layer`."""
 
     inputs: int
     outputs: int
@@ -55,7 +56,7 @@ class Header(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """One of a plan's other rows. An output layer's weights are stored transposed."""
+    """One layer in a plan. An output layer's weights are stored transposed."""
 
     inputs: int
     outputs: int
@@ -138,7 +139,7 @@ class Layout:
             ones=ones,
             out=out,
         )
-        self.plan = np.array([self.header, *layers], np.int64)
+        self.plan = np.concatenate([self.header, *layers, network.choice_edges], dtype=np.int64)
 
     def pack(self, flat: Array) -> Array:
         """Pack parameters, or any prefix of them. The transposes are left to the kernels."""

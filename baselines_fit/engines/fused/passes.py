@@ -50,6 +50,11 @@ def layer_of(plan: Pointer, number: int) -> Layer:
 
 
 @device
+def choice_edges_of(plan: Pointer) -> Pointer:
+    return at(plan, (header_of(plan).layers + 1) * _PLAN_COLUMNS)
+
+
+@device
 def transpose_weights(plan: Pointer, packed: Pointer) -> None:
     for number in range(header_of(plan).layers):
         layer = layer_of(plan, number)

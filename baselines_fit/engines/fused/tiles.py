@@ -6,8 +6,18 @@ from ...jit import device
 from . import prefetch
 from .elementwise import copy_padded
 from .layout import TILE, VECTOR_STD
-from .losses import LossSettings, Targets, Tile, fisher_metric, loss_and_kl, scratch_in
-from .passes import FIRST_LAYER, backward, forward, header_of, layer_of, tangents, total_of
+from .losses import fisher_metric, loss_and_kl
+from .outputs import LossSettings, Targets, Tile, scratch_in
+from .passes import (
+    FIRST_LAYER,
+    backward,
+    choice_edges_of,
+    forward,
+    header_of,
+    layer_of,
+    tangents,
+    total_of,
+)
 from .vectors import Pointer, at
 
 
@@ -60,6 +70,7 @@ def _forward_tile(memory: Memory, source: Source, start: int, rows: int) -> Tile
     forward(memory.plan, memory.packed, memory.work, rows, memory.queue)
     return Tile(
         header=header,
+        choice_edges=choice_edges_of(memory.plan),
         packed=memory.packed,
         out=at(memory.work, header.out),
         indices=memory.indices,

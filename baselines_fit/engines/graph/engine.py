@@ -16,7 +16,7 @@ from ..base import AdamState, Block, Prediction, Predictor, Sums, input_limit
 from ..losses import Loss
 from .descent import GraphDescent
 from .evaluation import compile_graph
-from .losses import Categorical, Gaussian, Targets, local_kls, row_kls, row_losses
+from .losses import Categorical, Distribution, Gaussian, Targets, local_kls, row_kls, row_losses
 
 # A chunk of rows makes about this many activations. The backward pass holds a few times that.
 _CHUNK_VALUES = 2**19
@@ -43,10 +43,12 @@ class GraphEngine:
 
         tensor = self.library.tensor
         mean, log_std = network.build(self._x, self._params, self.library)
-        family = Categorical if network.categorical else Gaussian
-        self._distribution = family(
-            tensor, tensor.cast(mean, "float64"), tensor.cast(log_std, "float64")
-        )
+        outputs = tensor.cast(mean, "float64"), tensor.cast(log_std, "float64")
+        self._distribution: Distribution
+        if network.categorical:
+            self._distribution = Categorical(tensor, *outputs, network.choice_edges)
+        else:
+            self._distribution = Gaussian(tensor, *outputs)
         self._sums_functions: dict[tuple[type[Loss], bool, bool], Function] = {}
         if isinstance(network.mean, UsersNetwork):
             self._check_width()

@@ -1,8 +1,9 @@
 """The losses as graphs. Each function gives one value for each row."""
 
+from itertools import pairwise
 from typing import Any, NamedTuple
 
-from ...networks.gaussian import KL_EPSILON, divergence, log_density
+from ...networks.gaussian import HALF_LOG_2PI, KL_EPSILON, divergence, log_density
 from ...symbolic import Library
 from ..losses import Loss, Surrogate
 
@@ -31,13 +32,17 @@ class Gaussian(NamedTuple):
         terms = divergence(old_mean, old_log_std, self.mean, self.log_std, epsilon, self.tensor)
         return terms.sum(axis=1)
 
+    def entropy(self) -> Any:
+        return (self.log_std + (HALF_LOG_2PI + 0.5)).sum(axis=1)
+
 
 class Categorical(NamedTuple):
-    """The distribution that a network with no std gives. Its mean holds the logits."""
+    """The distributions that a network with no std gives. Its mean holds their logits."""
 
     tensor: Any
     mean: Any
     log_std: Any
+    edges: list[int]
 
     def log_probability(self, y: Any) -> Any:
         return (y * self._log_softmax(self.mean)).sum(axis=1)
@@ -47,7 +52,15 @@ class Categorical(NamedTuple):
         old_log_p = self._log_softmax(old_mean)
         return (self.tensor.exp(old_log_p) * (old_log_p - log_p)).sum(axis=1)
 
+    def entropy(self) -> Any:
+        log_p = self._log_softmax(self.mean)
+        return -(self.tensor.exp(log_p) * log_p).sum(axis=1)
+
     def _log_softmax(self, logits: Any) -> Any:
+        parts = [self._normalized(logits[:, start:stop]) for start, stop in pairwise(self.edges)]
+        return self.tensor.concatenate(parts, axis=1)
+
+    def _normalized(self, logits: Any) -> Any:
         shifted = logits - logits.max(axis=1, keepdims=True)
         return shifted - self.tensor.log(self.tensor.exp(shifted).sum(axis=1, keepdims=True))
 
@@ -61,8 +74,11 @@ def row_losses(loss: Loss, distribution: Distribution, targets: Targets) -> Any:
     if not isinstance(loss, Surrogate):
         return -log_p
     old = distribution._replace(mean=targets.old_mean, log_std=targets.old_log_std)
-    ratio = distribution.tensor.exp(log_p - old.log_probability(targets.y))
-    return -targets.advantages * ratio
+    tensor = distribution.tensor
+    ratio = tensor.exp(log_p - old.log_probability(targets.y))
+    clipped_ratio = tensor.clip(ratio, 1 - loss.clip, 1 + loss.clip)
+    gain = tensor.minimum(ratio * targets.advantages, clipped_ratio * targets.advantages)
+    return -gain - loss.entropy * distribution.entropy()
 
 
 def row_kls(distribution: Distribution, targets: Targets) -> Any:

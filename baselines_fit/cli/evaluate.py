@@ -1,0 +1,63 @@
+"""Run a trained policy for whole episodes, and print their returns."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .. import checks
+from ..policy_gradient.evaluate import evaluate, record_video
+from ..policy_gradient.loading import load_policy
+from ..training.run import saved_settings
+from . import runs, values
+from .terminal import print_table
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("run", type=Path, metavar="RUN", help="a train run's directory, or a policy's file")
+    add("--episodes", type=int, default=10, metavar="N", help="default: 10")
+    add("--seed", type=int, default=0, metavar="N", help="default: 0")
+    add("--sample", action="store_true", help="draw the actions, as training does")
+    add("--video", type=Path, metavar="FILE", help="write the first episode as MP4")
+    add("--env", metavar="ENV", help="a Gymnasium id; default: the run's")
+    values.add_pairs(parser, "--env-arg", "an argument of the environment, over the run's")
+    runs.add_limit(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    episodes = checks.integer("--episodes", options.episodes)
+    seed = checks.integer("--seed", options.seed, 0)
+    policy = load_policy(options.run, options.max_bytes)
+    env, env_kwargs = _environment(options)
+    arguments = {"seed": seed, "sample": options.sample, "env_kwargs": env_kwargs}
+    if options.video is not None:
+        record_video(policy, env, options.video, **arguments)
+    returns, lengths = evaluate(policy, env, episodes=episodes, **arguments)
+
+    rows = [
+        [name, *(float(figure(array)) for figure in (np.mean, np.std, np.min, np.max))]
+        for name, array in (("Return", returns), ("Length", lengths))
+    ]
+    actions = "sampled" if options.sample else "most likely"
+    print(f"Episodes of {checks.printable(env)}: {episodes}, with the {actions} actions")
+    print_table(["", "Mean", "Std", "Min", "Max"], rows)
+    if options.video is not None:
+        print(f"The video is {checks.printable(options.video)}")
+
+
+def _environment(options: argparse.Namespace) -> tuple[str, dict[str, Any]]:
+    given = values.as_dict("--env-arg", options.env_arg) or {}
+    if options.env is not None:
+        return options.env, given
+    folder = options.run if options.run.is_dir() else options.run.parent
+    if not (folder / "variant.json").exists():
+        raise ValueError(f"{folder} has no variant.json to name the environment; pass --env")
+    settings = saved_settings(folder)
+    if "environment" in settings or not isinstance(settings.get("env"), str):
+        raise ValueError(
+            f"the run in {folder} did not name its environment by an id; pass --env, or call "
+            "baselines_fit.evaluate with the function that made it"
+        )
+    return settings["env"], {**settings["env_kwargs"], **given}

@@ -1,0 +1,23 @@
+"""Write a trained policy as ONNX."""
+
+import argparse
+from pathlib import Path
+
+from .. import checks
+from ..policy_gradient.export import export
+from ..policy_gradient.loading import load_policy
+from . import runs
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("run", type=Path, metavar="RUN", help="a train run's directory, or a policy's file")
+    add("-o", "--output", type=Path, required=True, metavar="FILE", help="such as policy.onnx")
+    runs.add_limit(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    if options.output.suffix.lower() != ".onnx":  # A slip must not overwrite the run's own files.
+        raise ValueError(f"the output's name must end in .onnx, got {options.output}")
+    export(load_policy(options.run, options.max_bytes), options.output)
+    print(f"The policy is in {checks.printable(options.output)}")

@@ -1,0 +1,146 @@
+"""Writes a policy as an ONNX model, from raw observations to the most likely actions."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from ..fitting.model import core_of
+from ..paths.spaces import Space
+from ..storage.atomic import atomic_write
+from ..storage.files import PathLike, as_path
+from .actions import CategoricalActions, GaussianActions
+from .learner import INPUT_CLIP
+from .policy import Policy, require_policy
+
+# These are old enough for any runtime that is still maintained.
+_OPSET = 17
+_IR_VERSION = 8
+_BATCH = "batch"
+
+
+def export(policy: Policy, file: PathLike) -> None:
+    """Write the policy as ONNX, with its normalisation and the scaling of its actions inside.
+
+    The input ``observations`` is a batch: float32 for a Box or MultiBinary space, and int64 for a
+    discrete one. A Dict or Tuple space has an input for each part, such as ``observations/goal``.
+    The output ``actions`` is what `Policy.act` gives for that batch. This needs the extra "onnx".
+    """
+    require_policy(policy)
+    path = as_path("file", file)
+    graph = _Graph()
+    core = core_of(policy)
+    state = core.state
+
+    parts = list(_flat_parts(graph, core.settings["env_spec"], "observations"))
+    x = graph.add("Concat", *parts, axis=1)
+    x = graph.add("Sub", x, np.float32(state["x_mean"]))
+    x = graph.add("Div", x, np.float32(state["x_std"]))
+    x = graph.add("Clip", x, np.float32(-INPUT_CLIP), np.float32(INPUT_CLIP))
+
+    network = core.learner.network
+    arrays = network.split(state["params"])[: len(network.mean.shapes)]
+    for layer, (weights, bias) in enumerate(zip(arrays[::2], arrays[1::2], strict=True)):
+        if layer > 0:
+            x = graph.add("Tanh", x)
+        x = graph.add("Gemm", x, weights, bias)
+
+    actions = policy.actions
+    if isinstance(actions, CategoricalActions):
+        x = _likeliest_choices(graph, x, actions)
+    else:
+        x = _scaled_means(graph, x, actions)
+    x = graph.add("Reshape", x, np.array([-1, *actions.shape]))
+    x = graph.add("Cast", x, to=graph.type_of(actions.dtype))
+    with atomic_write(path) as stream:
+        stream.write(graph.model(x, "actions", actions.dtype, actions.shape))
+
+
+class _Graph:
+    """An ONNX graph that is being built. A value is known by its name."""
+
+    def __init__(self) -> None:
+        try:
+            import onnx
+        except ImportError:
+            raise ValueError(
+                'export needs the package onnx: pip install ".[onnx]" in a clone'
+            ) from None
+        self._onnx = onnx
+        self._inputs: list[Any] = []
+        self._constants: list[Any] = []
+        self._nodes: list[Any] = []
+
+    def type_of(self, dtype: str) -> int:
+        return self._onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+    def input(self, name: str, dtype: str, shape: Any) -> str:
+        self._inputs.append(self._batch_of(name, dtype, shape))
+        return name
+
+    def add(self, operator: str, *operands: Any, **attributes: Any) -> str:
+        """Add a node, and return its result. An operand is a value's name, or an array."""
+        names = [each if isinstance(each, str) else self._constant(each) for each in operands]
+        result = f"{operator}{len(self._nodes)}"
+        self._nodes.append(self._onnx.helper.make_node(operator, names, [result], **attributes))
+        return result
+
+    def model(self, result: str, name: str, dtype: str, shape: Any) -> bytes:
+        """Return the file's contents, with this result as the output of the given name."""
+        helper = self._onnx.helper
+        nodes = [*self._nodes, helper.make_node("Identity", [result], [name])]
+        output = self._batch_of(name, dtype, shape)
+        graph = helper.make_graph(nodes, "policy", self._inputs, [output], self._constants)
+        model = helper.make_model(
+            graph,
+            producer_name="baselines-fit",
+            opset_imports=[helper.make_opsetid("", _OPSET)],
+            ir_version=_IR_VERSION,
+        )
+        return model.SerializeToString()
+
+    def _batch_of(self, name: str, dtype: str, shape: Any) -> Any:
+        return self._onnx.helper.make_tensor_value_info(name, self.type_of(dtype), [_BATCH, *shape])
+
+    def _constant(self, array: Any) -> str:
+        name = f"constant{len(self._constants)}"
+        self._constants.append(self._onnx.numpy_helper.from_array(np.asarray(array), name))
+        return name
+
+
+def _flat_parts(graph: _Graph, space: Space, name: str) -> Iterator[str]:
+    """Add the space's inputs, and yield each as flat rows, in the order of `spaces.flatten`."""
+    if "box" in space:
+        yield graph.add("Flatten", graph.input(name, "float32", space["box"]), axis=1)
+    elif "discrete" in space:
+        given = graph.add("Flatten", graph.input(name, "int64", space.get("shape", ())), axis=1)
+        # Each number is repeated for every column of its one-hot block, and compared with that.
+        sizes = space["discrete"]
+        owners = np.repeat(np.arange(len(sizes)), sizes)
+        blocks = [start + np.arange(n) for start, n in zip(space["start"], sizes, strict=True)]
+        repeated = graph.add("Gather", given, owners, axis=1)
+        matches = graph.add("Equal", repeated, np.concatenate(blocks))
+        yield graph.add("Cast", matches, to=graph.type_of("float32"))
+    else:
+        parts = space["dict"].items() if "dict" in space else enumerate(space["tuple"])
+        for key, part in parts:
+            yield from _flat_parts(graph, part, f"{name}/{key}")
+
+
+def _likeliest_choices(graph: _Graph, logits: str, actions: CategoricalActions) -> str:
+    choices = []
+    for start, stop in pairwise(np.cumsum([0, *actions.sizes])):
+        own_logits = graph.add("Gather", logits, np.arange(start, stop), axis=1)
+        choices.append(graph.add("ArgMax", own_logits, axis=1))
+    return graph.add("Add", graph.add("Concat", *choices, axis=1), np.int64(actions.starts))
+
+
+def _scaled_means(graph: _Graph, means: str, actions: GaussianActions) -> str:
+    x = graph.add("Mul", means, np.float32(actions.half_range))
+    x = graph.add("Add", x, np.float32(actions.centre))
+    # A float64 space may have bounds that float32 would round outwards, so this clips in its type.
+    wide = "float64" if actions.dtype == "float64" else "float32"
+    x = graph.add("Cast", x, to=graph.type_of(wide))
+    x = graph.add("Max", x, actions.low.astype(wide))
+    return graph.add("Min", x, actions.high.astype(wide))

@@ -1,0 +1,91 @@
+"""Loading from a file or from a run's directory, even if the run was stopped."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..checks import Array
+from ..fitting import saving
+from ..fitting.core import STATE_PREFIX
+from ..storage.files import MAX_BYTES, PathLike, as_path
+from ..storage.state_dicts import prefixed, under
+from ..training.checkpoints import newest_checkpoint
+from ..training.run import saved_settings
+from .environments import opened_environments
+from .policy import Policy
+
+_FILE_PREFIX = "file."
+
+
+class CheckpointedPolicy:
+    """Puts a policy's settings in a checkpoint beside its state, so that it loads from there."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._header = prefixed(_FILE_PREFIX, _header_of(policy))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {**self._policy.state_dict(), **self._header}
+
+    def load_state_dict(self, state: Mapping[str, Array]) -> None:
+        self._policy.load_state_dict(_without(_FILE_PREFIX, state))
+
+
+def _without(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    return {name: array for name, array in arrays.items() if not name.startswith(prefix)}
+
+
+def _header_of(policy: Policy) -> dict[str, Any]:
+    """Return the entries of a policy's file other than its state, as numbers and text."""
+    header = _without(STATE_PREFIX, saving.model_arrays(policy))
+    return {name: array.item() for name, array in header.items()}
+
+
+def load(file: PathLike, *, max_bytes: int = MAX_BYTES, **code: Any) -> Any:
+    """Return the model that `save` wrote, the one in a failure's record, or that of a run.
+
+    The directory of a `train` run gives its policy, as of its newest checkpoint, so the run may
+    have been stopped or may still be going. The directory of a ``fit`` run gives its model.
+
+    ``code`` gives what a file cannot hold: a ``mean_network`` or a function nonlinearity, and
+    optionally a ``group``, ``logger`` or ``error_file``. A file that declares more than
+    ``max_bytes`` of data is refused.
+    """
+    path = as_path("file", file)
+    if not path.is_dir():
+        return saving.load(path, max_bytes=max_bytes, **code)
+
+    # A run that was extended and then stopped still has its earlier policy.npz.
+    checkpoint = newest_checkpoint(path / "checkpoints", max_bytes)
+    entries = under("0/policy/", checkpoint)
+    if entries:
+        header = under(_FILE_PREFIX, entries) or _former_header(path, max_bytes)
+        arrays = {**header, **prefixed(STATE_PREFIX, _without(_FILE_PREFIX, entries))}
+        return saving.model_from(path, arrays, code)
+    for name in ("policy.npz", "model.npz"):
+        if (path / name).exists():
+            return saving.load(path / name, max_bytes=max_bytes, **code)
+    raise ValueError(f"{path} holds no policy, no model.npz and no checkpoint of a policy")
+
+
+def load_policy(path: Path, max_bytes: int) -> Policy:
+    model = load(path, max_bytes=max_bytes)
+    if not isinstance(model, Policy):
+        raise ValueError(f"{path} holds a {type(model).__name__}, and not a policy from train")
+    return model
+
+
+def _former_header(run: Path, max_bytes: int) -> dict[str, Array]:
+    """Return the header for a checkpoint of the first release, which holds only the state."""
+    if (run / "policy.npz").exists():
+        policy = saving.load(run / "policy.npz", max_bytes=max_bytes)
+    else:
+        settings = saved_settings(run)
+        name = str(settings.get("env"))
+        if ":" in name:  # Loading never imports a module that a file names.
+            raise ValueError(f"{run} does not describe its policy; resume it for one iteration")
+        with opened_environments(name, 1, {}) as (env,):
+            policy = Policy(env, env.action_space, settings["algo"])
+    return {name: np.array(value) for name, value in _header_of(policy).items()}

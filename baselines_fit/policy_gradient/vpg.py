@@ -1,0 +1,37 @@
+"""The vanilla policy gradient (Williams, 1992)."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from ..engines.base import Block
+from ..fitting.learner import State, Step
+from ..fitting.optimization import OPTIMIZER_PREFIX, optimize
+from ..optimizers.adam import AdamOptimizer
+from ..optimizers.objective import Objective
+from ..storage.state_dicts import prefixed
+from .learner import PolicyLearner
+
+
+@dataclass(frozen=True, kw_only=True)
+class VPG(PolicyLearner):
+    """One Adam step on the whole batch. The surrogate's gradient there is the policy gradient."""
+
+    learning_rate: float
+
+    defaults: ClassVar[dict[str, Any]] = {
+        "steps": 4000,
+        "envs": 1,
+        "gae_lambda": 0.95,
+        "hidden_sizes": (64, 64),
+        "init_std": 1.0,
+        "entropy": 0.0,
+        "learning_rate": 0.01,
+    }
+
+    def initial_entries(self) -> State:
+        adam = AdamOptimizer().initial_state(self.network.size, "float32")
+        return prefixed(OPTIMIZER_PREFIX, adam)
+
+    def improve(self, state: State, block: Block, objective: Objective) -> Step:
+        optimizer = AdamOptimizer(self.learning_rate, max_epochs=1, batch_size=None)
+        return optimize(optimizer, objective, state)

@@ -1,0 +1,126 @@
+"""Our PPO with only the baseline changed: the mean return over a run, on six tasks."""
+
+import common
+
+common.use_one_core()
+
+import math
+from functools import partial
+from typing import Any
+
+import curves
+import numpy as np
+import peers
+import torch
+
+import baselines_fit as bf
+from baselines_fit.policy_gradient.ppo import PPO
+
+STEPS = {
+    "HalfCheetah-v5": 160_000,
+    "Hopper-v5": 100_000,
+    "InvertedDoublePendulum-v5": 60_000,
+    "Acrobot-v1": 40_000,
+    "Pendulum-v1": 60_000,
+    "CartPole-v1": 30_000,
+}
+DISCOUNT = 0.99
+
+
+class TorchCritic:
+    """The usual critic of PPO: 64×64 tanh, trained for 10 epochs of 64 rows on λ-returns.
+
+    As under VecNormalize, its inputs are standardised by running statistics, and its targets are
+    divided by the running std of the discounted sum of rewards. With ``fits``, its rate falls to 0
+    over that many fits.
+    """
+
+    def __init__(self, env: Any, *, seed: int, rate: float, fits: float = math.inf, **_: Any):
+        width = env.observation_space.shape[0]
+        torch.manual_seed(seed)
+        self.network = peers.torch_mlp((width, 64, 64, 1), "tanh")
+        for layer, gain in zip(self.network[::2], (2**0.5, 2**0.5, 1.0), strict=True):
+            torch.nn.init.orthogonal_(layer.weight, gain)
+            torch.nn.init.zeros_(layer.bias)
+        self.adam = peers.torch_adam(self.network, rate)
+        self.rate_fall = rate / fits
+        self.inputs = bf.RunningMeanStd(shape=(width,))
+        self.sums = bf.RunningMeanStd(shape=())
+        self.unfinished_sums: list[float] = []
+
+    def standardised(self, observations: np.ndarray) -> np.ndarray:
+        scaled = (observations - self.inputs.mean) / np.sqrt(self.inputs.var + 1e-8)
+        return scaled.clip(-10, 10).astype(np.float32)
+
+    def predict(self, path: dict[str, Any]) -> np.ndarray:
+        outputs = peers.torch_predict(self.network, self.standardised(path["observations"]))
+        return outputs[:, 0] * np.sqrt(self.sums.var + 1e-8)
+
+    def fit(self, paths: list[dict[str, Any]]) -> None:
+        observations = np.concatenate([path["observations"] for path in paths])
+        targets = np.concatenate([path["values"] + path["advantages"] for path in paths])
+        self.inputs.update(observations)
+        self.sums.update(self.discounted_sums(paths))
+        scaled = (targets / np.sqrt(self.sums.var + 1e-8)).astype(np.float32)
+        x = self.standardised(observations)
+        peers.torch_epochs(self.network, self.adam, x, scaled[:, None], 10, 64)
+        self.adam.param_groups[0]["lr"] -= self.rate_fall
+
+    def discounted_sums(self, paths: list[dict[str, Any]]) -> np.ndarray:
+        """Episodes go on in the order in which they were cut, which is that of the environments."""
+        earlier = iter(self.unfinished_sums)
+        self.unfinished_sums = []
+        sums = []
+        for path in paths:
+            total = next(earlier) if path["steps"][0] > 0 else 0.0
+            for reward in path["rewards"].tolist():
+                total = DISCOUNT * total + reward
+                sums.append(total)
+            if path["cut"]:
+                self.unfinished_sums.append(total)
+        return np.array(sums)
+
+
+class ForgetfulCritic(bf.Critic):
+    def fit(self, paths: Any, *, log_prob: Any = None) -> bf.FitReport:
+        return super().fit(paths)
+
+
+def contestants(total_steps: int) -> dict[str, dict[str, Any]]:
+    """Return the arguments of `train` for each."""
+    fits = math.ceil(total_steps / PPO.defaults["steps"])
+    forgetful = partial(ForgetfulCritic, gae_lambda=PPO.defaults["gae_lambda"])
+    return {
+        "Stock": {"baseline": partial(TorchCritic, rate=3e-4), "gae_lambda": 0.95},
+        "Tuned": {"baseline": partial(TorchCritic, rate=1e-3, fits=fits), "gae_lambda": 0.9},
+        "ValueBaseline": {"baseline": "value", "gae_lambda": 0.95},
+        "Critic, no memory": {"baseline": forgetful},
+        "Critic": {},
+    }
+
+
+def main() -> None:
+    parser = common.parser(__doc__)
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--tasks", nargs="+", choices=STEPS, default=list(STEPS))
+    parser.add_argument("--only", nargs="+", choices=contestants(1), default=list(contestants(1)))
+    options = parser.parse_args()
+    rows = []
+    for task in options.tasks:
+        cells = []
+        for name in options.only:
+            settings = contestants(STEPS[task])[name]
+            means = []
+            for seed in range(options.first_seed, options.first_seed + options.seeds):
+                job = partial(curves.ppo_curve, task, STEPS[task], seed, **settings)
+                curve = common.remembered(options.out, f"critics-{task}-{name}-{seed}", job)
+                means.append(curves.mean_return(curve))
+            cells.append(common.with_error(means))
+        rows.append((f"{task}, {STEPS[task]:,}", *cells))
+    print(f"{common.cpu_name()}; {options.seeds} seeds, ± the standard error\n")
+    common.print_table(("Task, steps", *options.only), rows)
+
+
+if __name__ == "__main__":
+    main()

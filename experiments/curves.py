@@ -1,0 +1,35 @@
+"""Learning curves, as lists of the steps, the seconds and the return at which episodes ended."""
+
+import time
+from typing import Any
+
+import numpy as np
+
+import baselines_fit as bf
+
+Curve = dict[str, list[float]]
+
+
+def ppo_curve(task: str, total_steps: int, seed: int, **settings: Any) -> Curve:
+    """Train our PPO. A point is an iteration in which episodes ended, with their mean return."""
+    start = time.perf_counter()
+    log = bf.train(task, algo="ppo", total_steps=total_steps, seed=seed, **settings).log
+    whole_time = time.perf_counter() - start
+    seconds = np.cumsum([row["IterationTime"] for row in log])
+    seconds += whole_time - seconds[-1]  # All time outside the iterations counts as start-up.
+    rows = [(row, second) for row, second in zip(log, seconds, strict=True) if row["NumTrajs"]]
+    return {
+        "steps": [row["TotalSteps"] for row, _ in rows],
+        "seconds": [second for _, second in rows],
+        "returns": [row["AverageReturn"] for row, _ in rows],
+    }
+
+
+def mean_return(curve: Curve, start: float = 0, stop: float = np.inf) -> float:
+    """Average the return over these steps. A point stands for the steps since the one before."""
+    edges = np.clip([0, *curve["steps"]], start, stop)
+    return float(np.average(curve["returns"], weights=np.diff(edges)))
+
+
+def last_fifth(curve: Curve, total_steps: int) -> float:
+    return mean_return(curve, start=0.8 * total_steps)

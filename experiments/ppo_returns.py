@@ -1,0 +1,42 @@
+"""Our PPO at its defaults: the return over the last fifth of a run, on tasks of your choice."""
+
+import common
+
+common.use_one_core()
+
+from functools import partial
+from statistics import fmean
+
+import curves
+
+TASKS = ["HalfCheetah-v5", "Hopper-v5", "Walker2d-v5", "Ant-v5"]
+
+
+def main() -> None:
+    parser = common.parser(__doc__)
+    parser.add_argument("--tasks", nargs="+", default=TASKS)
+    parser.add_argument("--steps", type=int, default=500_000)
+    parser.add_argument("--seeds", type=int, default=3)
+    options = parser.parse_args()
+    rows = []
+    for task in options.tasks:
+        runs = [
+            common.remembered(
+                options.out,
+                f"ppo-{task}-{options.steps}-{seed}",
+                partial(curves.ppo_curve, task, options.steps, seed),
+            )
+            for seed in range(options.seeds)
+        ]
+        returns = [curves.last_fifth(run, options.steps) for run in runs]
+        each = ", ".join(f"{value:.4g}" for value in returns)
+        seconds = fmean(run["seconds"][-1] for run in runs)
+        rows.append(
+            (task, f"{options.steps:,}", common.with_error(returns), each, f"{seconds:.0f}")
+        )
+    print(f"{common.cpu_name()}; ± the standard error\n")
+    common.print_table(("Task", "Steps", "Last fifth", "By seed", "Seconds"), rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""What the trainer spends around the simulator, and what a second worker gains."""
+
+import tempfile
+from functools import partial
+
+import common
+import gymnasium as gym
+
+import baselines_fit as bf
+
+ITERATIONS = 30
+
+
+def bare_seconds(task: str, steps: int) -> float:
+    """Return the time of the environment's own steps and resets, with actions made beforehand."""
+    env = gym.make(task)
+    env.reset(seed=0)
+    actions = [env.action_space.sample() for _ in range(steps)]
+
+    def run() -> None:
+        for action in actions:
+            _, _, terminated, truncated, _ = env.step(action)
+            if terminated or truncated:
+                env.reset()
+
+    return common.seconds(run) / steps
+
+
+def seconds_per_step(task: str, key: str, workers: int = 1) -> float:
+    log = bf.train(task, algo="ppo", iterations=ITERATIONS, workers=workers, seed=0).log
+    # The first iterations load the compiled code, and the critic's memory is not yet full.
+    steps = log[-1]["TotalSteps"] - log[9]["TotalSteps"]
+    return sum(row[key] for row in log[10:]) / steps
+
+
+def whole_run(task: str, with_files: bool) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        out = folder if with_files else None
+        return common.seconds(lambda: bf.train(task, out, algo="ppo", iterations=ITERATIONS))
+
+
+def main() -> None:
+    parser = common.parser(__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    rounds = parser.parse_args().rounds
+    print(common.cpu_name())
+
+    task = "Pendulum-v1"
+    times = common.race(
+        {
+            "bare": partial(bare_seconds, task, 20_000),
+            "sampler": partial(seconds_per_step, task, "SampleTime"),
+        },
+        rounds,
+    )
+    print(
+        f"A step of {task} takes {1e6 * times['bare']:.1f} µs bare, and "
+        f"{times['sampler'] / times['bare']:.2f} times that in the sampler."
+    )
+
+    task = "HalfCheetah-v5"
+    iterating = partial(seconds_per_step, task, "IterationTime")
+    times = common.race({"one": partial(iterating, 1), "two": partial(iterating, 2)}, rounds)
+    print(
+        f"On {task}, one worker takes {1 / times['one']:,.0f} steps a second, and two take "
+        f"{times['one'] / times['two']:.2f} times as many."
+    )
+    running = partial(whole_run, task)
+    times = common.race({"none": partial(running, False), "files": partial(running, True)}, rounds)
+    print(f"A log and checkpoints add {times['files'] / times['none'] - 1:.0%} to such a run.")
+
+
+if __name__ == "__main__":
+    main()
