@@ -7,7 +7,8 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.installed
 	rm -rf runs/demo
 	$(BIN)/baselines-fit fit examples/cartpole.npz --out runs/demo/recorded
-	$(BIN)/baselines-fit train CartPole-v1 --iterations 30 --out runs/demo/cartpole
+	$(BIN)/baselines-fit train CartPole-v1 --algo ppo --total-steps 30000 --out runs/demo/cartpole
+	$(BIN)/baselines-fit evaluate runs/demo/cartpole
 	$(BIN)/baselines-fit show runs/demo/cartpole
 	$(BIN)/baselines-fit plot runs/demo/cartpole -o runs/demo/cartpole.png
 

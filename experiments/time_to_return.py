@@ -8,9 +8,15 @@ import common
 common.use_one_core()
 
 from functools import partial
+from statistics import fmean
 from typing import Any
 
+import curves
+import numpy as np
+from matplotlib.figure import Figure
+
 STEPS = 500_000
+WINDOW = 20_000  # A curve is averaged over this many steps before it is compared or drawn.
 TASKS = ("HalfCheetah-v5", "Hopper-v5")
 
 # These are the values of RL Zoo's hyperparams/ppo.yml, which were tuned for each task.
@@ -42,9 +48,8 @@ ZOO: dict[str, dict[str, Any]] = {
 }
 
 
-def peer(task: str, zoo: bool, seed: int) -> dict[str, list[float]]:
+def peer(task: str, zoo: bool, seed: int) -> curves.Curve:
     """Return the steps, the seconds and the return at the end of each episode."""
-    import numpy as np
     import torch
     from stable_baselines3 import PPO
     from stable_baselines3.common.env_util import make_vec_env
@@ -71,15 +76,68 @@ def peer(task: str, zoo: bool, seed: int) -> dict[str, list[float]]:
     }
 
 
+def smoothed(runs: list[curves.Curve]) -> curves.Curve:
+    """Return the mean of the runs, each of whose points averages the window that ends there."""
+    ends = np.arange(WINDOW // 2, STEPS + 1, WINDOW // 10).tolist()
+    return {
+        "steps": ends,
+        "seconds": [fmean(np.interp(end, c["steps"], c["seconds"]) for c in runs) for end in ends],
+        "returns": [fmean(curves.mean_return(c, end - WINDOW, end) for c in runs) for end in ends],
+    }
+
+
+def first_reaching(curve: curves.Curve, goal: float) -> str:
+    for steps, seconds, value in zip(*curve.values(), strict=True):
+        if value >= goal:
+            return f"{seconds:.0f} s, {steps:,} steps"
+    return "never"
+
+
 def main() -> None:
     parser = common.parser(__doc__)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--peer-seeds", type=int, default=2)
     options = parser.parse_args()
-    for seed in range(2):
-        for task in TASKS:
-            for zoo in (False, True):
-                name = "zoo" if zoo else "defaults"
-                job = partial(peer, task, zoo, seed)
-                common.remembered(options.out, f"time-{task}-{name}-{seed}", job)
+    curves.ppo_curve("Pendulum-v1", 2000, 0)  # This compiles, if the machine has not done so yet.
+
+    figure = Figure((10, 6.4), layout="constrained")
+    rows = []
+    for task, panels in zip(TASKS, figure.subplots(2, len(TASKS)).T, strict=True):
+        contestants = {
+            "baselines-fit": (STEPS, partial(curves.ppo_curve, task, STEPS), options.seeds),
+            "Stable-Baselines3, defaults": (
+                "defaults",
+                partial(peer, task, False),
+                options.peer_seeds,
+            ),
+            "Stable-Baselines3, RL Zoo": ("zoo", partial(peer, task, True), options.peer_seeds),
+        }
+        results = {
+            name: [
+                common.remembered(options.out, f"ppo-{task}-{key}-{seed}", partial(run, seed))
+                for seed in range(seeds)
+            ]
+            for name, (key, run, seeds) in contestants.items()
+        }
+        means = {name: smoothed(runs) for name, runs in results.items()}
+        goal = max(mean["returns"][-1] for mean in list(means.values())[1:])
+        for name, runs in results.items():
+            mean = means[name]
+            ends = [curves.mean_return(run, STEPS - WINDOW) for run in runs]
+            seconds = f"{mean['seconds'][-1]:.0f}"
+            rows.append((task, name, common.with_error(ends), seconds, first_reaching(mean, goal)))
+            panels[0].plot(mean["seconds"], mean["returns"], label=name)
+            panels[1].plot(mean["steps"], mean["returns"], label=name)
+        panels[0].set(title=task, xlabel="Seconds on one core", ylabel="Return")
+        panels[1].set(xlabel="Steps", ylabel="Return")
+        for panel in panels:
+            panel.grid(alpha=0.3)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
+
+    print(f"{common.cpu_name()}; ± the standard error\n")
+    header = ("Task", "PPO", "Final return", "Seconds", "To the better peer's final return")
+    common.print_table(header, rows)
+    common.save_figure(figure, options.out, "time_to_return")
 
 
 if __name__ == "__main__":
