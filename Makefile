@@ -33,9 +33,10 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[dev,mpi,onnx,tensorboard,theano,video]"
+	$(BIN)/python -m pip install --quiet --editable ".[dev,mpi,offline,onnx,tensorboard,theano,video]"
 	touch $@ $(VENV)/.installed
 
+# Minari's collector, which writes a data set for one test, needs JAX.
 $(VENV)/.installed-sb3: $(VENV)/.installed-dev
-	$(BIN)/python -m pip install --quiet --editable ".[sb3]"
+	$(BIN)/python -m pip install --quiet --editable ".[sb3]" "minari[create]"
 	touch $@

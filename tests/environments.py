@@ -1,6 +1,9 @@
 """Small environments whose right results are known. The command finds them as environments:ID."""
 
 import copy
+import os
+import signal
+from pathlib import Path
 from typing import ClassVar
 
 import gymnasium as gym
@@ -123,8 +126,24 @@ class Spike(gym.Wrapper):
         return observation, -1e6 if self.steps_left == 0 else reward, *rest
 
 
+class Fragile(Counting):
+    """A reset fails if the folder ``trap`` has a file that is named after its seed."""
+
+    def __init__(self, trap):
+        super().__init__()
+        self.trap = trap
+
+    def reset(self, *, seed=None, options=None):
+        marker = Path(self.trap, str(seed))
+        if marker.exists():
+            if marker.read_text() == "crash":
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise RuntimeError("the simulator broke")
+        return super().reset(seed=seed)
+
+
 gym.register("Matching-v0", Matching, max_episode_steps=10)
 gym.register("Constant-v0", Constant, max_episode_steps=1000)
-for kind in (Counting, Structured, Pictured, Unsupported):
+for kind in (Counting, Structured, Pictured, Unsupported, Fragile):
     gym.register(f"{kind.__name__}-v0", kind)
 gym.register("Uninstalled-v0", "no_such_package:Env")

@@ -257,7 +257,8 @@ def test_replay(make, arguments, data, message, tmp_path, capsys):
     assert main(["replay", str(failure.file)]) == 0
     text = capsys.readouterr().out
     assert message in text
-    assert text.count(failure.reason) == 2 or "overflowed" in failure.reason
+    # A replay gives the recorded reason, and then the same again unless it can say more.
+    assert text.count(failure.reason) == (1 if "constant" in message else 2)
 
 
 def test_replay_refuses_a_plain_model(tmp_path, capsys):

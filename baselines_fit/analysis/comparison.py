@@ -1,26 +1,23 @@
-"""Several runs: grouped by the settings that differ, and checked for a seed that went astray."""
+"""Several runs: grouped by the settings that differ, and the figures that they are compared by."""
 
 import json
+import os
 import re
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from ..checks import Array
+from ..storage.migrations import IMPLIED_SETTINGS
 from ..tables.reader import match_name, name_key
-from .diagnosis import VARIANCE_KEYS, stretches
-from .reader import ITERATION_KEYS, RunLog
+from . import keys
+from .run_log import RunLog
 
-_RETURN_KEYS = ("AverageReturn", "AverageEpRet", "rollout/ep_rew_mean", "r")
 # These settings tell one run from another, but do not make it another experiment.
 _RUN_IDENTITY = re.compile(
     r"(.*[._])?seed|(exp_|run_)?name|run|out|checksum|t_start|(log|output)_dir|logger.*",
     re.IGNORECASE,
 )
-_CLOCK = re.compile(r".*(time|fps|seconds)(_elapsed)?|t", re.IGNORECASE)
-_ASTRAY = 4.0  # A run is astray at this many times the distance between the other runs.
+_AXIS_KEYS = (*keys.ITERATION_KEYS, *keys.STEP_KEYS, keys.EVENT_STEP, keys.EVENT_TIME)
 
 
 class RunGroup(NamedTuple):
@@ -31,139 +28,164 @@ class RunGroup(NamedTuple):
     runs: list[RunLog]
 
 
-class Stray(NamedTuple):
-    """A run that left the others of its group, with the key and iteration that first show it."""
+class Figure(NamedTuple):
+    """One quantity, and the keys under which the runs have it."""
 
-    run: RunLog
-    key: str
-    iteration: float
-
-
-class _Departure(NamedTuple):
-    iteration: float
-    size: float
-    key: str
+    title: str
+    keys: list[str]
 
 
 def grouped(runs: Sequence[RunLog], by: Sequence[str] = ()) -> list[RunGroup]:
     """Group the runs by the settings named in ``by``, or else by all that differ among them."""
-    names = _grouping_settings(runs, by)
+    if by:
+        names = _named_settings(runs, by)
+        return _labelled((_settings_of(run, names), [run]) for run in runs)
+
+    # Each trainer has its own names for settings, so they are compared within a trainer.
+    if len({run.trainer for run in runs} - {None}) > 1:
+        names_by_trainer = {
+            trainer: ["trainer", *_differing([run for run in runs if run.trainer == trainer])]
+            for trainer in {run.trainer for run in runs}
+        }
+    else:
+        names_by_trainer = dict.fromkeys({run.trainer for run in runs}, _differing(runs))
+    groups = _labelled((_settings_of(run, names_by_trainer[run.trainer]), [run]) for run in runs)
+    return _labelled(part for group in groups for part in _split_by_folder(group))
+
+
+def across_environments(groups: Sequence[RunGroup]) -> list[RunGroup]:
+    """Join the groups that differ only in their environment."""
+    return _labelled(
+        (
+            {k: v for k, v in group.settings.items() if k not in keys.ENVIRONMENT_SETTINGS},
+            group.runs,
+        )
+        for group in groups
+    )
+
+
+def environments_of(runs: Sequence[RunLog]) -> dict[Path, str | None]:
+    """Return each run's environment. If only one is named, the runs that name none share it."""
+    named = {run.environment for run in runs} - {None}
+    only = named.pop() if len(named) == 1 else None
+    return {run.file: run.environment or only for run in runs}
+
+
+def _labelled(parts: Iterable[tuple[dict[str, Any], list[RunLog]]]) -> list[RunGroup]:
+    """Join the parts that have the same settings, and name each group."""
     groups: dict[str, RunGroup] = {}
-    for run in runs:
-        available = {"run": run.name} | run.settings
-        settings = {name: available.get(name) for name in names}
-        parts = [f"{name}={value}" for name, value in settings.items() if value is not None]
-        if parts:
-            label = ", ".join(parts)
-        elif len(runs) == 1:
-            label = run.name
-        else:
-            label = "the others" if names else "all runs"
-        group = groups.setdefault(json.dumps(settings), RunGroup(label, settings, []))
-        group.runs.append(run)
-    return list(groups.values())
+    for settings, runs in parts:
+        groups.setdefault(json.dumps(settings), RunGroup("", settings, [])).runs.extend(runs)
+    return [group._replace(label=_label(group, len(groups))) for group in groups.values()]
 
 
-def _grouping_settings(runs: Sequence[RunLog], by: Sequence[str]) -> list[str]:
-    known = list(dict.fromkeys(name for run in runs for name in run.settings))
-    if not by:
-        return [
-            name for name in known if _differs(runs, name) and not _RUN_IDENTITY.fullmatch(name)
-        ]
+def _label(group: RunGroup, groups: int) -> str:
+    parts = [
+        str(value) if name in ("trainer", "folder") else f"{name}={value}"
+        for name, value in group.settings.items()
+        if value is not None
+    ]
+    if parts:
+        return ", ".join(parts)
+    if groups > 1:
+        return "the others"
+    return group.runs[0].name if len(group.runs) == 1 else "all runs"
+
+
+def _settings_of(run: RunLog, names: Sequence[str]) -> dict[str, Any]:
+    available = {"run": run.name, "trainer": run.trainer} | run.comparable_settings
+    return {name: available.get(name) for name in names}
+
+
+def _known_settings(runs: Sequence[RunLog]) -> list[str]:
+    return list(dict.fromkeys(name for run in runs for name in run.comparable_settings))
+
+
+def _named_settings(runs: Sequence[RunLog], by: Sequence[str]) -> list[str]:
+    known = _known_settings(runs)
+    allowed = list(dict.fromkeys([*known, "run", "trainer"]))
     names = []
     for wanted in by:
-        name = match_name(wanted, [*known, "run"])
+        name = match_name(wanted, allowed) or match_name(f"tags.{wanted}", allowed)
         if name is None:
             raise ValueError(
-                f"--group-by must be run or one of the settings {known}, got {wanted!r}"
+                f"--group-by must be run, trainer or one of the settings {known}, got {wanted!r}"
             )
         names.append(name)
     return names
 
 
-def _differs(runs: Sequence[RunLog], setting: str) -> bool:
-    return len({json.dumps(run.settings.get(setting)) for run in runs}) > 1
+def _differing(runs: Sequence[RunLog]) -> list[str]:
+    names = [name for name in _known_settings(runs) if not _RUN_IDENTITY.fullmatch(name)]
+    return [name for name in names if len({_value(run, name) for run in runs}) > 1]
 
 
-def headline_keys(runs: Sequence[RunLog]) -> list[str]:
+def _value(run: RunLog, name: str) -> str:
+    """Return a setting as JSON. One that an earlier release lacked equals the value it implies."""
+    settings: Mapping[str, Any] = run.comparable_settings
+    value = settings.get(name)
+    if value is None:
+        value = IMPLIED_SETTINGS.get(str(settings.get("command")), {}).get(name)
+    # A run's settings hold each list as JSON already.
+    return json.dumps(json.dumps(value) if isinstance(value, list) else value)
+
+
+def _split_by_folder(group: RunGroup) -> list[tuple[dict[str, Any], list[RunLog]]]:
+    """Split runs with equal settings that lie in several folders, unless their seeds all differ.
+
+    Such folders hold experiments whose difference was not recorded, such as a change of code.
+    """
+    whole = [(group.settings, group.runs)]
+    seeds = {json.dumps(run.settings.get("seed")) for run in group.runs}
+    if len(seeds) == len(group.runs):
+        return whole
+    files = [run.file.absolute() for run in group.runs]
+    common = Path(os.path.commonpath(files))
+    folders: dict[str, list[RunLog]] = {}
+    for file, run in zip(files, group.runs, strict=True):
+        folders.setdefault(file.relative_to(common).parts[0], []).append(run)
+    if any(len({run.file.parent for run in runs}) < 2 for runs in folders.values()):
+        return whole
+    return [({**group.settings, "folder": name}, runs) for name, runs in folders.items()]
+
+
+def headline_figures(runs: Sequence[RunLog]) -> list[Figure]:
     """Choose the return and the explained variance, or else the losses, or else the first keys."""
-    keys = _logged_keys(runs, _RETURN_KEYS, VARIANCE_KEYS)
-    if not keys:
-        keys = _logged_keys(runs, ["LossAfter"], ["ValidationLoss"])
-    if keys:
-        return keys
-    keys = [key for run in runs for key in run.series if key != run.key(*ITERATION_KEYS)]
-    if not keys:
-        keys = [key for run in runs for key in run.series]
-    return list(dict.fromkeys(keys))[:4]
+    figures = _return_and_variance(runs)
+    if not figures:
+        losses = ("LossAfter", "ValidationLoss")
+        figures = [
+            each for name in losses for each in _figure(name, [run.key(name) for run in runs])
+        ]
+    if figures:
+        return figures
+    all_keys = list(dict.fromkeys(key for run in runs for key in run.series))
+    measured = [key for key in all_keys if not match_name(key, _AXIS_KEYS)]
+    return [Figure(key, [key]) for key in (measured or all_keys)[:4]]
 
 
-def _logged_keys(runs: Sequence[RunLog], *figures: Sequence[str]) -> list[str]:
-    """Return the runs' keys for these figures, each of which is a list of its possible names."""
-    keys = {}
-    for names in figures:
-        for run in runs:
-            key = run.key(*names)
-            if key:
-                keys[name_key(key)] = key  # Two spellings of one name count once.
-    return list(keys.values())
-
-
-def aligned(runs: Sequence[RunLog], key: str) -> tuple[Array, Array]:
-    """Return the iterations that any run has, and a row of values per run, with NaN in gaps."""
-    iterations = reduce(np.union1d, (run.iterations for run in runs))
-    values = np.full((len(runs), len(iterations)), np.nan)
-    for row, run in zip(values, runs, strict=True):
-        own_key = run.key(key)
-        if own_key is not None:
-            row[np.searchsorted(iterations, run.iterations)] = run.series[own_key]
-    return iterations, values
-
-
-def strays(group: RunGroup) -> list[Stray]:
-    """Find the runs that left the others and stayed away, while those others agree."""
-    runs = [run for run in group.runs if len(run.frame)]
-    if len(runs) < 3:
-        return []
-    departures: list[list[_Departure]] = [[] for _ in runs]
-    for key in runs[0].series:
-        if _CLOCK.fullmatch(key) or not all(key in run.series for run in runs):
-            continue
-        iterations, values = aligned(runs, key)
-        for number, run in enumerate(runs):
-            others = np.delete(values, number, axis=0)
-            usable = np.isin(iterations, run.iterations) & (np.isfinite(others).sum(axis=0) >= 2)
-            onset = _onset(values[number, usable], others[:, usable]) if usable.any() else None
-            if onset is not None:
-                row, size = onset
-                departures[number].append(_Departure(float(iterations[usable][row]), size, key))
-
-    found = []
-    for run, own in zip(runs, departures, strict=True):
-        if own:
-            # Of those that began at the same iteration, the largest is reported.
-            first = min(own, key=lambda each: (each.iteration, -each.size, each.key))
-            found.append(Stray(run, first.key, first.iteration))
-    return found
-
-
-def _onset(own: Array, others: Array) -> tuple[int, float] | None:
-    """Return the row at which a lasting departure began and its size, or None if there is none."""
-    others = np.where(np.isfinite(others), others, np.nan)
-    centre = np.nanmedian(others, axis=0)
-    width = np.nanmax(others, axis=0) - np.nanmin(others, axis=0)
-    noise = np.maximum(width, np.mean(width))
-    # Runs that are nearly alike would make any difference look large; it must also matter.
-    least_noise = 0.05 * max(np.ptp(centre), np.median(np.abs(centre)))
-    distance = np.where(np.isfinite(own), np.abs(own - centre), np.inf)
-    far = distance > _ASTRAY * np.maximum(noise, least_noise)
-    away = stretches(far, max(3, len(own) // 10))
-    if not away.any():
+def figure_of(runs: Sequence[RunLog], key: str) -> Figure | None:
+    """Return the figure of a key. A return or an explained variance has each trainer's name too."""
+    if match_name(key, keys.RETURN_KEYS):
+        own = [run.key(key) or run.return_key for run in runs]
+    elif match_name(key, keys.VARIANCE_KEYS):
+        own = [run.key(key) or run.variance_key for run in runs]
+    else:
+        own = [run.key(key) for run in runs]
+    if not any(own):
         return None
-    first_away = int(away.argmax())
-    size = float(distance[first_away] / max(noise[first_away], least_noise, 1e-300))
-    # The departure began earlier, where the run first stood out from the noise.
-    start = first_away
-    while start > 0 and distance[start - 1] > 1.5 * noise[start - 1]:
-        start -= 1
-    return start, size
+    return Figure(key, [key, *filter(None, dict.fromkeys(own))])
+
+
+def _return_and_variance(runs: Sequence[RunLog]) -> list[Figure]:
+    returns = _figure("Return", [run.return_key for run in runs])
+    return returns + _figure("Explained variance", [run.variance_key for run in runs])
+
+
+def _figure(title: str, own_keys: Sequence[str | None]) -> list[Figure]:
+    """Return a figure if any run has a key for it. Where they all agree, that is its title."""
+    # Two spellings of one name count once.
+    distinct = list({name_key(key): key for key in own_keys if key}.values())
+    if not distinct:
+        return []
+    return [Figure(distinct[0] if len(distinct) == 1 else title, distinct)]

@@ -10,10 +10,11 @@ from ..checks import Array
 from ..storage.files import MAX_BYTES
 from ..tables.reader import listed_numbers, name_key
 from ..tables.text import read_text
-from .reader import RunLog, json_lines
+from .keys import EVENT_STEP
+from .reader import json_lines
+from .run_log import RunLog
 from .runaway import excess
 
-VARIANCE_KEYS = ("ExplainedVariance", "vf_ExplainedVariance", "train/explained_variance")
 _COLLAPSED_LOSS = -5.0  # This loss means a std of 0.2% of the targets'.
 _COLLAPSED_LOSS_ON_CONSTANTS = -1.0  # On constant targets, a smaller fall already shows it.
 _HALF_EXPLAINED_LOSS = 1.07  # With a learned std, a fit that explains half has this loss.
@@ -38,6 +39,7 @@ def diagnose(run: RunLog) -> list[Finding]:
     if len(run.frame) == 0:
         return []
     checks = (
+        _restarts,
         _rollbacks,
         _lost_losses,
         _runaway_values,
@@ -55,8 +57,7 @@ def diagnose(run: RunLog) -> list[Finding]:
 
 def ending_in(run: RunLog, suffix: str) -> list[tuple[str, Array]]:
     """Return the key and the values of each model's series of one kind, whatever its prefix."""
-    ending = name_key(suffix)
-    return [(key, values) for key, values in run.series.items() if name_key(key).endswith(ending)]
+    return [(key, run.series[key]) for key in run.keys_ending_in(suffix)]
 
 
 def stretches(flags: Array, length: int) -> Array:
@@ -92,10 +93,26 @@ def _found(
 ) -> Iterator[Finding]:
     """Yield a finding if any row is marked. ``text`` has {at} where the iterations go."""
     if rows.any():
-        iterations = run.iterations[rows].tolist()
-        noun = "iterations" if len(iterations) > 1 else "iteration"
+        # The rows of an event file mean nothing to its reader, but their steps do.
+        places = run.series[EVENT_STEP] if run.from_events else run.iterations
+        iterations = places[rows].tolist()
+        noun = "step" if run.from_events else "iteration"
+        if len(iterations) > 1:
+            noun += "s"
         message = text.replace("{at}", f"{noun} {listed_numbers(iterations)}", 1)
         yield Finding(kind, key, iterations, f"{key}: {message}", advice, list(files))
+
+
+def _restarts(run: RunLog) -> Iterator[Finding]:
+    if not run.restarts:
+        return
+    key, before, after = run.restarts[0]
+    message = f"{key}: the log goes back from {before:.10g} to {after:.10g}"
+    if len(run.restarts) > 1:
+        message += f", and again in {len(run.restarts) - 1} more places"
+    message += ", as it does when a run is restored. Only the later rows count."
+    advice = "If these are separate runs, give each its own folder. read_log gives all the rows."
+    yield Finding("restarted", key, [each.after for each in run.restarts], message, advice, [])
 
 
 def _rollbacks(run: RunLog) -> Iterator[Finding]:
@@ -185,7 +202,7 @@ def _held_back(run: RunLog) -> Iterator[Finding]:
 
 
 def _undefined_variance(run: RunLog) -> Iterator[Finding]:
-    key = run.key(*VARIANCE_KEYS)
+    key = run.variance_key
     if key is None:
         return
     rows = np.isnan(run.series[key])
@@ -198,6 +215,8 @@ def _undefined_variance(run: RunLog) -> Iterator[Finding]:
         losses = _first_ending_in(run, "Loss")
         if losses is not None:
             rows &= ~np.isnan(losses)
+        elif run.from_events:
+            return
     text = (
         "explained variance is undefined in {at}: all returns were equal, "
         "so there was none to explain."
@@ -209,7 +228,7 @@ def _undefined_variance(run: RunLog) -> Iterator[Finding]:
 
 
 def _negative_variance(run: RunLog) -> Iterator[Finding]:
-    key = run.key(*VARIANCE_KEYS)
+    key = run.variance_key
     if key is None:
         return
     negative = _after_first_row(run) & (run.series[key] < -0.05)
@@ -217,14 +236,28 @@ def _negative_variance(run: RunLog) -> Iterator[Finding]:
     if target_std is not None:
         # Once a task is solved its returns hardly vary, and small errors then look large.
         negative &= target_std > 0.25 * np.fmax.accumulate(target_std)
-    is_frequent = negative.sum() > max(2, len(negative) / 3)
-    rows = negative if is_frequent else stretches(negative, 3)
+    # Other figures may have rows of their own between these.
+    logged = ~np.isnan(run.series[key])
+    rows = negative.copy()
+    if "ValidationR2" in run.series:
+        rows = _kept_model_if_poor(run)
+    elif negative.sum() <= max(2, logged.sum() / 3):
+        rows[logged] = stretches(negative[logged], 3)
     text = "explained variance is negative in {at}: the baseline predicted worse than a constant."
     advice = (
         "Collect more steps per iteration. For the returns of whole episodes use ValueBaseline, "
         "which has the step number; for bootstrapped ones use the Critic."
     )
     yield from _found(run, "negative_variance", key, rows, text, advice)
+
+
+def _kept_model_if_poor(run: RunLog) -> Array:
+    """A single batch is fitted many times, and only the best model counts. Mark its row if poor."""
+    errors = np.sqrt(run.series.get("ValidationLoss", np.full(len(run.frame), np.nan)))
+    sizes = _first_ending_in(run, "TargetMaxAbs")
+    # Where the returns hardly vary, even an error of no consequence is worse than a constant's.
+    matters = errors > (0 if sizes is None else 0.05 * sizes)
+    return (errors == np.fmin.reduce(errors)) & (run.series["ValidationR2"] < -0.05) & matters
 
 
 def _collapse(run: RunLog) -> Iterator[Finding]:

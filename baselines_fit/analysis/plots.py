@@ -3,57 +3,97 @@
 import io
 import math
 import textwrap
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..checks import printable
+from ..checks import Array, printable
+from ..errors import warn
 from ..storage.atomic import atomic_write
-from .comparison import RunGroup, aligned
-from .diagnosis import ending_in
+from . import statistics
+from .comparison import Figure, RunGroup, environments_of
+from .curves import curve_of, on_one_grid, positions_of, smoothed
+from .run_log import RunLog
 
 FORMATS = ("png", "svg", "pdf")
+BANDS = ("interval", "range")
+_AXIS_LABELS = {"steps": "Environment steps", "time": "Seconds", "iteration": "Iteration"}
 _MAX_POINTS = 2000  # A longer curve is averaged down to this many.
+_MAX_BAND_POINTS = 400  # A group has fewer, since each may be a bootstrap.
+_BAND_RESAMPLES = 500
 _COLOURS = 10  # Matplotlib's cycle has this many. Further groups differ in their line's style.
 _LINE_STYLES = ("-", "--", ":", "-.")
 # Users' text is never read as mathematics or TeX, and stays text in an SVG.
 _PLAIN_TEXT: Any = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none"}
 
 
-def draw(groups: Sequence[RunGroup], keys: Sequence[str], smooth: int, file: Path) -> None:
-    """Write a picture with a panel for each key, in the format that the file's ending names.
+class Look(NamedTuple):
+    """How a plot is drawn. ``axis`` is one of `AXES`, and ``band`` one of `BANDS`."""
 
-    A group is drawn as its runs' mean, in a band from the least to the greatest.
-    """
+    axis: str
+    band: str
+    smooth: int
+    title: str | None
+
+
+def draw(groups: Sequence[RunGroup], figures: Sequence[Figure], look: Look, file: Path) -> None:
+    """Write a panel for each figure and environment, in the format that the file's ending names."""
     import matplotlib
 
     picture = io.BytesIO()
-    with matplotlib.rc_context(_PLAIN_TEXT):
-        figure = _figure(groups, keys, smooth)
-        figure.savefig(picture, format=file.suffix[1:].lower(), dpi=110)
+    ending = file.suffix[1:].lower()
+    with matplotlib.rc_context(_PLAIN_TEXT), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        _picture(groups, figures, look).savefig(picture, format=ending, dpi=110)
     with atomic_write(file) as stream:
         stream.write(picture.getvalue())
 
+    # Matplotlib warns of each character, each time that it is laid out.
+    messages = dict.fromkeys(str(each.message) for each in caught if each.category is UserWarning)
+    others = [
+        message for message in messages if not message.startswith(("Glyph", "Matplotlib curr"))
+    ]
+    if len(others) < len(messages) and ending != "svg":
+        warn(
+            "the font lacks some characters of the labels; write an .svg, give --label, or set "
+            "font.family in your matplotlibrc"
+        )
+    for message in others:
+        warn(message)
 
-def _figure(groups: Sequence[RunGroup], keys: Sequence[str], smooth: int) -> Any:
-    from matplotlib.figure import Figure
 
-    columns = 2 if len(keys) == 4 else min(len(keys), 3)
-    rows = math.ceil(len(keys) / columns)
-    width = max(6.5, 4.6 * columns)
-    height = 3.2 * rows + 0.3 + 0.22 * len(groups)
-    figure = Figure((width, height), layout="constrained")
+def _picture(groups: Sequence[RunGroup], figures: Sequence[Figure], look: Look) -> Any:
+    import matplotlib.figure
+
+    environments = environments_of([run for group in groups for run in group.runs])
+    names = list(dict.fromkeys(environments.values()))
+    panels = [(name, figure) for name in names for figure in figures]
+    if len(names) > 1 and len(figures) > 1:
+        columns = len(figures)
+    else:
+        columns = 2 if len(panels) == 4 else min(len(panels), 3)
+    rows = math.ceil(len(panels) / columns)
+    size = (max(6.5, 4.6 * columns), 3.2 * rows + 0.3 + 0.22 * len(groups))
+    picture = matplotlib.figure.Figure(size, layout="constrained")
+    if look.title is not None:
+        picture.suptitle(printable(look.title))
+
     has_marks = False
-    for place, key in enumerate(keys, start=1):
-        axes = figure.add_subplot(rows, columns, place, title=printable(key), xlabel="Iteration")
+    for place, (environment, figure) in enumerate(panels, start=1):
+        axes = picture.add_subplot(rows, columns, place)
         for number, group in enumerate(groups):
-            if _draw_group(axes, group, key, smooth, _style(number)):
+            runs = [run for run in group.runs if environments[run.file] == environment]
+            if _draw_runs(axes, runs, figure, look, _style(number)):
                 has_marks = True
-        _format_axes(axes, key)
-    _add_legend(figure, groups, columns, has_marks)
-    return figure
+        title = figure.title
+        if len(names) > 1:
+            title = f"{environment or 'Environment not named'}\n{title}"
+        _format_axes(axes, title, look.axis)
+    _add_legend(picture, groups, columns, has_marks)
+    return picture
 
 
 def _style(number: int) -> dict[str, Any]:
@@ -61,23 +101,26 @@ def _style(number: int) -> dict[str, Any]:
     return {"color": f"C{colour}", "linestyle": _LINE_STYLES[cycle % len(_LINE_STYLES)]}
 
 
-def _format_axes(axes: Any, key: str) -> None:
-    from matplotlib.ticker import MaxNLocator
+def _format_axes(axes: Any, title: str, axis: str) -> None:
+    from matplotlib.ticker import EngFormatter, MaxNLocator
 
-    axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
+    axes.set(title="\n".join(map(printable, title.split("\n"))), xlabel=_AXIS_LABELS[axis])
+    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=axis != "time"))
+    if axis == "steps":
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.grid(alpha=0.3)
     bottom, top = axes.get_ylim()
-    if "explained" in key.lower() and bottom < -1 and top > 0:
+    if "explained" in title.lower() and bottom < -1 and top > 0:
         axes.set_ylim(-1, 1.05)  # One very bad row would flatten the rest.
 
 
-def _add_legend(figure: Any, groups: Sequence[RunGroup], columns: int, has_marks: bool) -> None:
+def _add_legend(picture: Any, groups: Sequence[RunGroup], columns: int, has_marks: bool) -> None:
     from matplotlib.lines import Line2D
 
     handles = []
     labels = []
     for number, group in enumerate(groups):
-        label = printable(group.label)
+        label = textwrap.shorten(printable(group.label), 280, placeholder="…")
         if len(group.runs) > 1:
             label += f" ({len(group.runs)} runs)"
         handles.append(Line2D([], [], **_style(number)))
@@ -87,42 +130,55 @@ def _add_legend(figure: Any, groups: Sequence[RunGroup], columns: int, has_marks
         labels.append("rolled back")
     all_short = max(map(len, labels)) < 28
     legend_columns = 2 * columns if all_short else 1
-    figure.legend(handles, labels, loc="outside lower center", frameon=False, ncols=legend_columns)
+    picture.legend(handles, labels, loc="outside lower center", frameon=False, ncols=legend_columns)
 
 
-def _draw_group(axes: Any, group: RunGroup, key: str, smooth: int, style: dict[str, Any]) -> bool:
+def _draw_runs(
+    axes: Any, runs: Sequence[RunLog], figure: Figure, look: Look, style: dict[str, Any]
+) -> bool:
     """Draw a group's curve with a cross at each rollback. Return whether there was a cross."""
-    frame = _smoothed(group, key, smooth)
-    if frame.empty:
+    most_points = _MAX_POINTS if len(runs) == 1 else _MAX_BAND_POINTS
+    curves = []
+    rollbacks: set[float] = set()
+    for run in runs:
+        key = run.key(*figure.keys)
+        positions = positions_of(run, look.axis)
+        if key is None or positions is None or not np.isfinite(run.series[key]).any():
+            continue
+        curves.append(smoothed(curve_of(positions, run.series[key]), look.smooth, most_points))
+        for counted in run.keys_ending_in("RolledBack"):
+            rollbacks.update(positions[run.series[counted] > 0].tolist())
+    if not curves:
         return False
-    mean = frame.mean(axis=1)
+
+    grid, values = on_one_grid(curves, most_points)
+    line, low, high = line_and_band(values, look.band)
     colour = style["color"]
-    marker = "o" if len(frame) == 1 else ""  # A line through one point would not show.
-    axes.plot(frame.index, mean, marker=marker, **style)
-    if len(group.runs) > 1:
-        least = frame.min(axis=1)
-        greatest = frame.max(axis=1)
-        axes.fill_between(frame.index, least, greatest, color=colour, alpha=0.2, linewidth=0)
-    rollbacks = _rollback_iterations(group)
-    heights = np.interp(rollbacks, frame.index, mean)
-    axes.plot(rollbacks, heights, "x", color=colour, markersize=8, markeredgewidth=2)
-    return len(rollbacks) > 0
+    marker = "o" if len(grid) == 1 else ""  # A line through one point would not show.
+    axes.plot(grid, line, marker=marker, **style)
+    if len(curves) > 1:
+        axes.fill_between(grid, low, high, color=colour, alpha=0.2, linewidth=0)
+    if rollbacks:
+        marked = sorted(rollbacks)
+        heights = np.interp(marked, grid, line)
+        axes.plot(marked, heights, "x", color=colour, markersize=8, markeredgewidth=2)
+    return bool(rollbacks)
 
 
-def _smoothed(group: RunGroup, key: str, smooth: int) -> Any:
-    """Return a DataFrame of moving averages, by iteration, with a column for each run."""
-    import pandas as pd
+def line_and_band(values: Array, band: str) -> Array:
+    """Return the line and the band's two edges, from a column for each run that has NaN in gaps.
 
-    iterations, values = aligned(group.runs, key)
-    frame = pd.DataFrame(np.where(np.isfinite(values), values, np.nan).T, iterations)
-    stride = max(1, math.ceil(len(frame) / _MAX_POINTS))
-    averages = frame.rolling(max(smooth, stride), min_periods=1, center=True).mean()
-    return averages.where(frame.notna()).dropna(how="all").iloc[::stride]
-
-
-def _rollback_iterations(group: RunGroup) -> list[float]:
-    iterations = set()
-    for run in group.runs:
-        for _, counts in ending_in(run, "RolledBack"):
-            iterations.update(run.iterations[counts > 0].tolist())
-    return sorted(iterations)
+    They are the interquartile mean and its interval, or the mean and the range.
+    """
+    ordered = np.sort(values, axis=1)  # NaN goes last.
+    counts = np.isfinite(values).sum(axis=1)
+    result = np.full((3, len(values)), np.nan)
+    for count in np.unique(counts[counts > 0]):
+        points = counts == count
+        present = ordered[points, :count]
+        if band == "interval" and count > 1:
+            edges = statistics.interval([present], _BAND_RESAMPLES)
+            result[:, points] = (statistics.interquartile_mean(present), *edges)
+        else:
+            result[:, points] = (present.mean(axis=1), present[:, 0], present[:, -1])
+    return result

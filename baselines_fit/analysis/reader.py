@@ -1,10 +1,11 @@
-"""Reads our logs, and those of rllab, Stable-Baselines3 and Spinning Up."""
+"""Finds runs, and reads their logs: our own, other trainers' tables, and event files."""
 
 import json
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -15,59 +16,21 @@ from ..errors import warn
 from ..logs.cells import unescape
 from ..storage.files import MAX_BYTES, PathLike, as_path
 from ..tables.numbers import ambiguity
-from ..tables.reader import Table, listed_numbers, match_name, parse_table
+from ..tables.reader import Table, listed_numbers, parse_table
 from ..tables.text import decoded, read_bytes, read_text
+from .events import is_event_file, read_events
+from .run_log import RunLog
 
 _LOG_NAMES = ("progress.csv", "progress.txt", "progress.json", "*monitor.csv")
-ITERATION_KEYS = ("Iteration", "Epoch", "time/iterations")
-
-
-@dataclass(frozen=True)
-class RunLog:
-    """One run's log and its settings."""
-
-    name: str
-    file: Path
-    frame: Any  # This is a pandas.DataFrame.
-    settings: dict[str, Any]  # Nested settings have dotted names.
-
-    @cached_property
-    def series(self) -> dict[str, Array]:
-        """The column of each key that has numbers, in float64, with NaN in place of text."""
-        found = {}
-        for key, column in self.frame.items():
-            if column.dtype.kind in "fiub":
-                found[key] = column.to_numpy(np.float64)
-                continue
-            numbers = [cell if isinstance(cell, float | int) else math.nan for cell in column]
-            values = np.array(numbers, np.float64)
-            if not np.isnan(values).all():
-                found[key] = values
-        return found
-
-    def key(self, *wanted: str) -> str | None:
-        """Return the first of these keys that has numbers, as the log spells it."""
-        for name in wanted:
-            if found := match_name(name, list(self.series)):
-                return found
-        return None
-
-    @cached_property
-    def iterations(self) -> Array:
-        """The log's own count where it has one that rises, or else the rows' numbers."""
-        key = self.key(*ITERATION_KEYS)
-        if key is not None:
-            counts = self.series[key]
-            if np.isfinite(counts).all() and (np.diff(counts) > 0).all():
-                return counts
-        return np.arange(len(self.frame), dtype=np.float64)
+_SETTINGS_NAMES = ("params.json", "config.json", "variant.json")
 
 
 def read_log(file_or_directory: PathLike, *, max_bytes: int = MAX_BYTES) -> Any:
-    """Read a log of this library, rllab, Stable-Baselines3 or Spinning Up.
+    """Read a log of this library or of another trainer, as a table or as TensorBoard's events.
 
     A row that is cut off, or does not match the header, is left out with a warning that names its
-    line.
+    line. Event files need the extra "tensorboard". They give a row for each step, with the columns
+    ``step`` and ``wall_time`` and one for each scalar tag.
 
     Args:
         file_or_directory: A log, a run's directory, or a folder with runs anywhere below it.
@@ -104,34 +67,54 @@ def _with_settings(run: RunLog, logged: set[str]) -> Any:
 
 def read_runs(path: Path, max_bytes: int, exact: bool = True) -> list[RunLog]:
     """Return the runs in a file or below a folder. ``exact`` is as in `parse_table`."""
-    files = list(_log_files(path)) if path.is_dir() else [path]
-    if not files:
-        raise ValueError(f"{path} holds no log; looked for {', '.join(_LOG_NAMES)} in it and below")
-    return [_read_run(_run_name(file, files, path), file, max_bytes, exact) for file in files]
+    logs = list(_logs_below(path)) if path.is_dir() else [[path]]
+    if not logs:
+        names = ", ".join(_LOG_NAMES)
+        raise ValueError(f"{path} holds no log; looked for {names} and event files in it and below")
+    tables = [files for files in logs if not is_event_file(files[0])]
+    if 0 < len(tables) < len(logs) and find_spec("tensorboard") is None:
+        warn(f"{path} holds event files too, which are left out without the extra tensorboard")
+        logs = tables
+
+    logs_in_folder = Counter(files[0].parent for files in logs)
+    runs = []
+    for files in logs:
+        name = _run_name(files[0], logs_in_folder[files[0].parent] == 1, path)
+        if is_event_file(files[0]):
+            run = read_events(name, files, max_bytes)
+            runs.append(replace(run, settings=run.settings | _settings(run.file, "", max_bytes)))
+        else:
+            runs.append(_read_run(name, files[0], max_bytes, exact))
+    # A folder of events without scalars holds a run's pictures or settings, and is no run itself.
+    return [run for run in runs if len(run.frame) or not run.from_events] or runs[:1]
 
 
-def _run_name(file: Path, files: list[Path], path: Path) -> str:
+def _run_name(file: Path, alone: bool, path: Path) -> str:
     """A run is named after its folder, unless it shares the folder or was asked for by name."""
-    alone = [other.parent for other in files].count(file.parent) == 1
     place = file.parent if alone and (path.is_dir() or file.stem == "progress") else file
     if path in place.parents:
         return place.relative_to(path).as_posix()
     return place.absolute().name
 
 
-def _log_files(folder: Path) -> Iterator[Path]:
+def _logs_below(folder: Path) -> Iterator[list[Path]]:
+    """Yield the files of each log. A table is one file, and a folder's events are one log."""
     for pattern in _LOG_NAMES:
         found = sorted(file for file in folder.glob(pattern) if not file.name.startswith("."))
         if found:
-            yield from found
+            yield from ([file] for file in found)
             return
     if (folder / "variant.json").exists() and (folder / ".lock").exists():
-        yield folder / "progress.csv"  # This run is still in its first iteration.
+        yield [folder / "progress.csv"]  # This run is still in its first iteration.
         return
-    for child in sorted(folder.iterdir()):
+    children = sorted(folder.iterdir())
+    events = [child for child in children if is_event_file(child) and child.is_file()]
+    if events:
+        yield events
+    for child in children:
         looped = child.is_symlink() and folder.resolve().is_relative_to(child.resolve())
         if child.is_dir() and not child.name.startswith(".") and not looped:
-            yield from _log_files(child)
+            yield from _logs_below(child)
 
 
 def _read_run(name: str, file: Path, max_bytes: int, exact: bool) -> RunLog:
@@ -147,7 +130,9 @@ def _read_run(name: str, file: Path, max_bytes: int, exact: bool) -> RunLog:
         table = parse_table(file, text, is_log=True, exact=exact)
         _warn_of_unread_cells(table, ours)
         columns = {unescape(key): _unescaped(column) for key, column in table.columns.items()}
-    return RunLog(name, file, pd.DataFrame(columns), _settings(file, text, max_bytes))
+    settings = _settings(file, text, max_bytes)
+    ours = ours or settings.get("command") in ("fit", "train")
+    return RunLog(name, file, pd.DataFrame(columns), settings, ours)
 
 
 def _our_text(file: Path, max_bytes: int) -> str:
@@ -229,7 +214,7 @@ def _settings(file: Path, text: str, max_bytes: int) -> dict[str, Any]:
     if text.startswith("#{"):
         first_line = text[1:10_000].partition("\n")[0]
         settings |= _json_object(first_line) or {}
-    for source in (file.with_name("config.json"), file.with_name("variant.json")):
+    for source in map(file.with_name, _SETTINGS_NAMES):
         if not source.is_file():
             continue
         found = _json_object(read_text(source, max_bytes))

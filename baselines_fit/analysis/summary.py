@@ -5,12 +5,42 @@ from typing import Any
 
 import numpy as np
 
-from .comparison import RunGroup, strays
+from .comparison import Figure, RunGroup, across_environments
 from .diagnosis import diagnose
-from .reader import RunLog
+from .run_log import RunLog
+from .scores import Scores
+from .strays import strays
 
 
-def summarise_run(log: RunLog) -> dict[str, Any]:
+def summarise(
+    logs: Sequence[RunLog], groups: Sequence[RunGroup], figures: Sequence[Figure]
+) -> dict[str, Any]:
+    """Return all that `show` says about these runs and their groups."""
+    pooled = across_environments(groups)
+    scores = Scores(pooled)
+    keys = [key for figure in figures for key in figure.keys]
+    return {
+        "runs": [_summarise_run(log) for log in logs],
+        "groups": [_summarise_group(group, keys, scores) for group in groups],
+        "across_environments": [
+            _described(group, scores) for group in pooled if len(pooled) < len(groups)
+        ],
+        "comparisons": scores.comparisons(pooled),
+        "horizons": [horizon._asdict() for horizon in scores.horizons],
+        "not_scored": [log.name for log in scores.left_out],
+    }
+
+
+def _described(group: RunGroup, scores: Scores) -> dict[str, Any]:
+    return {
+        "label": group.label,
+        "settings": group.settings,
+        "runs": [log.name for log in group.runs],
+        "return": scores.summary(group),
+    }
+
+
+def _summarise_run(log: RunLog) -> dict[str, Any]:
     """Return a run's settings, the figures of each key, and what went wrong."""
     return {
         "name": log.name,
@@ -22,7 +52,7 @@ def summarise_run(log: RunLog) -> dict[str, Any]:
     }
 
 
-def summarise_group(group: RunGroup, keys: Sequence[str]) -> dict[str, Any]:
+def _summarise_group(group: RunGroup, keys: Sequence[str], scores: Scores) -> dict[str, Any]:
     """Return where a group's runs ended in each of these keys, and which runs went astray."""
     last = {}
     for key in keys:
@@ -33,13 +63,7 @@ def summarise_group(group: RunGroup, keys: Sequence[str]) -> dict[str, Any]:
         {"run": log.name, "seed": log.settings.get("seed"), "key": key, "iteration": iteration}
         for log, key, iteration in strays(group)
     ]
-    return {
-        "label": group.label,
-        "settings": group.settings,
-        "runs": [log.name for log in group.runs],
-        "last": last,
-        "astray": astray,
-    }
+    return {**_described(group, scores), "last": last, "astray": astray}
 
 
 def _last_numbers(group: RunGroup, key: str) -> list[float]:

@@ -1,61 +1,159 @@
-"""`fit` on rollouts: for each iteration, predict, log how well that went, then fit."""
+"""`fit` on rollouts: iteration by iteration, or on a single batch until it stops improving."""
 
+import math
+import sys
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from .. import checks
 from ..baselines.critic.critic import Critic
 from ..baselines.names import BASELINES
+from ..errors import warn
 from ..logs.episodes import record_episodes, record_explained_variance
 from ..parallel.group import Group, announcing_errors
+from ..paths import spaces
+from ..paths.nested import map_nested
 from ..paths.returns import add_returns
 from ..paths.rollouts import read_rollouts
-from ..training.run import RunOptions, open_run
+from ..paths.rollouts.minari import minari_folder, minari_space
+from ..training.held_out import HeldOutEpisodes
+from ..training.hooks import EarlyStopping
+from ..training.run import Run, RunOptions, open_run
 
-DEFAULTS: dict[str, Any] = {"baseline": "value", "discount": 0.99}
-SHOWN = ("AverageReturn", "ExplainedVariance", "vf_RolledBack", "vf_FitTime")
+# These are for a single batch, for which `completed` chooses their values.
+STOPPING = ("epochs", "patience", "validation")
+DEFAULTS: dict[str, Any] = {"baseline": "value", "discount": 0.99, **dict.fromkeys(STOPPING)}
+SHOWN = ("AverageReturn", "ExplainedVariance", "ValidationLoss", "vf_RolledBack", "vf_FitTime")
+
+VALIDATION = 0.2
+PATIENCE = 10
+MOST_EPOCHS = 300
+_UNCHECKED_EPOCHS = 20  # This many are run where no episode can be held out.
 
 
-def read(file: Path, max_bytes: int, settings: dict[str, Any]) -> list[list[Any]]:
-    """Return the file's iterations that have paths, if the chosen baseline can fit them."""
+class Data(NamedTuple):
+    """The iterations that have paths, and the space of their observations."""
+
+    iterations: list[list[Any]]
+    space: spaces.Space
+
+
+def read(file: Path, max_bytes: int, settings: dict[str, Any]) -> Data:
+    """Return the file's rollouts, if the chosen baseline can fit them."""
     if file.suffix.lower() in (".csv", ".tsv", ".txt") and file.exists():
         raise ValueError(f"{file} is a table, so --target must name the column to predict")
     iterations = [paths for paths in read_rollouts(file, max_bytes=max_bytes) if paths]
     if not iterations:
         raise ValueError(f"{file} holds no episodes")
-    # A baseline that cannot take these observations is refused before anything is written.
-    BASELINES[settings["baseline"]](_observation_shape(iterations), seed=0)
-    return iterations
-
-
-def _observation_shape(iterations: list[list[Any]]) -> tuple[int, ...]:
+    folder = minari_folder(file)
     first_path = iterations[0][0]
-    return first_path["observations"].shape[1:]
+    observed = first_path["observations"].shape[1:] if folder is None else minari_space(folder)
+    # A baseline that cannot take these observations is refused before anything is written.
+    BASELINES[settings["baseline"]](observed, seed=0)
+    return Data(iterations, spaces.describe(observed))
 
 
-def _return_and_length(path: Any) -> tuple[float, int]:
-    rewards = path["rewards"]
-    return float(rewards.sum(dtype=float)), len(rewards)
+def completed(settings: Mapping[str, Any], data: Data, resuming: bool) -> dict[str, Any]:
+    """Return the settings to record. Those of `STOPPING` are there only if they apply."""
+    given = [name for name in STOPPING if settings[name] is not None]
+    # A run from before these settings fitted its single batch once, and resumes as it began.
+    if len(data.iterations) > 1 or (resuming and settings["validation"] is None):
+        if given:
+            raise ValueError(
+                f"--{given[0]} is for a table, or for rollouts that are a single batch"
+            )
+        return {name: value for name, value in settings.items() if name not in STOPPING}
+
+    epochs = checks.optional_integer("--epochs", settings["epochs"])
+    patience = checks.optional_integer("--patience", settings["patience"])
+    share = VALIDATION if settings["validation"] is None else settings["validation"]
+    checks.number("--validation", share, 0, 1, closed="" if patience else "[")
+    if share and len(data.iterations[0]) == 1:
+        if patience or settings["validation"]:
+            raise ValueError("the rollouts are one episode, so none can be held out")
+        warn("the rollouts are one episode, so the fit is not scored on any that it has not seen")
+        share = 0
+    if epochs is None:
+        epochs = MOST_EPOCHS if share else _UNCHECKED_EPOCHS
+        patience = (patience or PATIENCE) if share else None
+    return {**settings, "epochs": epochs, "patience": patience, "validation": share}
 
 
-def fit(group: Group, options: RunOptions, iterations: list[list[Any]]) -> list[Any]:
-    """Fit this rank's share of each iteration's paths, and return the rows that were logged."""
+def fit(group: Group, options: RunOptions, data: Data) -> tuple[list[Any], str]:
+    """Fit this rank's share of the paths. Return the rows that were logged, and any last words."""
     settings = options.settings
     with open_run(options, group) as run, announcing_errors(group):
         kind = BASELINES[settings["baseline"]]
         arguments = {"seed": settings["seed"], "group": group, "logger": run.logger}
         if kind is Critic:
             arguments["discount"] = settings["discount"]
-        baseline = kind(_observation_shape(iterations), **arguments)
-
-        def iteration(number: int) -> None:
-            paths = iterations[number][group.rank :: group.size]
-            if kind is not Critic:  # A critic makes its own targets from the rewards.
-                add_returns(paths, settings["discount"])
-            episodes = [_return_and_length(path) for path in paths]
-            record_episodes(run.logger, episodes, group)
-            baseline.fit(paths)
-            record_explained_variance(run.logger)
-
-        run.execute(iteration, len(iterations), {"baseline": baseline})
+        baseline = kind(data.space, **arguments)
+        verdict = ""
+        if "validation" in settings:
+            verdict = _fit_one_batch(run, baseline, data.iterations[0])
+        else:
+            _fit_in_turn(run, baseline, data.iterations)
         run.save(model=baseline)
-    return list(run.rows)
+    return list(run.rows), verdict
+
+
+def _fit_in_turn(run: Run, baseline: Any, iterations: list[list[Any]]) -> None:
+    """Each fit first logs how well the baseline predicts its paths, which it has not yet seen."""
+
+    def iteration(number: int) -> None:
+        paths = _own_paths(run, baseline, iterations[number])
+        record_episodes(run.logger, _returns_and_lengths(paths), run.group)
+        baseline.fit(paths)
+        record_explained_variance(run.logger)
+
+    run.execute(iteration, len(iterations), {"baseline": baseline})
+
+
+def _fit_one_batch(run: Run, baseline: Any, paths: list[Any]) -> str:
+    """Fit again and again, keep the best model by held-out episodes, and say how good it is."""
+    settings = run.options.settings
+    share = settings["validation"]
+    count = min(max(round(share * len(paths)), 1), len(paths) - 1) if share else 0
+    order = np.random.default_rng(settings["seed"]).permutation(len(paths))
+    held_out = _own_paths(run, baseline, [paths[index] for index in np.sort(order[:count])])
+    trained = _own_paths(run, baseline, [paths[index] for index in np.sort(order[count:])])
+    episodes = _returns_and_lengths([*held_out, *trained])
+
+    def epoch(number: int) -> None:
+        record_episodes(run.logger, episodes, run.group)
+        baseline.fit(trained)
+
+    if not count:
+        run.execute(epoch, settings["epochs"], {"baseline": baseline})
+        return "No episodes were held out, so the model has no score."
+
+    scoring = HeldOutEpisodes(baseline, held_out, run.group)
+    # With no patience it never stops the run, but it still keeps the best model.
+    stopping = EarlyStopping(baseline, settings["patience"] or sys.maxsize)
+    objects = {"baseline": baseline, "early_stopping": stopping}
+    run.execute(epoch, settings["epochs"], objects, [scoring, stopping])
+    figures = scoring.figures()
+    return (
+        f"On {count} held-out episodes, the model of iteration {stopping.best_epoch - 1} has a "
+        f"root mean squared error of {math.sqrt(figures['ValidationLoss']):.4g}, and an R² of "
+        f"{figures['ValidationR2']:.3g}."
+    )
+
+
+def _own_paths(run: Run, baseline: Any, paths: list[Any]) -> list[Any]:
+    """Return this rank's share of the paths, with what the baseline needs of them."""
+    own = paths[run.group.rank :: run.group.size]
+    if not isinstance(baseline, Critic):  # A critic makes its own targets from the rewards.
+        add_returns(own, run.options.settings["discount"])
+        return own
+    for path in own:
+        if "final_observation" not in path:  # The last one stands in, as it does in the fit.
+            path["final_observation"] = map_nested(lambda array: array[-1], path["observations"])
+    return own
+
+
+def _returns_and_lengths(paths: list[Any]) -> list[tuple[float, int]]:
+    return [(float(path["rewards"].sum(dtype=float)), len(path["rewards"])) for path in paths]

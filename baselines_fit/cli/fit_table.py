@@ -75,8 +75,11 @@ def _inputs_and_targets(table: Table, settings: dict[str, Any]) -> tuple[list[st
     return inputs, targets
 
 
-def fit(group: Group, options: RunOptions, data: Data) -> list[Any]:
-    """Train on this rank's share of the rows, write the run, and return the log's new rows."""
+def fit(group: Group, options: RunOptions, data: Data) -> tuple[list[Any], str]:
+    """Train on this rank's share of the rows, write the run, and return the log's new rows.
+
+    It has no last words for the terminal, since the log holds the held-out score.
+    """
     settings = options.settings
     held_out = table_settings.held_out_rows(settings, len(data.xs))
     checked = slice(group.rank, held_out, group.size)
@@ -123,4 +126,4 @@ def fit(group: Group, options: RunOptions, data: Data) -> list[Any]:
         if options.out is not None and group.rank == 0:
             columns = json.dumps({"inputs": data.inputs, "targets": data.targets})
             write_npz(options.out / "model.npz", {**model_arrays(result), "columns": columns})
-    return list(run.rows)
+    return list(run.rows), ""

@@ -1,11 +1,21 @@
 """Draw the curves of runs as PNG, SVG or PDF."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 
 from .. import checks
 from ..analysis import plots
-from ..analysis.comparison import grouped, headline_keys
+from ..analysis.comparison import (
+    Figure,
+    RunGroup,
+    across_environments,
+    figure_of,
+    grouped,
+    headline_figures,
+)
+from ..analysis.curves import AXES, positions_of
+from ..analysis.run_log import RunLog
 from . import runs
 
 
@@ -18,7 +28,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="a panel; default: the return and explained variance",
     )
-    add("--smooth", type=int, default=1, metavar="N", help="average over N rows; default: 1")
+    add("--x", choices=AXES, help="default: steps if every log has them, or else iteration")
+    add(
+        "--band",
+        choices=plots.BANDS,
+        default="interval",
+        help="the interquartile mean in its 95%% interval (the default), or the mean in the range",
+    )
+    add("--smooth", type=int, default=1, metavar="N", help="average over N points; default: 1")
+    add("--title", help="a title above the panels")
+    add(
+        "--label", action="append", default=[], help="one for each group, or for each RUN, in order"
+    )
     add("-o", "--out", type=Path, required=True, metavar="FILE", help="ends in .png, .svg or .pdf")
 
 
@@ -26,13 +47,46 @@ def run(options: argparse.Namespace) -> None:
     checks.choice("the ending of -o", options.out.suffix[1:].lower(), plots.FORMATS)
     checks.integer("--smooth", options.smooth)
     logs = runs.runs_of(options)
-    known = list(dict.fromkeys(key for log in logs for key in log.series))
-    has_rows = any(len(log.frame) for log in logs)
-    if not has_rows or not known:
+    filled = [log for log in logs if len(log.frame) and log.series]
+    if not filled:
         raise ValueError(f"{logs[0].file} has no numbers to plot yet")
-    for key in options.key:
-        if not any(log.key(key) for log in logs):
-            raise ValueError(f"--key must be one of {known}, got {key!r}")
-    keys = options.key or headline_keys(logs)
-    plots.draw(grouped(logs, options.group_by), keys, options.smooth, options.out)
+    figures = [_figure(logs, key) for key in options.key] or headline_figures(logs)
+    groups = across_environments(grouped(logs, options.group_by))
+    if options.label:
+        groups = _relabelled(groups, logs, options)
+    look = plots.Look(_axis(filled, options.x), options.band, options.smooth, options.title)
+    plots.draw(groups, figures, look, options.out)
     print(f"The plot is {checks.printable(options.out)}")
+
+
+def _figure(logs: Sequence[RunLog], key: str) -> Figure:
+    figure = figure_of(logs, key)
+    if figure is None:
+        known = list(dict.fromkeys(key for log in logs for key in log.series))
+        raise ValueError(f"--key must be one of {known}, got {key!r}")
+    return figure
+
+
+def _axis(logs: Sequence[RunLog], chosen: str | None) -> str:
+    axis = chosen or "steps"
+    lacking = [log for log in logs if positions_of(log, axis) is None]
+    if lacking and chosen:
+        raise ValueError(f"{lacking[0].file} does not log its {axis}; use --x iteration")
+    return "iteration" if lacking else axis
+
+
+def _relabelled(
+    groups: Sequence[RunGroup], logs: Sequence[RunLog], options: argparse.Namespace
+) -> list[RunGroup]:
+    labels = options.label
+    if len(labels) == len(groups):
+        return [group._replace(label=label) for group, label in zip(groups, labels, strict=True)]
+    if len(labels) == len(options.runs) > 1 and not options.group_by:
+        return [
+            RunGroup(label, {}, [log for log in logs if log.file.is_relative_to(path)])
+            for label, path in zip(labels, options.runs, strict=True)
+        ]
+    raise ValueError(
+        f"--label was given {len(labels)} times, and the groups are "
+        f"{[group.label for group in groups]}"
+    )

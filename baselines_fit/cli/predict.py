@@ -32,7 +32,7 @@ from .table_settings import add_decimal_flag
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=Path, metavar="MODEL", help="a model.npz, or the run's directory")
-    add("file", type=Path, metavar="FILE", help="a table, or an .npz of rollouts")
+    add("file", type=Path, metavar="FILE", help="a table, or rollouts")
     add("-o", "--out", type=Path, metavar="FILE", help="default: standard output")
     add_decimal_flag(parser)
     runs.add_limit(parser)
@@ -41,7 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     source = options.model / "model.npz" if options.model.is_dir() else options.model
     out = options.out
-    if out is not None and out.exists() and (out.samefile(source) or out.samefile(options.file)):
+    inputs_on_disk = filter(Path.exists, (source, options.file))
+    if out is not None and out.exists() and any(map(out.samefile, inputs_on_disk)):
         raise ValueError(f"-o {out} would overwrite an input; choose another file")
     arrays = read_npz(source, options.max_bytes)
     model = model_from(source, arrays, {})

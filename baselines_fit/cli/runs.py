@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from .. import checks
-from ..analysis.reader import RunLog, read_runs
+from ..analysis.reader import read_runs
+from ..analysis.run_log import RunLog
 from ..baselines.names import BASELINES
 from ..parallel.group import Group
 from ..parallel.mpi import MPIGroup
@@ -54,10 +55,13 @@ def add_writing_flags(parser: argparse.ArgumentParser, default_baseline: str) ->
     add("--tensorboard", action="store_true", help="also write scalars to DIR/tensorboard")
 
 
-def resolved(options: argparse.Namespace, defaults: Mapping[str, Any]) -> dict[str, Any]:
+def resolved(
+    options: argparse.Namespace, defaults: Mapping[str, Any], saved: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
     """Take each setting from its flag, or else from the resumed run, or else from the defaults."""
-    resuming = options.resume and (options.out / "variant.json").exists()
-    saved = saved_settings(options.out) if resuming else {}
+    if saved is None:
+        resuming = options.resume and (options.out / "variant.json").exists()
+        saved = saved_settings(options.out) if resuming else {}
     settings = {}
     for name, default in {**defaults, "seed": 0, "workers": 1}.items():
         given = getattr(options, name)
@@ -79,7 +83,10 @@ def join_group(options: argparse.Namespace) -> Group | None:
 
 
 def print_summary(
-    options: argparse.Namespace, rows: Sequence[Mapping[str, Any]], keys: Sequence[str]
+    options: argparse.Namespace,
+    rows: Sequence[Mapping[str, Any]],
+    keys: Sequence[str],
+    last_words: str = "",
 ) -> None:
     """On rank 0, print a few evenly spaced rows of the log, and say where the run is."""
     if options.group is not None and options.group.rank != 0:
@@ -91,6 +98,8 @@ def print_summary(
     keys = [key for key in ("Iteration", *keys) if key in rows[-1]]
     shown = np.unique(np.linspace(0, len(rows) - 1, _SUMMARY_ROWS).round().astype(int))
     print_table(keys, [[rows[index].get(key) for key in keys] for index in shown])
+    if last_words:
+        print(last_words)
     print(where)
 
 
@@ -118,7 +127,7 @@ def runs_of(options: argparse.Namespace) -> list[RunLog]:
     by_file = {}
     for path in options.runs:
         for run in read_runs(path, options.max_bytes, exact=False):
-            by_file[run.file.resolve()] = run
+            by_file[run.file.resolve()] = run.as_continued()
     runs = list(by_file.values())
     if len({run.name for run in runs}) == len(runs):
         return runs

@@ -6,14 +6,17 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ..analysis.comparison import grouped, headline_keys
-from ..analysis.reader import RunLog
-from ..analysis.summary import summarise_group, summarise_run
+from ..analysis.comparison import Figure, grouped, headline_figures
+from ..analysis.run_log import RunLog
+from ..analysis.summary import summarise
 from ..checks import printable
 from . import runs
-from .terminal import number, print_table, sparkline
+from .show_scores import print_scores
+from .terminal import number, print_table, print_wrapped, shortened, sparkline
 
 _LISTED_FILES = 5
+_CELL_WIDTH = 24
+_SETTING_WIDTH = 60
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,17 +26,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     logs = runs.runs_of(options)
-    headline = headline_keys(logs)
-    summaries = [summarise_run(log) for log in logs]
-    groups = [summarise_group(group, headline) for group in grouped(logs, options.group_by)]
+    figures = headline_figures(logs)
+    report = summarise(logs, grouped(logs, options.group_by), figures)
     if options.json:
-        print(json.dumps(_strict_json({"runs": summaries, "groups": groups}), indent=2))
+        print(json.dumps(_strict_json(report), indent=2))
         return
 
+    summaries = report["runs"]
+    groups = report["groups"]
     if len(logs) == 1:
         _print_run(logs[0], summaries[0])
     else:
-        _print_groups(groups, headline)
+        _print_groups(groups, figures)
+        print_scores(report)
     strays = [stray for group in groups for stray in group["astray"]]
     for stray in strays:
         _print_stray(stray)
@@ -48,10 +53,11 @@ def run(options: argparse.Namespace) -> None:
 def _print_run(log: RunLog, summary: Mapping[str, Any]) -> None:
     print(printable(f"{log.name}: {summary['rows']} rows in {log.file}"))
     if log.settings:
-        print(printable(", ".join(f"{name}={value}" for name, value in log.settings.items())))
+        given = {name: value for name, value in log.settings.items() if value is not None}
+        print_wrapped(", ".join(f"{k}={shortened(v, _SETTING_WIDTH)}" for k, v in given.items()))
     rows = []
     for key, figures in summary["keys"].items():
-        row = [key, figures["first"], figures["last"]]
+        row = [key, *(shortened(number(figures[end]), _CELL_WIDTH) for end in ("first", "last"))]
         if key in log.series:
             row += [figures["min"], figures["max"], sparkline(log.series[key])]
         else:
@@ -60,16 +66,17 @@ def _print_run(log: RunLog, summary: Mapping[str, Any]) -> None:
     print_table(["Key", "First", "Last", "Least", "Greatest", "Course"], rows, text_columns=1)
 
 
-def _print_groups(groups: list[dict[str, Any]], keys: list[str]) -> None:
+def _print_groups(groups: list[dict[str, Any]], figures: list[Figure]) -> None:
     rows = []
     for group in groups:
-        cells = [_last_value_cell(group, key) for key in keys]
+        cells = [_last_value_cell(group, figure) for figure in figures]
         rows.append([group["label"], len(group["runs"]), *cells])
-    print_table(["Group", "Runs", *(f"Last {key}" for key in keys)], rows, text_columns=1)
+    header = ["Group", "Runs", *(f"Last {figure.title}" for figure in figures)]
+    print_table(header, rows, text_columns=1)
 
 
-def _last_value_cell(group: Mapping[str, Any], key: str) -> str:
-    last = group["last"].get(key)
+def _last_value_cell(group: Mapping[str, Any], figure: Figure) -> str:
+    last = next((group["last"][key] for key in figure.keys if key in group["last"]), None)
     if last is None:
         return ""
     if len(group["runs"]) == 1:

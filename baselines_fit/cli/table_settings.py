@@ -29,7 +29,11 @@ _MOST_EPOCHS = 500  # This is the limit of a calibrated run, which stops by itse
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     """Add a flag for each of `DEFAULTS`."""
-    flags = parser.add_argument_group("for a table")
+    flags = parser.add_argument_group(
+        "for a table",
+        "--epochs, --patience and --validation also serve rollouts that are a single batch, where "
+        "a fifth of the episodes are held out by default",
+    )
     add = flags.add_argument
     add("--target", action="append", metavar="COLUMN", help="a column to predict; may be repeated")
     add("--ignore", action="append", metavar="COLUMN", help="a column to skip; may be repeated")

@@ -1,7 +1,10 @@
 """Tables on a terminal. Nothing that users wrote is read as markup."""
 
 import math
+import os
+import shutil
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,6 +13,7 @@ import numpy as np
 from ..checks import Array, printable
 
 _SPARKLINE_WIDTH = 16
+_MOST_CELL_WIDTH = 200
 
 
 def number(value: Any) -> str:
@@ -21,6 +25,22 @@ def number(value: Any) -> str:
     if value.is_integer() and abs(value) < 1e9:
         return str(int(value))
     return f"{value:.4g}"
+
+
+def shortened(value: Any, width: int) -> str:
+    text = printable(value)
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def _width() -> int:
+    """In a pipe or a file no line is folded, unless COLUMNS asks for it."""
+    if sys.stdout.isatty() or "COLUMNS" in os.environ:
+        return shutil.get_terminal_size().columns
+    return 10_000
+
+
+def print_wrapped(text: str) -> None:
+    print(textwrap.fill(printable(text), _width(), break_on_hyphens=False))
 
 
 def sparkline(values: Array) -> str:
@@ -60,6 +80,5 @@ def print_table(
         justify: Any = "left" if column < text_columns else "right"
         table.add_column(Text(printable(name)), justify=justify, overflow="fold")
     for row in rows:
-        table.add_row(*(Text(number(value)) for value in row))
-    # In a pipe or a file, no line is folded.
-    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+        table.add_row(*(Text(shortened(number(value), _MOST_CELL_WIDTH)) for value in row))
+    Console(width=_width()).print(table)

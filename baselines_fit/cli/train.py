@@ -3,10 +3,11 @@
 import argparse
 from typing import Any
 
+from .. import checks
 from ..policy_gradient.algorithms import ALGORITHMS
 from ..policy_gradient.settings import DEFAULT_ALGO, DEFAULT_BASELINE, DEFAULT_ITERATIONS
 from ..policy_gradient.train import train
-from . import runs, values
+from . import runs, seeds, values
 
 # `train` itself takes these from the resumed run or from the algorithm, if they are not given.
 _PASSED_ON = (
@@ -47,6 +48,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_setting("entropy", "the weight of the entropy bonus", type=float, metavar="X")
     add_setting("init_std", "a Gaussian policy's first std", type=float, metavar="X")
     values.add_pairs(parser, "--tag", "a setting that is only recorded")
+    add(
+        "--seeds",
+        type=values.seeds,
+        metavar="LIST",
+        help="such as 0-4 or 1,5; a run for each in DIR",
+    )
+    add("--jobs", type=int, metavar="N", help="the seeds to run at once; default: 1")
     runs.add_writing_flags(parser, DEFAULT_BASELINE)
 
 
@@ -61,9 +69,30 @@ def _defaults(name: str) -> str:
 
 
 def run(options: argparse.Namespace) -> None:
+    lot = seeds.saved_lot(options.out) if options.resume else {}
+    if options.seeds is None and not lot:
+        if options.jobs is not None:
+            raise ValueError("--jobs needs --seeds")
+        _train_one(options)
+        return
+    if options.seed is not None or options.mpi:
+        raise ValueError("a run for each of several --seeds takes neither --seed nor --mpi")
+    jobs = checks.optional_integer("--jobs", options.jobs) or 1
+    seeds.train_seeds(options.out, _arguments(options, lot), options.seeds, jobs, lot)
+
+
+def _train_one(options: argparse.Namespace) -> None:
     group = runs.join_group(options)
+    log = train(**_arguments(options), out=options.out, group=group, progress=True).log
+    # Where episodes are longer than a batch, most rows have no return to show.
+    with_returns = [row for row in log if row["NumTrajs"]]
+    runs.print_summary(options, with_returns or log, _SHOWN)
+
+
+def _arguments(options: argparse.Namespace, saved: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Return the arguments of `train` that the flags give. ``saved`` is as for `runs.resolved`."""
     defaults = {"algo": DEFAULT_ALGO, "baseline": DEFAULT_BASELINE, "discount": 0.99}
-    settings = runs.resolved(options, {**defaults, "iterations": None, "total_steps": None})
+    settings = runs.resolved(options, {**defaults, "iterations": None, "total_steps": None}, saved)
     # The run's length is in one unit: the one that was given, or else the one that it began with.
     if options.iterations is not None:
         settings["total_steps"] = None
@@ -72,17 +101,12 @@ def run(options: argparse.Namespace) -> None:
     given = {name: getattr(options, name) for name in _PASSED_ON}
     if given["hidden_sizes"] is not None:
         given["hidden_sizes"] = [width for part in given["hidden_sizes"] for width in part]
-    trained = train(
-        options.env,
-        options.out,
-        **(given | settings),
-        env_kwargs=values.as_dict("--env-arg", options.env_arg),
-        tags=values.as_dict("--tag", options.tag),
-        group=group,
-        resume=options.resume,
-        tensorboard=options.tensorboard,
-        progress=True,
-    )
-    # Where episodes are longer than a batch, most rows have no return to show.
-    with_returns = [row for row in trained.log if row["NumTrajs"]]
-    runs.print_summary(options, with_returns or trained.log, _SHOWN)
+    return {
+        "env": options.env,
+        **given,
+        **settings,
+        "env_kwargs": values.as_dict("--env-arg", options.env_arg),
+        "tags": values.as_dict("--tag", options.tag),
+        "resume": options.resume,
+        "tensorboard": options.tensorboard,
+    }

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+_MOST_SEEDS = 1000
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
@@ -21,6 +22,20 @@ def count(text: str) -> int:
 def widths(text: str) -> list[int]:
     """Return the widths in a text such as 64 or 64,64."""
     return [int(part) for part in text.split(",") if part.strip()]
+
+
+def seeds(text: str) -> list[int]:
+    """Return the seeds in a text such as 0-4 or 1,5,10-12."""
+    found: list[int] = []
+    for part in text.split(","):
+        first, dash, last = part.partition("-")
+        span = range(int(first), int(last if dash else first) + 1)
+        if not span:
+            raise ValueError(text)
+        if len(found) + span.stop - span.start > _MOST_SEEDS:
+            raise argparse.ArgumentTypeError(f"at most {_MOST_SEEDS:,} seeds, got {text!r}")
+        found += span
+    return list(dict.fromkeys(found))
 
 
 def pair(text: str) -> tuple[str, Any]:

@@ -118,26 +118,43 @@ def _train(group: Group, options: RunOptions, makers: Portable, std_given: bool)
     with ExitStack() as stack:
         opening = opened_environments(env, settings["envs"], settings["env_kwargs"])
         envs = together(group, lambda: stack.enter_context(opening))
-        build = partial(_models, envs[0], settings, make_baseline, model_seeds)
-
         # What cannot be trained is refused before anything is written.
-        policy, _ = together(group, build)
-        if isinstance(policy.actions, CategoricalActions):
-            if std_given:
-                raise ValueError(f"init_std needs actions in a Box, got {envs[0].action_space}")
-            settings["init_std"] = None
+        settings = together(group, lambda: _fitted_to(envs[0], settings, make_baseline, std_given))
         if callable(env):  # A function's name does not say what it makes.
             settings["environment"] = describe_environment(envs[0])
 
         run = stack.enter_context(open_run(replace(options, settings=settings), group))
         stack.enter_context(announcing_errors(group))
-        policy, baseline = build(group=group, logger=run.logger)
+        policy, baseline = _models(
+            envs[0], settings, make_baseline, model_seeds, group=group, logger=run.logger
+        )
         sampler = Sampler(envs, policy, np.random.default_rng([sampler_seed, group.rank]))
         objects = {"policy": CheckpointedPolicy(policy), "baseline": baseline, "sampler": sampler}
         iteration = partial(_iteration, run, policy, baseline, sampler)
         run.execute(iteration, settings["iterations"], objects)
         run.save(model=baseline, policy=policy)
     return Trained(policy, baseline, list(run.rows))
+
+
+def trainable_settings(settings: Mapping[str, Any], std_given: bool) -> dict[str, Any]:
+    """Return a run's settings as it will record them, or raise if it could not be trained.
+
+    They must name the environment and the baseline.
+    """
+    with opened_environments(settings["env"], 1, settings["env_kwargs"]) as (env,):
+        return _fitted_to(env, settings, BASELINES[settings["baseline"]], std_given)
+
+
+def _fitted_to(
+    env: Any, settings: Mapping[str, Any], make_baseline: Callable[..., Any], std_given: bool
+) -> dict[str, Any]:
+    """Build the models on trial, and return the settings that apply to this environment."""
+    policy, _ = _models(env, settings, make_baseline, [0, 0])
+    if not isinstance(policy.actions, CategoricalActions):
+        return dict(settings)
+    if std_given:
+        raise ValueError(f"init_std needs actions in a Box, got {env.action_space}")
+    return {**settings, "init_std": None}
 
 
 def _models(

@@ -107,10 +107,13 @@ def _check_headers(file: Path, headers: list[_Header], max_bytes: int) -> None:
                 f"{file}: {header.name!r} is a pickled array, which is never loaded "
                 "because it could run code; save it as a plain array of numbers"
             )
-    total = sum(header.size for header in headers)
-    if total > max_bytes:
+    require_within(file, sum(header.size for header in headers), max_bytes)
+
+
+def require_within(file: Path, size: int, max_bytes: int) -> None:
+    if size > max_bytes:
         raise OverLimitError(
-            f"{file} declares {total:,} bytes of data, over the limit of {max_bytes:,}; "
+            f"{file} declares {size:,} bytes of data, over the limit of {max_bytes:,}; "
             "raise it with --max-bytes (max_bytes in Python)"
         )
 

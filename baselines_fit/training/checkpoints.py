@@ -66,7 +66,7 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         """Return the steps that have a checkpoint, oldest first."""
-        return _steps_in(self.directory)
+        return steps_in(self.directory)
 
     def save(self, step: int) -> Path:
         """Write the objects' state as this step's checkpoint, and return its file.
@@ -177,14 +177,14 @@ class Checkpoints:
 
 def newest_checkpoint(directory: Path, max_bytes: int) -> dict[str, Array]:
     """Return all the arrays of the newest whole checkpoint, or none if there is no checkpoint."""
-    steps = _steps_in(directory)
+    steps = steps_in(directory)
     if not steps:
         return {}
     _, arrays, _ = _first_whole(directory, steps[::-1], max_bytes)
     return arrays
 
 
-def _steps_in(directory: Path) -> list[int]:
+def steps_in(directory: Path) -> list[int]:
     matches = [_FILE_NAME.fullmatch(file.name) for file in directory.glob("*.npz")]
     return sorted(int(match[1]) for match in matches if match)
 

@@ -28,7 +28,9 @@ def _compile_notice() -> Iterator[None]:
 
 
 @contextmanager
-def progress_bar(total: int, shown: bool) -> Iterator[Callable[[int], None]]:
+def progress_bar(
+    total: int, shown: bool, auto_refresh: bool = True
+) -> Iterator[Callable[[int], None]]:
     """Show a bar on a terminal, and give a function to call with the count of what is done."""
     if not shown:
         yield lambda done: None
@@ -41,8 +43,9 @@ def progress_bar(total: int, shown: bool) -> Iterator[Callable[[int], None]]:
         MofNCompleteColumn(),
         console=Console(stderr=True),
         transient=True,
+        auto_refresh=auto_refresh,
         disable=not sys.stderr.isatty(),
     )
     with _compile_notice(), bar:
         task = bar.add_task("Iterations", total=total)
-        yield lambda done: bar.update(task, completed=done)
+        yield lambda done: bar.update(task, completed=done, refresh=not auto_refresh)

@@ -23,6 +23,7 @@ from .hooks import Checkpointing, Logging
 from .loop import Hook, TrainingLoop
 from .progress import progress_bar
 
+SEEDS_FILE = "seeds.json"  # It marks a folder that has a run for each of several seeds.
 _RUN_FILES = ("progress.csv", "variant.json", "model.npz", "failures.jsonl", "checkpoints")
 # The data's checksum stands for the file, and tags change nothing that is computed.
 _MAY_CHANGE = ("iterations", "total_steps", "epochs", "file", "tags")
@@ -73,11 +74,13 @@ class Run:
         out = self.options.out
         if out is None or self.group.rank != 0:
             return
-        if not any((out / name).exists() for name in _RUN_FILES):
+        if (out / SEEDS_FILE).exists():
+            raise ValueError(f"{out} holds the runs of several seeds; choose another --out")
+        if not holds_a_run(out):
             # These come before the first checkpoint, which could not resume without them.
             self.logger.log_variant(self.options.settings)
         elif self.options.resume:
-            _require_same_settings(out, self.options.settings)
+            require_same_settings(out, saved_settings(out), self.options.settings)
         else:
             raise ValueError(f"{out} already holds a run; choose another --out, or pass --resume")
 
@@ -146,8 +149,12 @@ def open_run(options: RunOptions, group: Group) -> Iterator[Run]:
                 lock.unlink(missing_ok=True)
 
 
-def _require_same_settings(out: Path, settings: Mapping[str, Any]) -> None:
-    saved = saved_settings(out)
+def holds_a_run(out: Path) -> bool:
+    return any((out / name).exists() for name in _RUN_FILES)
+
+
+def require_same_settings(out: Path, saved: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
+    """Raise unless the run in ``out``, which has the saved settings, may resume with these."""
     for name, value in json.loads(json.dumps(settings)).items():
         before = saved.get(name)
         # A setting that is None does not apply, whatever an earlier release implies for it.
@@ -164,9 +171,9 @@ def _require_same_settings(out: Path, settings: Mapping[str, Any]) -> None:
         warn(f"{difference}, and goes on with {value!r}")
 
 
-def saved_settings(out: Path) -> dict[str, Any]:
+def saved_settings(out: Path, name: str = "variant.json") -> dict[str, Any]:
     """Return the settings of the run in a directory, with any that its release did not have."""
-    file = out / "variant.json"
+    file = out / name
     try:
         return migrated_settings(dict(json.loads(file.read_bytes())))
     except (ValueError, TypeError, FileNotFoundError, RecursionError) as error:

@@ -12,7 +12,9 @@ from ...storage.files import MAX_BYTES, PathLike, as_path, check_version, read_n
 from ..nested import map_nested
 from ..path import Path
 from .d4rl import from_d4rl, is_d4rl
+from .hdf5 import SUFFIXES, read_hdf5
 from .keys import FORMAT_VERSION, NESTED_KEY, RESERVED_KEYS, flags, required, vector, whole_numbers
+from .minari import minari_folder, read_minari
 
 
 def read_rollouts(file: PathLike, *, max_bytes: int = MAX_BYTES) -> list[list[Path]]:
@@ -20,7 +22,9 @@ def read_rollouts(file: PathLike, *, max_bytes: int = MAX_BYTES) -> list[list[Pa
 
     Args:
         file: An .npz file, as `write_rollouts` writes it. It may instead hold D4RL's arrays:
-            ``observations``, ``rewards``, and ``terminals``, ``timeouts`` or both.
+            ``observations``, ``rewards``, and ``terminals``, ``timeouts`` or both. With the extra
+            "offline" it may also be one of D4RL's .hdf5 files, or a Minari data set: its folder,
+            or its id if it has been downloaded.
         max_bytes: A file that declares more data than this is refused before any is read.
 
     Returns:
@@ -31,7 +35,12 @@ def read_rollouts(file: PathLike, *, max_bytes: int = MAX_BYTES) -> list[list[Pa
         ValueError: The file is damaged, too large, from a later release, or not of rollouts.
     """
     source = as_path("file", file)
-    arrays = read_npz(source, max_bytes)
+    max_bytes = checks.integer("max_bytes", max_bytes)
+    folder = minari_folder(source)
+    if folder is not None:
+        return [read_minari(folder, max_bytes)]
+    read = read_hdf5 if source.suffix.lower() in SUFFIXES else read_npz
+    arrays = read(source, max_bytes)
     if "model" in arrays and "settings" in arrays:
         raise ValueError(f"{source} holds a saved model, not rollouts")
     check_version(source, arrays, FORMAT_VERSION)

@@ -1,0 +1,149 @@
+"""Reads the scalars in TensorBoard's event files, through TensorBoard's own reader."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..errors import warn
+from ..logs.tensorboard import require_tensorboard
+from ..storage.files import require_within
+from .keys import EVENT_STEP, EVENT_TIME
+from .run_log import Restart, RunLog
+
+_RECORD_OVERHEAD = 16  # A record has its length and two checksums around it.
+_SETTINGS_TAG = "hyperparameters/text_summary"  # CleanRL writes a Markdown table here.
+
+
+class _Point(NamedTuple):
+    step: int
+    time: float
+    value: float
+
+
+class _Scalars:
+    """Each tag's points. Those that a restored run logged again are kept apart."""
+
+    def __init__(self) -> None:
+        self.current: dict[str, list[_Point]] = defaultdict(list)
+        self.superseded: dict[str, list[_Point]] = defaultdict(list)
+        self.restarts: dict[int, int] = {}  # It maps a step that was gone back to, to the furthest.
+
+    def add(self, tag: str, point: _Point) -> None:
+        points = self.current[tag]
+        if points and point.step < points[-1].step:
+            furthest = max(points[-1].step, self.restarts.get(point.step, point.step))
+            self.restarts[point.step] = furthest
+            self._supersede(tag, point.step)
+        points.append(point)
+
+    def start_from(self, step: int) -> None:
+        """A writer has said that it resumes at this step, so going back there is no surprise."""
+        for tag in self.current:
+            self._supersede(tag, step)
+
+    def _supersede(self, tag: str, step: int) -> None:
+        points = self.current[tag]
+        start = len(points)
+        while start > 0 and points[start - 1].step >= step:
+            start -= 1
+        self.superseded[tag] += points[start:]
+        del points[start:]
+
+
+def is_event_file(file: Path) -> bool:
+    return "tfevents" in file.name and not file.name.startswith(".")
+
+
+def read_events(name: str, files: Sequence[Path], max_bytes: int) -> RunLog:
+    """Return the run that these files hold in turn, with a row for each step and every point."""
+    import pandas as pd
+
+    require_tensorboard()
+    for file in files:
+        require_within(file, file.stat().st_size, max_bytes)
+    scalars = _Scalars()
+    settings: dict[str, Any] = {}
+    for file in files:
+        for event in _events(file, alone=len(files) == 1):
+            if (
+                event.HasField("session_log")
+                and event.session_log.status == event.session_log.START
+            ):
+                scalars.start_from(event.step)
+            for entry in event.summary.value:
+                if entry.tag == _SETTINGS_TAG:
+                    settings |= _settings_in(entry)
+                elif (value := _scalar_of(entry)) is not None:
+                    scalars.add(entry.tag, _Point(event.step, event.wall_time, value))
+
+    superseded = _rows(scalars.superseded)
+    restarts = [Restart(EVENT_STEP, before, after) for after, before in scalars.restarts.items()]
+    return RunLog(
+        name,
+        files[-1],
+        pd.DataFrame([*superseded, *_rows(scalars.current)]),
+        settings,
+        from_events=True,
+        restarts=tuple(restarts),
+        superseded_rows=len(superseded),
+    )
+
+
+def _events(file: Path, alone: bool) -> Iterator[Any]:
+    from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
+    from tensorboard.compat.proto.event_pb2 import Event
+
+    size = file.stat().st_size
+    read = 0
+    for record in RawEventFileLoader(str(file.absolute())).Load():
+        read += len(record) + _RECORD_OVERHEAD
+        yield Event.FromString(record)
+    # The loader stops without a word at the first record that is not whole.
+    if read == 0 and size > 0 and alone:
+        raise ValueError(f"{file} is not an event file, or is cut off before its first event")
+    if read < size:
+        warn(f"{file} is cut off or damaged, so only its first {read:,} of {size:,} bytes are read")
+
+
+def _scalar_of(entry: Any) -> float | None:
+    """Return a summary's number, which TensorFlow 2 writes as a tensor with no axes."""
+    from tensorboard.util.tensor_util import make_ndarray
+
+    if entry.HasField("simple_value"):
+        return entry.simple_value
+    if not entry.HasField("tensor") or entry.tensor.tensor_shape.dim:
+        return None
+    if entry.metadata.plugin_data.plugin_name not in ("", "scalars"):
+        return None
+    array = make_ndarray(entry.tensor)
+    return float(array) if array.dtype.kind in "fiub" else None
+
+
+def _settings_in(entry: Any) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    text = b"".join(entry.tensor.string_val).decode(errors="replace")
+    for line in text.splitlines()[2:]:  # The first two lines are the table's heading.
+        name, _, value = line.strip().strip("|").partition("|")
+        settings[name] = value
+        with suppress(ValueError, RecursionError):
+            number = json.loads(value)
+            if isinstance(number, int | float):
+                settings[name] = number
+    return settings
+
+
+def _rows(points_by_tag: dict[str, list[_Point]]) -> list[dict[str, float]]:
+    """Return a row for each step, in order. A tag that comes again at a step gets another row."""
+    rows: dict[tuple[int, int], dict[str, float]] = {}
+    for tag, points in points_by_tag.items():
+        key = f"tag.{tag}" if tag in (EVENT_STEP, EVENT_TIME) else tag
+        repeats: Counter[int] = Counter()
+        for point in points:
+            place = (point.step, repeats[point.step])
+            row = rows.setdefault(place, {EVENT_STEP: point.step, EVENT_TIME: point.time})
+            row[key] = point.value
+            repeats[point.step] += 1
+    return [rows[place] for place in sorted(rows)]

@@ -1,0 +1,189 @@
+"""One run's log, and the figures in it that have the same meaning in every trainer."""
+
+import math
+import re
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..checks import Array
+from ..tables.reader import match_name, name_key
+from . import keys
+
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+
+
+class Restart(NamedTuple):
+    """A log's count went back from ``before`` to ``after``, as it does when a run is restored."""
+
+    key: str
+    before: float
+    after: float
+
+
+@dataclass(frozen=True)
+class RunLog:
+    """One run's log and its settings."""
+
+    name: str
+    file: Path
+    frame: Any  # This is a pandas.DataFrame.
+    settings: dict[str, Any]  # Nested settings have dotted names.
+    ours: bool = False
+    from_events: bool = False
+    restarts: tuple[Restart, ...] = ()
+    superseded_rows: int = 0  # An event file's frame begins with the points that were repeated.
+
+    @cached_property
+    def series(self) -> dict[str, Array]:
+        """The column of each key that has numbers, in float64, with NaN in place of text."""
+        found = {}
+        for key, column in self.frame.items():
+            if column.dtype.kind in "fiub":
+                found[key] = column.to_numpy(np.float64)
+                continue
+            numbers = [cell if isinstance(cell, float | int) else math.nan for cell in column]
+            values = np.array(numbers, np.float64)
+            if not np.isnan(values).all():
+                found[key] = values
+        return found
+
+    @cached_property
+    def spellings(self) -> dict[str, list[str]]:
+        """The keys that have numbers, under their `name_key`."""
+        found: dict[str, list[str]] = {}
+        for key in self.series:
+            found.setdefault(name_key(key), []).append(key)
+        return found
+
+    def key(self, *wanted: str) -> str | None:
+        """Return the first of these keys that has numbers, as the log spells it."""
+        for name in wanted:
+            if found := match_name(name, self.spellings.get(name_key(name), [])):
+                return found
+        return None
+
+    def keys_ending_in(self, suffix: str) -> list[str]:
+        ending = name_key(suffix)
+        return [key for name, own in self.spellings.items() if name.endswith(ending) for key in own]
+
+    @cached_property
+    def return_key(self) -> str | None:
+        return self.key(*keys.RETURN_KEYS)
+
+    @cached_property
+    def variance_key(self) -> str | None:
+        prefixed = (key for end in keys.VARIANCE_ENDINGS for key in self.keys_ending_in(end))
+        return self.key(*keys.VARIANCE_KEYS) or next(prefixed, None)
+
+    @cached_property
+    def trainer(self) -> str | None:
+        """The name of the program that wrote the log, if the log shows it."""
+        if self.ours or self.key("TotalSteps"):
+            return "baselines-fit"
+        by_trainer = keys.RETURN_KEYS_BY_TRAINER
+        return next((name for name, own in by_trainer.items() if self.key(*own)), None)
+
+    @cached_property
+    def environment(self) -> str | None:
+        # A monitor file says "None" for an environment without an id.
+        named = (self.settings.get(name) for name in keys.ENVIRONMENT_SETTINGS)
+        return next((name for name in named if isinstance(name, str) and name != "None"), None)
+
+    @cached_property
+    def comparable_settings(self) -> dict[str, Any]:
+        """The settings without the addresses of objects, which differ in every process."""
+
+        def plain(value: Any) -> Any:
+            return _ADDRESS.sub("", value) if isinstance(value, str) else value
+
+        return {plain(name): plain(value) for name, value in self.settings.items()}
+
+    @cached_property
+    def iterations(self) -> Array:
+        """The log's own count where it has one that rises, or else the rows' numbers."""
+        counts = self._column(*keys.ITERATION_KEYS)
+        if counts is not None and np.isfinite(counts).all() and (np.diff(counts) > 0).all():
+            return counts
+        return np.arange(len(self.frame), dtype=np.float64)
+
+    @cached_property
+    def steps(self) -> Array | None:
+        """The environment steps up to each row, if the log has them."""
+        counts = self._column(*keys.STEP_KEYS)
+        if counts is None and self.return_key == "r" and "l" in self.series:
+            counts = np.nancumsum(self.series["l"])  # A monitor file has a row for each episode.
+        # Trainers count an event's step in environment steps, but our logger counts it in rows.
+        if counts is None and self.from_events and not self.key(*keys.ITERATION_KEYS):
+            counts = self.series.get(keys.EVENT_STEP)
+        return _as_axis(counts)
+
+    @cached_property
+    def seconds(self) -> Array | None:
+        """The time from the run's start to each row, if the log has it."""
+        durations = self._column("IterationTime")
+        if durations is not None:
+            return np.nancumsum(durations)
+        clock = _as_axis(self._column(*keys.CLOCK_KEYS))
+        if clock is None and self.from_events and len(self.frame):
+            times = self.series[keys.EVENT_TIME]
+            return np.maximum.accumulate(times) - times[0]
+        return clock
+
+    def _column(self, *wanted: str) -> Array | None:
+        return self.series.get(self.key(*wanted) or "")
+
+    def as_continued(self) -> "RunLog":
+        """Return the run without the rows that it logged again after a restore."""
+        if self.from_events:
+            kept = np.arange(len(self.frame)) >= self.superseded_rows
+            restarts = self.restarts
+        else:
+            kept, restarts = self._kept_rows()
+        if kept.all():
+            return self
+        frame = self.frame[kept].reset_index(drop=True)
+        return replace(self, frame=frame, restarts=restarts, superseded_rows=0)
+
+    def _kept_rows(self) -> tuple[Array, tuple[Restart, ...]]:
+        kept = np.ones(len(self.frame), bool)
+        step_key = self.key(*keys.STEP_KEYS)
+        # Some trainers count iterations anew at each call, while their steps go on.
+        if step_key is not None and not (np.diff(self._finite(step_key)) < 0).any():
+            return kept, ()
+        key = self.key(*keys.ITERATION_KEYS)
+        if key is None or (step_key is not None and not np.isfinite(self.series[key]).all()):
+            key = step_key
+        if key is None:
+            return kept, ()
+
+        counts = self.series[key]
+        rows = np.flatnonzero(np.isfinite(counts))
+        changes = np.diff(counts[rows])
+        went_back = changes < 0
+        # An iteration that comes twice was repeated, unless the log has several rows for each.
+        if key != step_key and (changes > 0).sum() > 2 * (changes == 0).sum():
+            went_back |= changes == 0
+        # Each row is superseded if a later restart went back to its count, or further.
+        floors = np.full(len(counts), np.inf)
+        restarted = rows[1:][went_back]
+        floors[restarted - 1] = counts[restarted]
+        kept = ~(counts >= np.minimum.accumulate(floors[::-1])[::-1])
+        pairs = zip(counts[rows[:-1][went_back]].tolist(), counts[restarted].tolist(), strict=True)
+        return kept, tuple(Restart(key, before, after) for before, after in pairs)
+
+    def _finite(self, key: str) -> Array:
+        return self.series[key][np.isfinite(self.series[key])]
+
+
+def _as_axis(counts: Array | None) -> Array | None:
+    """Return a count for every row, or None if the count never grows or ever falls."""
+    if counts is None:
+        return None
+    known = np.flatnonzero(np.isfinite(counts))
+    if len(known) == 0 or counts[known[-1]] <= 0 or (np.diff(counts[known]) < 0).any():
+        return None
+    return np.interp(np.arange(len(counts)), known, counts[known])

@@ -1,0 +1,56 @@
+"""Scores a baseline after each epoch, on episodes that it is not fitted to."""
+
+from typing import Any
+
+import numpy as np
+
+from ..baselines.critic.critic import Critic
+from ..parallel.group import Group
+from ..paths.advantages import add_advantages
+from ..paths.path import Path
+from ..stats.moments import moments_of
+from .loop import Hook, TrainingLoop
+
+
+class HeldOutEpisodes(Hook):
+    """Records how well the values predict the discounted returns of this rank's held-out paths.
+
+    A critic's values go on past a time-out, so there its returns end in the last value. The paths
+    of any other baseline must have their ``returns`` already.
+
+    ``ValidationLoss`` is the mean squared error. Unlike the explained variance, it shows values
+    that are all off by the same amount.
+    """
+
+    def __init__(self, baseline: Any, paths: list[Path], group: Group) -> None:
+        self._baseline = baseline
+        self._paths = paths
+        self._group = group
+
+    def on_epoch(self, loop: TrainingLoop) -> None:
+        for name, value in self.figures().items():
+            loop.record(name, value)
+
+    def figures(self) -> dict[str, float]:
+        """Return the scores of the baseline as it is now, over the whole group's paths."""
+        returns, values = self._returns_and_values()
+        with np.errstate(all="ignore"):
+            columns = np.column_stack([returns, returns - values])
+            moments = moments_of(columns[np.isfinite(columns).all(axis=1)], self._group)
+        return_variance, error_variance = moments.var
+        squared_error = error_variance + moments.mean[1] ** 2 if moments.weight else np.nan
+        scale = return_variance if return_variance > 0 else np.nan
+        return {
+            "ValidationLoss": float(squared_error),
+            "ValidationR2": float(1 - squared_error / scale),
+            "ExplainedVariance": float(1 - error_variance / scale),
+        }
+
+    def _returns_and_values(self) -> tuple[Any, Any]:
+        if isinstance(self._baseline, Critic):
+            add_advantages(self._paths, self._baseline)
+            values = [path["values"] for path in self._paths]
+        else:
+            values = [self._baseline.predict(path) for path in self._paths]
+        returns = [path["returns"] for path in self._paths]
+        return np.concatenate([[], *returns]), np.concatenate([[], *values])
