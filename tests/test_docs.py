@@ -12,6 +12,7 @@ from helpers import ROOT
 
 import baselines_fit as bf
 from baselines_fit.cli.main import main
+from baselines_fit.policy_gradient.algorithms import ALGORITHMS
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FIRST_PAGE = ROOT / "docs" / "getting-started.md"
@@ -61,13 +62,11 @@ def test_an_example_runs(code, tmp_path, monkeypatch):
 
 
 def run_commands(script):
-    """Run the script's baselines-fit commands, with short iterations. Installing is left out."""
+    """Run the script's baselines-fit commands. Installing is left out."""
     for line in script.splitlines():
         program, *arguments = shlex.split(line)
         if program != "baselines-fit":
             continue
-        if arguments[0] == "train":
-            arguments += ["--steps", "100"]
         assert main(arguments) == 0, line
 
 
@@ -80,7 +79,7 @@ def test_the_first_page_works_from_top_to_bottom(tmp_path, monkeypatch):
         else:
             printed += run_example(code)
 
-    assert re.search(r"The return is \d+", printed)
+    assert float(re.search(r"The return is (\d+)", printed)[1]) > 400
     assert Path("runs/first.png").exists()
     log = bf.read_log("runs/first")
     assert log["Iteration"].tolist() == list(range(30))
@@ -88,6 +87,24 @@ def test_the_first_page_works_from_top_to_bottom(tmp_path, monkeypatch):
     explained_keys = set(INLINE_CODE.findall(table))
     assert explained_keys
     assert explained_keys <= set(log.columns)
+
+
+def test_the_study_goes_from_a_question_to_a_verdict(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for language, code in code_blocks(ROOT / "docs" / "comparing.md"):
+        if language == "sh":
+            run_commands(code)
+    verdict = r"Over the run, a run of \[baseline=critic\].*\n.*beyond the noise"
+    assert re.search(verdict, capsys.readouterr().out)
+    assert Path("runs/study.png").exists()
+
+
+def test_the_trainers_page_has_each_algorithms_defaults():
+    rows = [line.split("|")[1:-1] for line in prose(ROOT / "docs" / "trainer.md").splitlines()]
+    cells = {row[0].strip(" `"): [cell.strip() for cell in row[2:]] for row in rows if len(row) == 5}
+    for column, kind in enumerate(ALGORITHMS.values()):
+        documented = {name: own[column] for name, own in list(cells.items())[2:] if own[column]}
+        assert documented == {name: str(value) for name, value in kind.defaults.items()}
 
 
 def test_every_public_name_is_documented():
