@@ -96,6 +96,16 @@ def test_the_verdict(others, probability, verdict, tmp_path, capsys):
     assert shown(capsys, tmp_path).count(verdict) == 2
 
 
+def test_runs_at_a_ceiling_tie_whatever_their_batch_size(tmp_path, capsys):
+    for batch in (700, 2100):
+        steps = np.arange(batch, 63_001, batch)
+        for seed in range(5):
+            returns = np.full(len(steps), 500.0)
+            write_run(tmp_path / f"{batch}-{seed}", returns, steps, seed=seed, batch=batch)
+    comparisons = shown(capsys, tmp_path, "--json")["comparisons"]
+    assert [each["probability"] for each in comparisons] == [0.5, 0.5]
+
+
 @pytest.fixture
 def two_environments(tmp_path):
     for env, scale in [("Small-v0", 1), ("Large-v0", 1000)]:
@@ -120,18 +130,51 @@ def test_environments_are_strata(two_environments, capsys):
     assert statistics.interval([np.zeros(4), np.ones(4)]) == (0.5, 0.5)
 
 
-def test_runs_are_scored_over_the_same_steps(tmp_path, capsys):
+@pytest.mark.parametrize("ending", ["rows", "returns"])
+def test_groups_are_compared_over_the_same_steps(ending, tmp_path, capsys):
     for name, lengths in {"short": [20, 20, 20, 5], "long": [100] * 4}.items():
         for seed, length in enumerate(lengths):
-            write_run(tmp_path / f"{name}{seed}", np.arange(length), seed=seed, kind=name)
+            returns = np.where(np.arange(100) < length, np.arange(100), np.nan)
+            logged = returns[:length] if ending == "rows" else returns
+            write_run(tmp_path / f"{name}{seed}", logged, seed=seed, kind=name)
     report = shown(capsys, tmp_path, "--json")
-    assert [group["return"]["mean"]["iqm"] for group in report["groups"]] == pytest.approx(
-        [9.5] * 2
-    )
+    means = [group["return"]["mean"]["iqm"] for group in report["groups"]]
+    assert means == pytest.approx([49.5, 9.5])
     assert report["not_scored"] == ["short3"]
+    (cut,) = report["comparisons"][0]["cuts"]
+    assert cut["length"] == (20_000 if ending == "rows" else 21_000)
+    assert ending != "rows" or report["comparisons"][0]["probability"] == 0.5
     text = shown(capsys, tmp_path)
-    assert "their first 20,000 steps" in text
+    assert f"their first {cut['length']:,} steps" in text
     assert re.search("not scored.*short3", text)
+
+
+@pytest.mark.parametrize("returns", [[], [np.nan], [3.0]])
+def test_a_run_that_has_just_begun_changes_no_verdict(returns, tmp_path, capsys):
+    for seed in range(4):
+        write_run(tmp_path / f"a{seed}", [0, 5 + seed], seed=seed, kind="a")
+        write_run(tmp_path / f"b{seed}", [0, seed], seed=seed, kind="b")
+    before = shown(capsys, tmp_path, "--json")["comparisons"]
+    write_run(tmp_path / "c", returns, kind="c")
+    assert shown(capsys, tmp_path, "--json")["comparisons"][:2] == before
+    assert before[0]["verdict"] == "beyond the noise"
+    assert shown(capsys, tmp_path / "c").endswith("Nothing looks amiss.\n")
+
+
+def test_rows_are_not_compared_with_steps(tmp_path, capsys):
+    write_group(tmp_path / "a", range(4), kind="a")
+    for seed in range(4):
+        write_run(tmp_path / f"b{seed}", [9.0], [np.nan], seed=seed, kind="b")
+    assert shown(capsys, tmp_path).count("There is no verdict") == 2
+
+
+def test_an_algorithm_is_one_group_across_kinds_of_action(tmp_path, capsys):
+    for algo, std in [("ppo", 0.4), ("trpo", 1.0)]:
+        for env, own_std in [("Box-v0", std), ("Discrete-v0", None)]:
+            settings = {"command": "train", "algo": algo, "env": env, "init_std": own_std}
+            write_group(tmp_path / algo / env, [1, 2], **settings)
+    pooled = shown(capsys, tmp_path, "--json")["across_environments"]
+    assert [group["label"] for group in pooled] == ["algo=ppo", "algo=trpo"]
 
 
 def labels(capsys, *arguments):
@@ -145,6 +188,9 @@ def test_folders_tell_apart_what_the_settings_do_not(tmp_path, capsys):
     for seed in range(4):
         write_run(tmp_path / "days" / str(seed // 2) / str(seed), [1], seed=seed)
     assert labels(capsys, tmp_path / "days") == ["all runs"]
+    for seed, name in np.ndindex(2, 2):
+        write_run(tmp_path / "flat" / f"{name}-{seed}", [1], seed=seed, exp_name=f"script{name}")
+    assert labels(capsys, tmp_path / "flat") == ["script0", "script1"]
 
 
 def test_tags_group_runs_and_a_setting_that_a_release_lacked_does_not(tmp_path, capsys):
@@ -229,6 +275,16 @@ def test_panels_titles_and_labels(two_environments, drawn, capsys):
     assert len(drawn(*seeds, "--label", "x", "--label", "y").axes[0].lines) == 2
     assert main(["plot", str(two_environments), "--label", "x", "-o", "p.png"]) == 2
     assert "['algo=a', 'algo=b']" in capsys.readouterr().err
+
+
+def test_labels_that_could_name_two_things_are_refused(tmp_path, capsys):
+    for folder, algo in np.ndindex(2, 2):
+        write_run(tmp_path / str(folder) / str(algo), [1], algo=algo)
+    folders = [str(tmp_path / name) for name in "01"]
+    command = ["plot", *folders, "--label", "x", "--label", "y", "-o", str(tmp_path / "p.png")]
+    assert main(command) == 2
+    assert "could name each RUN" in capsys.readouterr().err
+    assert main([*command, "--group-by", "algo"]) == 0
 
 
 @pytest.mark.parametrize("ending", ["png", "pdf", "svg"])

@@ -91,6 +91,17 @@ def test_the_steps_of_a_monitor_file_and_a_log_without_any(drawn, capsys):  # no
     assert "does not log its steps" in capsys.readouterr().err
 
 
+def test_the_monitor_files_of_one_run_are_not_seeds(tmp_path, capsys, drawn):  # noqa: F811
+    for seed, env in np.ndindex(2, 3):
+        (folder := tmp_path / f"s{seed}").mkdir(exist_ok=True)
+        rows = "".join(f"{time},10,{time}\n" for time in range(env, 6, 3))
+        (folder / f"{env}.monitor.csv").write_text('#{"t_start": 1, "env_id": "E"}\nr,l,t\n' + rows)
+    (group,) = shown(capsys, tmp_path, "--json")["groups"]
+    assert group["runs"] == ["s0", "s1"]
+    line = drawn(tmp_path / "s0").axes[0].lines[0]
+    assert line.get_xydata().tolist() == [[10 * (time + 1), time] for time in range(6)]
+
+
 def kinds_of_findings(capsys, run):
     return [each["kind"] for each in shown(capsys, run, "--json")["runs"][0]["findings"]]
 

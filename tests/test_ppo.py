@@ -230,6 +230,31 @@ def test_a_wrong_setting_gets_one_message(flags, message, tmp_path, capsys):
     assert not (tmp_path / "run").exists()
 
 
+def test_an_argument_that_fails_at_the_first_step_leaves_no_run(tmp_path, capsys):
+    assert main(["train", "Pendulum-v1", "--env-arg", "g=9,81", "--out", str(tmp_path / "r")]) == 2
+    assert "cannot step with {'g': [9, 81]}" in capsys.readouterr().err
+    assert not (tmp_path / "r").exists()
+
+
+def test_a_resumed_run_gives_the_environment_the_same_arguments(tmp_path):
+    seen = []
+
+    def make(shape):
+        seen.append(shape)
+        return gym.make("CartPole-v1")
+
+    bf.train(make, tmp_path, iterations=2, steps=9, env_kwargs={"shape": (2, np.int64(3))})
+    bf.train(make, tmp_path, iterations=1, resume=True)
+    assert seen == [[2, 3]] * 2
+    assert json.loads((tmp_path / "variant.json").read_text())["iterations"] == 2
+    with pytest.raises(TypeError, match="keys are text"):
+        bf.train(make, env_kwargs={"shape": {1: 2}})
+    for file in sorted(tmp_path.glob("checkpoints/*"))[1:]:
+        file.unlink()
+    with pytest.warns(UserWarning, match="untrained"):
+        bf.load(tmp_path)
+
+
 @pytest.mark.parametrize("text", ["false", "False", "FALSE"])
 def test_tags_and_arguments_keep_their_types(text, tmp_path, capsys):
     flags = ["--env-arg", f"is_slippery={text}", "--env-arg", "map_name=8x8", "--steps", "10"]

@@ -17,6 +17,8 @@ _RUN_IDENTITY = re.compile(
     r"(.*[._])?seed|(exp_|run_)?name|run|out|checksum|t_start|(log|output)_dir|logger.*",
     re.IGNORECASE,
 )
+# Unless they were set, these follow from a run's algorithm. They are None where they do not apply.
+_OF_THE_ALGORITHM = ("envs", "init_std", "entropy", "learning_rate", "step_size")
 _AXIS_KEYS = (*keys.ITERATION_KEYS, *keys.STEP_KEYS, keys.EVENT_STEP, keys.EVENT_TIME)
 
 
@@ -50,7 +52,7 @@ def grouped(runs: Sequence[RunLog], by: Sequence[str] = ()) -> list[RunGroup]:
     else:
         names_by_trainer = dict.fromkeys({run.trainer for run in runs}, _differing(runs))
     groups = _labelled((_settings_of(run, names_by_trainer[run.trainer]), [run]) for run in runs)
-    return _labelled(part for group in groups for part in _split_by_folder(group))
+    return _labelled(part for group in groups for part in _split_where_seeds_repeat(group))
 
 
 def across_environments(groups: Sequence[RunGroup]) -> list[RunGroup]:
@@ -81,7 +83,7 @@ def _labelled(parts: Iterable[tuple[dict[str, Any], list[RunLog]]]) -> list[RunG
 
 def _label(group: RunGroup, groups: int) -> str:
     parts = [
-        str(value) if name in ("trainer", "folder") else f"{name}={value}"
+        str(value) if name in ("trainer", "experiment") else f"{name}={value}"
         for name, value in group.settings.items()
         if value is not None
     ]
@@ -117,7 +119,15 @@ def _named_settings(runs: Sequence[RunLog], by: Sequence[str]) -> list[str]:
 
 def _differing(runs: Sequence[RunLog]) -> list[str]:
     names = [name for name in _known_settings(runs) if not _RUN_IDENTITY.fullmatch(name)]
-    return [name for name in names if len({_value(run, name) for run in runs}) > 1]
+    return [name for name in names if _differs(runs, name)]
+
+
+def _differs(runs: Sequence[RunLog], name: str) -> bool:
+    if name in _OF_THE_ALGORITHM and all(run.settings.get("command") == "train" for run in runs):
+        having = [run for run in runs if name not in run.settings or run.settings[name] is not None]
+        pairs = {(_value(run, "algo"), _value(run, name)) for run in having}
+        return len(pairs) > len({algo for algo, _ in pairs})
+    return len({_value(run, name) for run in runs}) > 1
 
 
 def _value(run: RunLog, name: str) -> str:
@@ -130,23 +140,24 @@ def _value(run: RunLog, name: str) -> str:
     return json.dumps(json.dumps(value) if isinstance(value, list) else value)
 
 
-def _split_by_folder(group: RunGroup) -> list[tuple[dict[str, Any], list[RunLog]]]:
-    """Split runs with equal settings that lie in several folders, unless their seeds all differ.
+def _split_where_seeds_repeat(group: RunGroup) -> list[tuple[dict[str, Any], list[RunLog]]]:
+    """Split runs with equal settings by their names or folders, unless their seeds all differ.
 
-    Such folders hold experiments whose difference was not recorded, such as a change of code.
+    Such runs are of experiments whose difference was not recorded, such as a change of code.
     """
-    whole = [(group.settings, group.runs)]
     seeds = {json.dumps(run.settings.get("seed")) for run in group.runs}
-    if len(seeds) == len(group.runs):
-        return whole
-    files = [run.file.absolute() for run in group.runs]
-    common = Path(os.path.commonpath(files))
-    folders: dict[str, list[RunLog]] = {}
-    for file, run in zip(files, group.runs, strict=True):
-        folders.setdefault(file.relative_to(common).parts[0], []).append(run)
-    if any(len({run.file.parent for run in runs}) < 2 for runs in folders.values()):
-        return whole
-    return [({**group.settings, "folder": name}, runs) for name, runs in folders.items()]
+    if len(seeds) < len(group.runs):
+        files = [run.file.absolute() for run in group.runs]
+        common = Path(os.path.commonpath(files))
+        folders = [file.relative_to(common).parts[0] for file in files]
+        for names in ([str(run.settings.get("exp_name")) for run in group.runs], folders):
+            parts: dict[str, list[RunLog]] = {}
+            for name, run in zip(names, group.runs, strict=True):
+                parts.setdefault(name, []).append(run)
+            sizes = [len({run.file.parent for run in runs}) for runs in parts.values()]
+            if len(parts) > 1 and min(sizes) > 1:
+                return [({**group.settings, "experiment": k}, runs) for k, runs in parts.items()]
+    return [(group.settings, group.runs)]
 
 
 def headline_figures(runs: Sequence[RunLog]) -> list[Figure]:

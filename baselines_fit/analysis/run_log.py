@@ -149,34 +149,40 @@ class RunLog:
         return replace(self, frame=frame, restarts=restarts, superseded_rows=0)
 
     def _kept_rows(self) -> tuple[Array, tuple[Restart, ...]]:
-        kept = np.ones(len(self.frame), bool)
-        step_key = self.key(*keys.STEP_KEYS)
-        # Some trainers count iterations anew at each call, while their steps go on.
-        if step_key is not None and not (np.diff(self._finite(step_key)) < 0).any():
-            return kept, ()
-        key = self.key(*keys.ITERATION_KEYS)
-        if key is None or (step_key is not None and not np.isfinite(self.series[key]).all()):
-            key = step_key
+        key = self._restored_count()
         if key is None:
-            return kept, ()
-
+            return np.ones(len(self.frame), bool), ()
         counts = self.series[key]
-        rows = np.flatnonzero(np.isfinite(counts))
-        changes = np.diff(counts[rows])
-        went_back = changes < 0
-        # An iteration that comes twice was repeated, unless the log has several rows for each.
-        if key != step_key and (changes > 0).sum() > 2 * (changes == 0).sum():
-            went_back |= changes == 0
+        earlier, later = _restarts_in(counts, may_repeat=key == self.key(*keys.STEP_KEYS))
         # Each row is superseded if a later restart went back to its count, or further.
         floors = np.full(len(counts), np.inf)
-        restarted = rows[1:][went_back]
-        floors[restarted - 1] = counts[restarted]
-        kept = ~(counts >= np.minimum.accumulate(floors[::-1])[::-1])
-        pairs = zip(counts[rows[:-1][went_back]].tolist(), counts[restarted].tolist(), strict=True)
-        return kept, tuple(Restart(key, before, after) for before, after in pairs)
+        floors[later - 1] = counts[later]
+        superseded = counts >= np.minimum.accumulate(floors[::-1])[::-1]
+        pairs = zip(counts[earlier].tolist(), counts[later].tolist(), strict=True)
+        return ~superseded, tuple(Restart(key, before, after) for before, after in pairs)
 
-    def _finite(self, key: str) -> Array:
-        return self.series[key][np.isfinite(self.series[key])]
+    def _restored_count(self) -> str | None:
+        """Return the key of the count in which a restore would show."""
+        iteration_key = self.key(*keys.ITERATION_KEYS)
+        step_key = self.key(*keys.STEP_KEYS)
+        if step_key is None:
+            return iteration_key
+        # Some trainers count iterations anew at each call, while their steps go on.
+        steps_go_back = len(_restarts_in(self.series[step_key], may_repeat=True)[0]) > 0
+        if steps_go_back and iteration_key and np.isfinite(self.series[iteration_key]).all():
+            return iteration_key
+        return step_key
+
+
+def _restarts_in(counts: Array, may_repeat: bool) -> tuple[Array, Array]:
+    """Return the rows just before and just after each place at which a count goes back."""
+    rows = np.flatnonzero(np.isfinite(counts))
+    changes = np.diff(counts[rows])
+    went_back = changes < 0
+    # An iteration that comes twice was repeated, unless the log has several rows for each.
+    if not may_repeat and (changes > 0).sum() > 2 * (changes == 0).sum():
+        went_back |= changes == 0
+    return rows[:-1][went_back], rows[1:][went_back]
 
 
 def _as_axis(counts: Array | None) -> Array | None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import combinations
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,78 +9,87 @@ import numpy as np
 from ..checks import Array
 from . import statistics
 from .comparison import RunGroup, environments_of
-from .curves import curve_of, mean_between
+from .curves import Curve, curve_of, mean_between
 from .run_log import RunLog
 
 SCORES = ("mean", "last_tenth")
-FEWEST_FOR_AN_INTERVAL = 3
+_FEWEST_FOR_AN_INTERVAL = 3
 _NEARLY = 0.9  # Runs whose lengths are within this share of each other count as equally long.
 _MOST_GROUPS_IN_PAIRS = 5  # With more, only the leader is compared with each of the others.
 
 
-class Horizon(NamedTuple):
-    """An environment's runs are scored up to here, although some went further."""
+class _Returns(NamedTuple):
+    """A run's returns, and how far they reach."""
 
-    environment: str | None
+    curve: Curve
     length: float
     unit: str
+
+    def scores(self, horizon: float) -> list[float]:
+        stop = min(horizon, self.curve.positions[-1])
+        means = [mean_between(self.curve, 0, stop), mean_between(self.curve, 0.9 * stop, stop)]
+        # Runs that all reach a task's ceiling must tie, however their sums were rounded.
+        return [float(f"{mean:.12g}") for mean in means]
+
+
+def _returns_of(run: RunLog) -> _Returns | None:
+    if run.return_key is None:
+        return None
+    positions = np.arange(1.0, len(run.frame) + 1) if run.steps is None else run.steps
+    curve = curve_of(positions, run.series[run.return_key])
+    if not (curve.positions > 0).any():
+        return None
+    # Where episodes are long, the last rows rightly have no return. A longer silence is an end.
+    longest_gap = np.diff(curve.positions, prepend=0).max()
+    length = min(positions[-1], curve.positions[-1] + longest_gap)
+    return _Returns(curve, float(length), "rows" if run.steps is None else "steps")
+
+
+class _Stratum(NamedTuple):
+    """A group's runs in one environment, without those that ended before the median one."""
+
+    runs: list[_Returns]
+    length: float
+    unit: str
+
+    def table(self, horizon: float | None = None) -> Array:
+        """Return a row for each of `SCORES`, and a column for each run."""
+        return np.transpose([run.scores(horizon or self.length) for run in self.runs])
 
 
 class Scores:
     """The scores of the runs in some groups, each of which may span several environments.
 
-    All runs of an environment are scored over the same span: the usual length of the group whose
-    runs are shortest. ``horizons`` says where that cuts others, and ``left_out`` has the runs that
-    ended before it.
+    A group is scored over its own length, and two groups are compared over the shorter of theirs.
     """
 
     def __init__(self, groups: Sequence[RunGroup]) -> None:
         runs = [run for group in groups for run in group.runs]
         self._environments = environments_of(runs)
-        self._by_run: dict[Path, Array] = {}
-        self._ranges: dict[str | None, tuple[Array, Array]] = {}
-        self.horizons: list[Horizon] = []
-        self.left_out: list[RunLog] = []
-        for environment in dict.fromkeys(self._environments.values()):
-            parts = [self._runs_in(group, environment) for group in groups]
-            self._score(environment, [part for part in parts if part])
+        self._returns = {run.file: _returns_of(run) for run in runs}
+        self._tables: dict[str | None, list[Array]] = {}
+        for group in groups:
+            for environment, stratum in self._strata(group).items():
+                self._tables.setdefault(environment, []).append(stratum.table())
 
-    def _runs_in(self, group: RunGroup, environment: str | None) -> list[RunLog]:
-        own = [run for run in group.runs if self._environments[run.file] == environment]
-        return [run for run in own if run.return_key is not None]
-
-    def _score(self, environment: str | None, groups: list[list[RunLog]]) -> None:
-        runs = [run for group in groups for run in group]
-        if not runs:
-            return
-        positions = {run.file: _positions(run) for run in runs}
-        lengths = [sorted(positions[run.file][-1] for run in group) for group in groups]
-        horizon = min(own[len(own) // 2] for own in lengths)
-        units = {"rows" if run.steps is None else "steps" for run in runs}
-        if len(units) == 1 and horizon < _NEARLY * max(map(max, lengths)):
-            self.horizons.append(Horizon(environment, float(horizon), *units))
-
-        scored = {}
-        for run in runs:
-            own = positions[run.file]
-            # Rows cannot be measured against steps, so then each run is scored whole.
-            scores = _scores_of(run, own, horizon if len(units) == 1 else own[-1])
-            if scores is None:
-                self.left_out.append(run)
-            else:
-                scored[run.file] = scores
-        self._by_run |= scored
-        if scored:
-            table = np.array(list(scored.values()))
-            self._ranges[environment] = (table.min(axis=0), np.ptp(table, axis=0))
-
-    def _strata(self, group: RunGroup) -> dict[str | None, Array]:
-        """Return each environment's scores, with a row for each of `SCORES`."""
-        strata: dict[str | None, list[Array]] = {}
+    def _strata(self, group: RunGroup) -> dict[str | None, _Stratum]:
+        by_environment: dict[str | None, list[_Returns]] = {}
         for run in group.runs:
-            if run.file in self._by_run:
-                strata.setdefault(self._environments[run.file], []).append(self._by_run[run.file])
-        return {name: np.transpose(strata[name]) for name in sorted(strata, key=str)}
+            returns = self._returns[run.file]
+            if returns is not None:
+                by_environment.setdefault(self._environments[run.file], []).append(returns)
+        strata = {}
+        for environment in sorted(by_environment, key=str):
+            runs = sorted(by_environment[environment], key=lambda run: run.length)
+            _, length, unit = runs[len(runs) // 2]
+            whole = [run for run in runs if run.unit == unit and run.length >= _NEARLY * length]
+            strata[environment] = _Stratum(whole, length, unit)
+        return strata
+
+    def left_out(self, group: RunGroup) -> list[RunLog]:
+        """Return the group's runs that are not scored, although others are."""
+        scored = {id(run) for stratum in self._strata(group).values() for run in stratum.runs}
+        return [run for run in group.runs if scored and id(self._returns[run.file]) not in scored]
 
     def summary(self, group: RunGroup) -> dict[str, Any] | None:
         """Return each score's interquartile mean and interval, or None if no run has a return.
@@ -91,34 +99,45 @@ class Scores:
         strata = self._strata(group)
         if not strata:
             return None
-        scaled = len(strata) > 1
-        tables = [self._scaled(*item) if scaled else item[1] for item in strata.items()]
+        summary: dict[str, Any]
+        if len(strata) > 1:
+            tables = self._scaled_tables(group)
+            summary = {"scaled": True, "length": None, "unit": None}
+        else:
+            (stratum,) = strata.values()
+            tables = [stratum.table()]
+            summary = {"scaled": False, "length": stratum.length, "unit": stratum.unit}
+
         counts = [table.shape[1] for table in tables]
         means = statistics.interquartile_mean(*tables)
         lows = highs = np.full(len(SCORES), np.nan)
-        if min(counts) > 1 and sum(counts) >= FEWEST_FOR_AN_INTERVAL:
+        if min(counts) > 1 and sum(counts) >= _FEWEST_FOR_AN_INTERVAL:
             lows, highs = statistics.interval(tables)
-        summary: dict[str, Any] = {"runs": sum(counts), "scaled": scaled}
         for name, mean, low, high in zip(SCORES, means, lows, highs, strict=True):
             summary[name] = {"iqm": float(mean), "low": float(low), "high": float(high)}
-        return summary
+        return {"runs": sum(counts), **summary}
 
-    def _scaled(self, environment: str | None, table: Array) -> Array:
-        least, spread = self._ranges[environment]
-        return (table - least[:, None]) / np.where(spread > 0, spread, 1)[:, None]
+    def _scaled_tables(self, group: RunGroup) -> list[Array]:
+        tables = []
+        for environment, stratum in self._strata(group).items():
+            of_all_runs = np.hstack(self._tables[environment])
+            least = of_all_runs.min(axis=1, keepdims=True)
+            spread = np.ptp(of_all_runs, axis=1, keepdims=True)
+            tables.append((stratum.table() - least) / np.where(spread > 0, spread, 1))
+        return tables
 
     def comparisons(self, groups: Sequence[RunGroup]) -> list[dict[str, Any]]:
         """Compare the groups on each score, in the environments that both have run."""
         scored = [group for group in groups if self._strata(group)]
-        pairs = list(combinations(scored, 2))
-        if len(scored) > _MOST_GROUPS_IN_PAIRS:
+        if len(scored) <= _MOST_GROUPS_IN_PAIRS:
+            pairs = list(combinations(scored, 2))
+        else:
             leader = max(scored, key=self._standing)
             pairs = [(leader, other) for other in scored if other is not leader]
         return [comparison for pair in pairs for comparison in self._compared(*pair)]
 
     def _standing(self, group: RunGroup) -> float:
-        tables = [self._scaled(*item) for item in self._strata(group).items()]
-        return float(statistics.interquartile_mean(*tables)[0])
+        return float(statistics.interquartile_mean(*self._scaled_tables(group))[0])
 
     def _compared(self, one: RunGroup, other: RunGroup) -> Iterator[dict[str, Any]]:
         """Yield an entry for each score, whose first group is the one that is ahead."""
@@ -127,36 +146,40 @@ class Scores:
         shared = [name for name in own_strata if name in other_strata]
         if not shared:
             return
+        own_tables = []
+        other_tables = []
+        cuts = []
+        same_units = True
+        for name in shared:
+            own, others = own_strata[name], other_strata[name]
+            horizon = min(own.length, others.length)
+            if own.unit != others.unit:
+                same_units = False
+                horizon = np.inf
+            elif horizon < _NEARLY * max(own.length, others.length):
+                cuts.append({"environment": name, "length": horizon, "unit": own.unit})
+            own_tables.append(own.table(horizon))
+            other_tables.append(others.table(horizon))
+
         for row, score in enumerate(SCORES):
-            own = [own_strata[name][row] for name in shared]
-            others = [other_strata[name][row] for name in shared]
-            probability, p_value = statistics.probability_of_beating(own, others)
-            if not statistics.could_tell(own, others):
-                verdict = "too few seeds"
-            elif p_value < statistics.LEVEL:
-                verdict = "beyond the noise"
-            else:
-                verdict = "within the noise"
+            samples = [table[row] for table in own_tables], [table[row] for table in other_tables]
+            probability, p_value = statistics.probability_of_beating(*samples)
             first, second = (one, other) if probability >= 0.5 else (other, one)
             yield {
                 "score": score,
                 "first": first.label,
                 "second": second.label,
+                "environments": shared,
+                "cuts": cuts,
                 "probability": max(probability, 1 - probability),
                 "p_value": p_value,
-                "verdict": verdict,
+                "verdict": _verdict(same_units, statistics.could_tell(*samples), p_value),
             }
 
 
-def _positions(run: RunLog) -> Array:
-    return np.arange(1.0, len(run.frame) + 1) if run.steps is None else run.steps
-
-
-def _scores_of(run: RunLog, positions: Array, horizon: float) -> Array | None:
-    """Return a run's `SCORES`, or None if it, or its returns, ended well before the horizon."""
-    curve = curve_of(positions, run.series[str(run.return_key)])
-    if positions[-1] < _NEARLY * horizon or not (curve.positions > horizon / 2).any():
-        return None
-    # Where episodes are long, the last rows may have no return.
-    stop = min(horizon, curve.positions[-1])
-    return np.array([mean_between(curve, 0, stop), mean_between(curve, 0.9 * stop, stop)])
+def _verdict(same_units: bool, enough_seeds: bool, p_value: float) -> str:
+    if not same_units:
+        return "lengths unknown"
+    if not enough_seeds:
+        return "too few seeds"
+    return "beyond the noise" if p_value < statistics.LEVEL else "within the noise"

@@ -26,8 +26,7 @@ def summarise(
             _described(group, scores) for group in pooled if len(pooled) < len(groups)
         ],
         "comparisons": scores.comparisons(pooled),
-        "horizons": [horizon._asdict() for horizon in scores.horizons],
-        "not_scored": [log.name for log in scores.left_out],
+        "not_scored": [log.name for group in groups for log in scores.left_out(group)],
     }
 
 

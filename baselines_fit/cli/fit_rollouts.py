@@ -136,11 +136,15 @@ def _fit_one_batch(run: Run, baseline: Any, paths: list[Any]) -> str:
     objects = {"baseline": baseline, "early_stopping": stopping}
     run.execute(epoch, settings["epochs"], objects, [scoring, stopping])
     figures = scoring.figures()
-    return (
+    words = (
         f"On {count} held-out episodes, the model of iteration {stopping.best_epoch - 1} has a "
-        f"root mean squared error of {math.sqrt(figures['ValidationLoss']):.4g}, and an R² of "
-        f"{figures['ValidationR2']:.3g}."
+        f"root mean squared error of {math.sqrt(figures['ValidationLoss']):.4g}"
     )
+    if not math.isnan(figures["ValidationR2"]):
+        words += f", and an R² of {figures['ValidationR2']:.3g}"
+    if isinstance(baseline, Critic) and not all(path["terminated"] for path in paths):
+        words += ". At a time-out, those returns end in the critic's own value"
+    return words + "."
 
 
 def _own_paths(run: Run, baseline: Any, paths: list[Any]) -> list[Any]:

@@ -1,7 +1,7 @@
 """Draw the curves of runs as PNG, SVG or PDF."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from .. import checks
@@ -79,14 +79,22 @@ def _relabelled(
     groups: Sequence[RunGroup], logs: Sequence[RunLog], options: argparse.Namespace
 ) -> list[RunGroup]:
     labels = options.label
+    by_argument = [[log for log in logs if log.file.is_relative_to(path)] for path in options.runs]
+    fits_arguments = len(labels) == len(by_argument) > 1 and not options.group_by
     if len(labels) == len(groups):
+        if fits_arguments and _files(by_argument) != _files(group.runs for group in groups):
+            raise ValueError(
+                "--label could name each RUN, or the groups that lie across them, "
+                f"{[group.label for group in groups]}; give --group-by to name the groups"
+            )
         return [group._replace(label=label) for group, label in zip(groups, labels, strict=True)]
-    if len(labels) == len(options.runs) > 1 and not options.group_by:
-        return [
-            RunGroup(label, {}, [log for log in logs if log.file.is_relative_to(path)])
-            for label, path in zip(labels, options.runs, strict=True)
-        ]
+    if fits_arguments:
+        return [RunGroup(label, {}, own) for label, own in zip(labels, by_argument, strict=True)]
     raise ValueError(
         f"--label was given {len(labels)} times, and the groups are "
         f"{[group.label for group in groups]}"
     )
+
+
+def _files(parts: Iterable[Sequence[RunLog]]) -> list[set[Path]]:
+    return [{log.file for log in part} for part in parts]

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from .. import checks
+from ..analysis.monitors import with_monitors_joined
 from ..analysis.reader import read_runs
 from ..analysis.run_log import RunLog
 from ..baselines.names import BASELINES
@@ -128,7 +129,7 @@ def runs_of(options: argparse.Namespace) -> list[RunLog]:
     for path in options.runs:
         for run in read_runs(path, options.max_bytes, exact=False):
             by_file[run.file.resolve()] = run.as_continued()
-    runs = list(by_file.values())
+    runs = with_monitors_joined(list(by_file.values()))
     if len({run.name for run in runs}) == len(runs):
         return runs
     if len({run.file.parent for run in runs}) == len(runs):

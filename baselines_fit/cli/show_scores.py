@@ -12,6 +12,7 @@ _VERDICTS = {
     "beyond the noise": "The difference is beyond the noise.",
     "within the noise": "The difference is within the noise.",
     "too few seeds": "There are too few seeds to tell; four in each group are enough to try.",
+    "lengths unknown": "There is no verdict, since only one of the two logs its steps.",
 }
 _LISTED_RUNS = 5
 
@@ -24,17 +25,22 @@ def print_scores(report: Mapping[str, Any]) -> None:
     groups += [group for group in pooled if group["return"]["scaled"]]
     print()
     print_wrapped("The return, as the interquartile mean of the runs, with its 95% interval:")
-    header = ["Group", "Runs", *(_SPANS[score] for score in SCORES)]
+    header = ["Group", "Runs", "Length", *(_SPANS[score] for score in SCORES)]
     print_table(header, map(_row, groups), text_columns=1)
     _print_notes(report, any(group["return"]["scaled"] for group in groups))
 
     comparisons = report["comparisons"]
+    names_environments = len({tuple(each["environments"]) for each in comparisons}) > 1
     for each in comparisons:
+        where = f" in {', '.join(map(str, each['environments']))}" if names_environments else ""
         print_wrapped(
-            f"{_SPANS[each['score']]}, a run of [{each['first']}] beats one of [{each['second']}] "
-            f"with probability {each['probability']:.2f}."
+            f"{_SPANS[each['score']]}{where}, a run of [{each['first']}] beats one of "
+            f"[{each['second']}] with probability {each['probability']:.2f}."
         )
         print(f"  {_VERDICTS[each['verdict']]}")
+        if each["cuts"]:
+            spans = " and ".join(dict.fromkeys(map(_span, each["cuts"])))
+            print(f"  The groups differ in length, so only their first {spans} count here.")
     if len(comparisons) > len(SCORES):
         print_wrapped(
             "Of comparisons between groups that are alike, one in twenty passes by chance."
@@ -44,7 +50,12 @@ def print_scores(report: Mapping[str, Any]) -> None:
 def _row(group: Mapping[str, Any]) -> list[Any]:
     scores = group["return"]
     label = f"{group['label']} (scaled)" if scores["scaled"] else group["label"]
-    return [label, scores["runs"], *(_cell(**scores[score]) for score in SCORES)]
+    length = "" if scores["scaled"] else _span(scores)
+    return [label, scores["runs"], length, *(_cell(**scores[score]) for score in SCORES)]
+
+
+def _span(entry: Mapping[str, Any]) -> str:
+    return f"{entry['length']:,.0f} {entry['unit']}"
 
 
 def _cell(iqm: float, low: float, high: float) -> str:
@@ -58,10 +69,6 @@ def _print_notes(report: Mapping[str, Any], scaled: bool) -> None:
         print_wrapped(
             "In a scaled row, each environment's worst run counts as 0 and its best as 1."
         )
-    for horizon in report["horizons"]:
-        runs = "The runs" if horizon["environment"] is None else f"Runs of {horizon['environment']}"
-        span = f"{horizon['length']:,.0f} {horizon['unit']}"
-        print_wrapped(f"{runs} differ in length, so all are scored on their first {span}.")
     names = report["not_scored"]
     if names:
         listed = ", ".join(names[:_LISTED_RUNS])

@@ -25,6 +25,18 @@ def opened_environments(env: Any, count: int, env_kwargs: Mapping[str, Any]) -> 
         yield envs
 
 
+def try_arguments(env: Any, env_kwargs: Mapping[str, Any]) -> None:
+    """Take a step in a spare environment, since many use an argument only then."""
+    if callable(env) or not env_kwargs:
+        return
+    with opened_environments(env, 1, env_kwargs) as (spare,):
+        try:
+            spare.reset(seed=0)
+            spare.step(spare.action_space.sample())
+        except (TypeError, ValueError, LookupError) as error:
+            raise ValueError(f"{env} cannot step with {dict(env_kwargs)}: {error}") from error
+
+
 def require_single(env: Any) -> None:
     if hasattr(env, "num_envs"):
         raise ValueError(f"env must be a single environment, and not a vector of them, got {env}")

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from ..checks import Array
+from ..errors import warn
 from ..fitting import saving
 from ..fitting.core import STATE_PREFIX
 from ..storage.files import MAX_BYTES, PathLike, as_path
 from ..storage.state_dicts import prefixed, under
 from ..training.checkpoints import newest_checkpoint
-from ..training.run import saved_settings
+from ..training.run import SEEDS_FILE, saved_settings
 from .environments import opened_environments
 from .policy import Policy
 
@@ -57,13 +58,19 @@ def load(file: PathLike, *, max_bytes: int = MAX_BYTES, **code: Any) -> Any:
     if not path.is_dir():
         return saving.load(path, max_bytes=max_bytes, **code)
 
+    if (path / SEEDS_FILE).exists():
+        raise ValueError(f"{path} holds a run for each of several seeds; name one, such as seed-0")
+
     # A run that was extended and then stopped still has its earlier policy.npz.
     checkpoint = newest_checkpoint(path / "checkpoints", max_bytes)
     entries = under("0/policy/", checkpoint)
     if entries:
         header = under(_FILE_PREFIX, entries) or _former_header(path, max_bytes)
         arrays = {**header, **prefixed(STATE_PREFIX, _without(_FILE_PREFIX, entries))}
-        return saving.model_from(path, arrays, code)
+        policy = saving.model_from(path, arrays, code)
+        if policy.state_dict()["x_count"] == 0:
+            warn(f"the policy in {path} is untrained, since its run has not yet made an update")
+        return policy
     for name in ("policy.npz", "model.npz"):
         if (path / name).exists():
             return saving.load(path / name, max_bytes=max_bytes, **code)

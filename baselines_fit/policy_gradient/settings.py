@@ -1,6 +1,5 @@
 """From the arguments of `train` to the settings that its run records."""
 
-import json
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -112,20 +111,24 @@ def _tags(tags: Any) -> dict[str, Any]:
 
 
 def plain_mapping(name: str, given: Any) -> dict[str, Any]:
-    """Return a dict that variant.json can hold, so that the run can be repeated from there."""
+    """Return a dict as variant.json holds it, so that a resumed run gets the same values."""
     if given is None:
         return {}
-    if not (isinstance(given, Mapping) and all(isinstance(key, str) for key in given)):
-        raise TypeError(f"{name} must be a dict whose keys are text, got {given!r}")
-    plain = {key: _without_numpy(value) for key, value in given.items()}
-    try:
-        json.dumps(plain)
-    except TypeError as error:
-        raise TypeError(
-            f"{name} may hold only numbers, text, lists and dicts, since it is recorded: {error}"
-        ) from None
-    return plain
+    if not isinstance(given, Mapping):
+        raise TypeError(f"{name} must be a dict, got {given!r}")
+    return _plain(name, given)
 
 
-def _without_numpy(value: Any) -> Any:
-    return value.item() if isinstance(value, np.generic) else value
+def _plain(name: str, value: Any) -> Any:
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [_plain(name, item) for item in value]
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {key: _plain(name, item) for key, item in value.items()}
+    if isinstance(value, str | int | float | None):
+        return value
+    raise TypeError(
+        f"{name} is recorded, so it may hold only numbers, text, lists, and dicts whose keys are "
+        f"text, got {value!r}"
+    )

@@ -19,7 +19,7 @@ from ..paths.advantages import add_advantages
 from ..storage.files import PathLike, as_path
 from ..training.run import Run, RunOptions, on_workers, open_run
 from .actions import CategoricalActions
-from .environments import describe_environment, opened_environments
+from .environments import describe_environment, opened_environments, try_arguments
 from .loading import CheckpointedPolicy
 from .policy import POLICY_SETTINGS, Policy
 from .sampler import Sampler
@@ -119,6 +119,7 @@ def _train(group: Group, options: RunOptions, makers: Portable, std_given: bool)
         opening = opened_environments(env, settings["envs"], settings["env_kwargs"])
         envs = together(group, lambda: stack.enter_context(opening))
         # What cannot be trained is refused before anything is written.
+        together(group, lambda: try_arguments(env, settings["env_kwargs"]))
         settings = together(group, lambda: _fitted_to(envs[0], settings, make_baseline, std_given))
         if callable(env):  # A function's name does not say what it makes.
             settings["environment"] = describe_environment(envs[0])
@@ -141,6 +142,7 @@ def trainable_settings(settings: Mapping[str, Any], std_given: bool) -> dict[str
 
     They must name the environment and the baseline.
     """
+    try_arguments(settings["env"], settings["env_kwargs"])
     with opened_environments(settings["env"], 1, settings["env_kwargs"]) as (env,):
         return _fitted_to(env, settings, BASELINES[settings["baseline"]], std_given)
 

@@ -11,6 +11,8 @@ from ..paths.path import Path
 from ..stats.moments import moments_of
 from .loop import Hook, TrainingLoop
 
+_LEAST_SPREAD = 1e-3
+
 
 class HeldOutEpisodes(Hook):
     """Records how well the values predict the discounted returns of this rank's held-out paths.
@@ -39,7 +41,9 @@ class HeldOutEpisodes(Hook):
             moments = moments_of(columns[np.isfinite(columns).all(axis=1)], self._group)
         return_variance, error_variance = moments.var
         squared_error = error_variance + moments.mean[1] ** 2 if moments.weight else np.nan
-        scale = return_variance if return_variance > 0 else np.nan
+        # Where the returns hardly vary, the least error would look large beside their variance.
+        varies = return_variance > (_LEAST_SPREAD * moments.mean[0]) ** 2
+        scale = return_variance if varies else np.nan
         return {
             "ValidationLoss": float(squared_error),
             "ValidationR2": float(1 - squared_error / scale),

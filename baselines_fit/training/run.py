@@ -110,7 +110,9 @@ class Run:
             together(group, self._require_empty_log)
             checkpoints.save(0)
         self.started = True
-        together(group, lambda: self.logger.log_variant(self.options.settings))
+        # A run that is resumed with less than it has done keeps the length that it recorded.
+        if loop.epoch <= (loop.max_epochs or 0):
+            together(group, lambda: self.logger.log_variant(self.options.settings))
         loop.hooks.append(Checkpointing(checkpoints))
         if self.options.tensorboard:
             together(group, lambda: self.logger.add_tensorboard_output(out / "tensorboard"))
