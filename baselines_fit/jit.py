@@ -10,6 +10,8 @@ from typing import Any
 
 import numba
 from numba.core.caching import FunctionCache
+from numba.core.ccallback import CFunc
+from numba.core.sigutils import normalize_signature
 
 _log = logging.getLogger(__name__)
 
@@ -25,7 +27,8 @@ class _ForgivingCache(FunctionCache):
             with suppress(OSError):
                 self.flush()
         # Two processes that save at once can leave the index pointing at each other's code.
-        if compiled is not None and tuple(compiled.signature.args) == tuple(sig):
+        arguments, _ = normalize_signature(sig)
+        if compiled is not None and tuple(compiled.signature.args) == tuple(arguments):
             return compiled
         _log.info("Compiling for this CPU; the result is kept for later runs.")
         return None
@@ -41,17 +44,33 @@ def _digest(folder: Path) -> str:
     return hashlib.sha256(b"".join(sources)).hexdigest()[:12]
 
 
-def kernel(function: Callable[..., Any]) -> Any:
-    """Compile a function that Python calls. Its callees must lie in the same folder."""
+def _with_cache(compiler: Any, function: Callable[..., Any]) -> Any:
     # Numba watches only the function's own file; a new name stands for a change in any callee.
-    function.__qualname__ += "_" + _digest(Path(function.__code__.co_filename).parent)
-    dispatcher: Any = numba.njit(function, nogil=True, error_model="numpy")
+    digest = _digest(Path(function.__code__.co_filename).parent)
+    function.__qualname__ = f"{function.__name__}_{digest}"
     try:
         # Numba has no public way to give a function another cache.
-        dispatcher._cache = _ForgivingCache(function)  # noqa: SLF001
+        compiler._cache = _ForgivingCache(function)  # noqa: SLF001
     except (RuntimeError, OSError):
         _log.info("Compiling for this CPU; set NUMBA_CACHE_DIR to a writable folder to keep it.")
-    return dispatcher
+    return compiler
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile a function that Python calls. Its callees must lie in the same folder."""
+    return _with_cache(numba.njit(function, nogil=True, error_model="numpy"), function)
+
+
+@cache
+def routine(function: Callable[..., None], arguments: tuple[Any, ...]) -> Any:
+    """Compile a C function for these types now, which kernels then call by its ``address``.
+
+    Numba compiles a `device` function again into every function above it, which is slow for a
+    large one. This is compiled once.
+    """
+    compiled = CFunc(function, (arguments, numba.void), {}, {"error_model": "numpy"})
+    _with_cache(compiled, function).compile()
+    return compiled
 
 
 _INTERNAL: dict[str, Any] = {

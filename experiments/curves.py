@@ -10,7 +10,7 @@ import baselines_fit as bf
 Curve = dict[str, list[float]]
 
 
-def ppo_curve(task: str, total_steps: int, seed: int, **settings: Any) -> Curve:
+def ppo_curve(task: Any, total_steps: int, seed: int, **settings: Any) -> Curve:
     """Train our PPO. A point is an iteration in which episodes ended, with their mean return."""
     start = time.perf_counter()
     log = bf.train(task, algo="ppo", total_steps=total_steps, seed=seed, **settings).log

@@ -15,6 +15,11 @@ from common import race, seconds, training_flop
 
 import baselines_fit as bf
 
+Layer = tuple[int, int, int, int]  # A convolution's filters, size, stride and pad.
+TWO_SMALL = [(16, 3, 2, 1), (16, 3, 2, 1)]
+MINATAR = [(16, 3, 1, 0)]
+ATARI = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)]
+
 
 class Result(NamedTuple):
     work: str
@@ -68,21 +73,55 @@ def lbfgs(hidden: tuple[int, ...], activation: str) -> Result:
     return Result(work, times, 50_000 * training_flop(sizes))
 
 
-def adam() -> Result:
+def adam(hidden: tuple[int, ...], activation: str, minibatch: int) -> Result:
     import peers
 
-    (xs, ys), sizes = data(8192), (17, 64, 64, 1)
-    model = regressor((64, 64), "tanh", optimizer=bf.AdamOptimizer(3e-4, 10, 64), learn_std=False)
-    network, train = peers.torch_mlp(sizes, "tanh"), peers.jax_epochs("tanh", 3e-4, 10, 64)
-    optimizer = peers.torch_adam(network, 3e-4)
+    xs, ys = data(8192)
+    sizes = (17, *hidden, 1)
+    optimizer = bf.AdamOptimizer(3e-4, 10, minibatch)
+    model = regressor(hidden, activation, optimizer=optimizer, learn_std=False)
+    network = peers.torch_mlp(sizes, activation)
+    torch_adam = peers.torch_adam(network, 3e-4)
+    jax_epochs = peers.jax_epochs(activation, 3e-4, 10, minibatch)
     arguments = peers.jax.device_put((peers.jax_params(sizes, model.get_param_values()), xs, ys))
-    contestants = {
-        "ours": lambda: seconds(lambda: model.fit(xs, ys, log=False)),
-        "PyTorch": lambda: seconds(lambda: peers.torch_epochs(network, optimizer, xs, ys, 10, 64)),
-        "JAX": lambda: seconds(lambda: train(*arguments, 0)),
+    runs = {
+        "ours": partial(model.fit, xs, ys, log=False),
+        "PyTorch": partial(peers.torch_epochs, network, torch_adam, xs, ys, 10, minibatch),
+        "JAX": partial(jax_epochs, *arguments, 0),
     }
-    work = "Adam, 8,192 × 17, 64×64 tanh, 10 epochs of 64 rows"
-    return Result(work, race(contestants, 9), 81_920 * training_flop(sizes))
+    times = race({name: partial(seconds, run) for name, run in runs.items()}, 9)
+    work = f"Adam, 8,192 × 17, {hidden[0]}×{hidden[1]} {activation}, 10 epochs of {minibatch} rows"
+    return Result(work, times, 81_920 * training_flop(sizes))
+
+
+def convolution(shape: tuple[int, ...], layers: list[Layer], hidden: int, rows: int) -> Result:
+    """Four epochs of 64 images. We read uint8, and the peers get floats that are normalised."""
+    import conv_peers
+
+    rng = np.random.default_rng(0)
+    images = rng.integers(256, size=(rows, *shape), dtype=np.uint8)
+    ys = rng.standard_normal((rows, 1), np.float32)
+    model = bf.GaussianConvRegressor(
+        None,
+        shape,
+        1,
+        (hidden,),
+        *zip(*layers, strict=True),
+        optimizer=bf.AdamOptimizer(3e-4, 4, 64),
+        use_trust_region=False,
+        learn_std=False,
+        seed=0,
+        threads=1,
+    )
+    task = conv_peers.Task((images.astype(np.float32) - 127.5) / 74, ys, layers, hidden, epochs=4)
+    runs = {"ours": partial(model.fit, images, ys, log=False), **task.contestants()}
+    times = race({name: partial(seconds, run) for name, run in runs.items()}, 5)
+    fastest = {
+        peer: min(time for name, time in times.items() if name.startswith(peer))
+        for peer in ("ours", "PyTorch", "JAX")
+    }
+    work = f"Convolution, {rows:,} images of {'×'.join(map(str, shape))}"
+    return Result(work, fastest, 4 * rows * task.training_flop())
 
 
 def minibatches() -> Result:
@@ -187,19 +226,34 @@ def speed_up(times: dict[str, float]) -> str:
 
 
 def main() -> None:
-    options = common.parser(__doc__).parse_args()
+    works = {
+        "lbfgs-32": partial(lbfgs, (32, 32), "relu"),
+        "lbfgs-64": partial(lbfgs, (64, 64), "tanh"),
+        "adam-64": partial(adam, (64, 64), "tanh", 64),
+        "adam-256": partial(adam, (256, 256), "relu", 256),
+        "minibatches": minibatches,
+        "conv-24": partial(convolution, (24, 24, 1), TWO_SMALL, 32, 2048),
+        "conv-10": partial(convolution, (10, 10, 4), MINATAR, 128, 2048),
+        "atari": partial(convolution, (84, 84, 4), ATARI, 512, 256),
+        "one-row": one_row,
+    }
+    parser = common.parser(__doc__)
+    parser.add_argument("--only", nargs="+", choices=works, help="time just these")
+    options = parser.parse_args()
     rate = common.matmul_rate()
     print(f"{common.cpu_name()}; one core multiplies matrices at {rate / 1e9:.0f} GFLOP/s\n")
-    results = [lbfgs((32, 32), "relu"), lbfgs((64, 64), "tanh"), adam(), minibatches(), one_row()]
+    results = [works[name]() for name in options.only or works]
     rows, ratios = [], {}
     for work, times, flop in results:
         ours = times.pop("ours")
         ratios |= {f"{work}: {peer}": time / ours for peer, time in times.items()}
-        peers = (f"{times[p] / ours:.1f}×" if p in times else "" for p in ("PyTorch", "JAX"))
+        peers = (f"{times[p] / ours:.2f}×" if p in times else "" for p in ("PyTorch", "JAX"))
         rows.append((work, f"{ours * 1e3:.4g} ms", *peers, f"{flop / ours / rate:.0%}"))
     common.print_table(
         ("Work", "Time", "Against PyTorch", "Against JAX", "Of the matrix rate"), rows
     )
+    if options.only:
+        return
     work, times, _ = advantages()
     print(
         f"{work}: {times['ours'] * 1e3:.2f} ms, "

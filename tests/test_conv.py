@@ -2,15 +2,12 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from conftest import NO_THEANO
 from groups import on_shared_memory
 from helpers import assert_same_state, score
 from scipy.signal import correlate
 
 import baselines_fit as bf
 from baselines_fit.fitting.model import core_of
-
-GRAPHS = pytest.mark.parametrize("engine", ["pytensor", pytest.param("theano", marks=NO_THEANO)])
 
 
 def conv(shape=(8, 8, 1), **arguments):
@@ -30,7 +27,6 @@ def dots(count, seed=0, side=8):
     return images, np.abs(rows[0] - rows[1]).astype(float)
 
 
-@GRAPHS
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_the_convolution_against_scipy(engine, channels_last):
     rng, pads = np.random.default_rng(0), ("same", "full", (1, 0))
@@ -65,7 +61,6 @@ def test_the_convolution_against_scipy(engine, channels_last):
     np.testing.assert_allclose(model.predict(image[None])[0], h.ravel() @ arrays[6] + arrays[7])
 
 
-@GRAPHS
 def test_the_gradient_against_differences(engine):
     from baselines_fit.engines.base import Block
     from baselines_fit.engines.losses import NegativeLogLikelihood

@@ -265,3 +265,10 @@ def test_tags_and_arguments_keep_their_types(text, tmp_path, capsys):
     assert settings["env_kwargs"] == {"is_slippery": False, "map_name": "8x8"}
     assert settings["tags"] == {"note": "a=b", "sizes": [1, 2], "rate": 1e-3}
     assert settings["init_std"] is settings["learning_rate"] is None
+
+
+@pytest.mark.parametrize(("parts", "std"), [(1, 0.6), (16, 0.25)])
+def test_the_first_noise_is_no_longer_than_one(parts, std):
+    policy = Policy(3, gym.spaces.Box(-1, 1, (parts,)), "ppo", seed=0)
+    actions = policy.act(np.zeros((5000, 3)), np.random.default_rng(0))
+    assert np.quantile(np.abs(actions), 0.6827) == pytest.approx(std, rel=0.05)

@@ -22,9 +22,19 @@ def input_limit(clip: float | None, dtype: np.dtype) -> float:
     return min(math.inf if clip is None else clip, largest)
 
 
+class InputScaling(NamedTuple):
+    """Raw inputs become ``(x - mean) / std``, within ±``clip``. The arrays have a leading axis."""
+
+    mean: Array
+    std: Array
+    clip: float | None
+
+
 @dataclass(frozen=True)
 class Block:
     """Normalised rows, in the working dtype and in C order.
+
+    With a ``scaling``, ``x`` holds raw images instead, which the engine normalises as it goes.
 
     The old outputs are the network's from before the update; a KL and a surrogate are measured
     from them. ``old_log_std`` has a single row where the std does not depend on the input.
@@ -36,6 +46,7 @@ class Block:
     advantages: Array | None = None
     old_mean: Array | None = None
     old_log_std: Array | None = None
+    scaling: InputScaling | None = None
 
     def rows(self, positions: slice | Array) -> "Block":
         """Return a block of the rows at these positions."""
@@ -51,6 +62,7 @@ class Block:
             advantages=select(self.advantages),
             old_mean=select(self.old_mean),
             old_log_std=select(self.old_log_std) if std_per_row else self.old_log_std,
+            scaling=self.scaling,
         )
 
 

@@ -3,6 +3,7 @@
 from functools import lru_cache
 
 from .. import checks
+from ..networks.convolution import ConvNet
 from ..networks.mlp import MLP
 from ..networks.network import Network, Tower
 from .base import Engine
@@ -13,12 +14,10 @@ ENGINES = ("auto", "fused", "pytensor", "theano")
 def engine_name(requested: str, network: Network) -> str:
     """Check the ``engine`` argument against a network, and resolve "auto"."""
     checks.choice("engine", requested, ENGINES)
-    fusable = all(
-        isinstance(tower, MLP) and _has_named_nonlinearity(tower) for tower in network.towers
-    )
+    fusable = all(map(_is_fusable, network.towers))
     if requested == "fused" and not fusable:
         raise ValueError(
-            "engine='fused' runs only MLPs with named nonlinearities; "
+            "engine='fused' runs only the built-in layers, with named nonlinearities; "
             "use 'auto', 'pytensor' or 'theano' for this network"
         )
     if requested == "auto":
@@ -34,6 +33,11 @@ def build_engine(name: str, network: Network, dtype: str) -> Engine:
     if all(_has_named_nonlinearity(tower) for tower in network.towers):
         return _shared_engine(name, network, dtype)
     return _new_engine(name, network, dtype)
+
+
+def _is_fusable(tower: Tower) -> bool:
+    has_convolutions = isinstance(tower, ConvNet) and len(tower.layers) > 0
+    return (isinstance(tower, MLP) or has_convolutions) and _has_named_nonlinearity(tower)
 
 
 def _has_named_nonlinearity(tower: Tower) -> bool:

@@ -155,6 +155,8 @@ def finite_rows(arrays: Sequence[Array]) -> Array:
     """Whether each row is finite in all the arrays."""
     finite = np.ones(len(arrays[0]), bool)
     for array in arrays:
+        if array.dtype.kind != "f":
+            continue
         cells = np.isfinite(array)
         if not cells.all():  # This is far quicker than a test of each row, and usually enough.
             finite &= cells.reshape(len(array), -1).all(axis=1)

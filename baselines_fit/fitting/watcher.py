@@ -4,6 +4,7 @@ import numpy as np
 
 from ..checks import Array
 from ..engines.base import AdamState, Block, Descent, Engine, Minibatches, Predictor, Reduce, Sums
+from ..engines.inputs import normalized
 from ..engines.losses import Loss
 from ..networks.activations import activate
 from ..networks.mlp import MLP
@@ -113,11 +114,12 @@ def _is_finite(sums: Sums) -> bool:
 
 def _first_non_finite_stage(network: Network, params: Array, block: Block, sums: Sums) -> str:
     """Name the first stage on the way to these sums that has a value which is not finite."""
+    x = normalized(block.x, block.scaling, params.dtype)
     stages = {
-        "the normalised inputs": block.x,
+        "the normalised inputs": x,
         "the normalised targets": block.y,
         "the parameters": params,
-        **_layer_outputs(network, params, block.x),
+        **_layer_outputs(network, params, x),
         "the loss": np.array(sums.loss),
         "the KL": np.array(sums.kl),
     }

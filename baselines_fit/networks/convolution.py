@@ -1,4 +1,4 @@
-"""A convolutional tower. Neither graph library has a usable convolution, so it is take and dot."""
+"""A convolutional tower. Neither graph library has a usable convolution, so there it is a dot."""
 
 import math
 from collections.abc import Sequence
@@ -96,6 +96,7 @@ class _Indices(NamedTuple):
 
     patches: list[Array]
     features: Array
+    map_shapes: list[Shape]
 
 
 @dataclass(frozen=True)
@@ -114,10 +115,20 @@ class ConvNet:
     def __post_init__(self) -> None:
         _ = self._indices  # Filters that do not fit are refused now.
 
+    @property
+    def grid(self) -> Array:
+        return pixel_grid(self.image, self.data_format)
+
+    @property
+    def map_shapes(self) -> list[Shape]:
+        """The channels, height and width of the image, and of each convolution's result."""
+        return self._indices.map_shapes
+
     @cached_property
     def _indices(self) -> _Indices:
-        grid = pixel_grid(self.image, self.data_format)
+        grid = self.grid
         patches = []
+        map_shapes = [grid.shape]
         for number, layer in enumerate(self.layers):
             margins = [(total // 2, total - total // 2) for total in layer.pad]
             grid = np.pad(grid, [(0, 0), *margins], constant_values=_PADDING)
@@ -132,10 +143,11 @@ class ConvNet:
             # The axes become the channel, the place in the filter, and then the position.
             patches.append(windows.transpose(0, 3, 4, 1, 2).reshape(-1, height * width))
             grid = np.arange(layer.filters * height * width).reshape(layer.filters, height, width)
-        return _Indices(patches, features=grid.ravel())
+            map_shapes.append(grid.shape)
+        return _Indices(patches, grid.ravel(), map_shapes)
 
     @property
-    def _dense(self) -> MLP:
+    def dense(self) -> MLP:
         return MLP((len(self._indices.features), *self.dense_sizes), self.nonlinearity)
 
     @property
@@ -144,12 +156,12 @@ class ConvNet:
         for patches, layer in zip(self._indices.patches, self.layers, strict=True):
             shapes.append((len(patches), layer.filters))
             shapes.append((layer.filters,))
-        return shapes + self._dense.shapes
+        return shapes + self.dense.shapes
 
     @property
     def values_per_row(self) -> int:
         patch_values = sum(patches.size for patches in self._indices.patches)
-        return patch_values // 4 + sum(self._dense.sizes)
+        return patch_values // 4 + sum(self.dense.sizes)
 
     def initial_params(self, rng: np.random.Generator) -> list[Array]:
         arrays = []
@@ -158,7 +170,7 @@ class ConvNet:
             fan_out = layer.filters * math.prod(layer.size)
             arrays.append(glorot(rng, (fan_in, layer.filters), fan_in, fan_out))
             arrays.append(np.zeros(layer.filters))
-        return arrays + self._dense.initial_params(rng)
+        return arrays + self.dense.initial_params(rng)
 
     def build(self, x: Any, params: Sequence[Any], library: Library) -> Any:
         tensor = library.tensor
@@ -178,4 +190,4 @@ class ConvNet:
             h = h.reshape((layer.filters * patches.shape[1], -1))
         if not self.layers:
             h = h[self._indices.features]  # Even with no convolution, the channels come first.
-        return self._dense.build(h.T, params[2 * len(self.layers) :], library)
+        return self.dense.build(h.T, params[2 * len(self.layers) :], library)

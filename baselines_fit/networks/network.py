@@ -125,6 +125,11 @@ class Network:
         return self.std_kind in ("network", "shared")
 
     @property
+    def convolutional(self) -> bool:
+        """Whether it begins with the library's convolutions."""
+        return hasattr(self.mean, "map_shapes")
+
+    @property
     def categorical(self) -> bool:
         return self.std_kind == "none"
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from ..checks import Array
 from ..engines.base import Block, Engine, Sums
+from ..engines.inputs import block_predictor
 from ..engines.losses import Loss
 from ..networks.network import Network
 from ..parallel.group import Group
-from ..stats.normalization import identity
 
 _OLD_OUTPUT_CHUNK_ROWS = 2**16
 # Past this many values, a batch that is not resident computes its old outputs again at each use.
@@ -180,8 +180,7 @@ def old_outputs(
     engine: Engine, network: Network, params: Array, block: Block, threads: int
 ) -> OldOutputs:
     """Return the outputs for a block's rows at these parameters, in the block's dtype."""
-    constants = identity(network.inputs, network.outputs)
-    predict = engine.predictor(params, constants, None, threads)
+    predict = block_predictor(engine, network, params, block.scaling, threads)
     mean = np.empty_like(block.y)
     log_std = np.empty_like(mean if network.std_per_row else mean[:1])
     for start in range(0, len(mean), _OLD_OUTPUT_CHUNK_ROWS):

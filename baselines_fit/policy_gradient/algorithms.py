@@ -17,7 +17,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "envs": checks.integer,
     "gae_lambda": checks.fraction,
     "hidden_sizes": checks.integers,
-    "init_std": checks.number,
+    "init_std": lambda name, std: std if std == "auto" else checks.number(name, std),
     "entropy": partial(checks.number, closed="["),
     "learning_rate": checks.number,
     "step_size": checks.number,

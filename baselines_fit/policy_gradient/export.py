@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..fitting.model import core_of
+from ..networks.convolution import ConvNet
 from ..paths.spaces import Space
 from ..storage.atomic import atomic_write
 from ..storage.files import PathLike, as_path
@@ -41,9 +42,15 @@ def export(policy: Policy, file: PathLike) -> None:
 
     network = core.learner.network
     arrays = network.split(state["params"])[: len(network.mean.shapes)]
-    for layer, (weights, bias) in enumerate(zip(arrays[::2], arrays[1::2], strict=True)):
-        if layer > 0:
-            x = graph.add("Tanh", x)
+    layers = list(zip(arrays[::2], arrays[1::2], strict=True))
+    activation = "Tanh"
+    if isinstance(network.mean, ConvNet):
+        x = _convolutions(graph, x, network.mean, layers)
+        layers = layers[len(network.mean.layers) :]
+        activation = "Relu"
+    for number, (weights, bias) in enumerate(layers):
+        if number > 0:
+            x = graph.add(activation, x)
         x = graph.add("Gemm", x, weights, bias)
 
     actions = policy.actions
@@ -126,6 +133,15 @@ def _flat_parts(graph: _Graph, space: Space, name: str) -> Iterator[str]:
         parts = space["dict"].items() if "dict" in space else enumerate(space["tuple"])
         for key, part in parts:
             yield from _flat_parts(graph, part, f"{name}/{key}")
+
+
+def _convolutions(graph: _Graph, x: str, tower: ConvNet, layers: list[Any]) -> str:
+    """Take flat images through a policy's convolutions, which have ReLU and no padding."""
+    x = graph.add("Gather", x, tower.grid, axis=1)  # This puts the channels first.
+    for layer, (weights, bias) in zip(tower.layers, layers, strict=False):
+        filters = weights.T.reshape(layer.filters, -1, *layer.size)
+        x = graph.add("Relu", graph.add("Conv", x, filters, bias, strides=layer.stride))
+    return graph.add("Flatten", x, axis=1)
 
 
 def _likeliest_choices(graph: _Graph, logits: str, actions: CategoricalActions) -> str:

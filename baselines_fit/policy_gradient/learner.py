@@ -9,13 +9,13 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from ..checks import Array
-from ..engines.aligned import aligned_matrix
-from ..engines.base import Block, Engine, Predictor
+from ..engines.base import Block, Engine, InputScaling, Predictor
 from ..engines.choice import build_engine
+from ..engines.inputs import block_inputs
 from ..engines.losses import Surrogate
 from ..fitting.learner import Context, Learner, Portion, State, Step
 from ..fitting.optimization import constants_of
-from ..fitting.rewriting import preserve_outputs
+from ..fitting.rewriting import input_moments, preserve_outputs
 from ..fitting.rows import Rows
 from ..networks.network import Network
 from ..optimizers.objective import Objective, old_outputs
@@ -132,7 +132,7 @@ class PolicyLearner(Learner):
         """Add the group's observations to the running statistics, without changing the policy."""
         seen = Moments(state["x_mean"], state["x_var"], float(state["x_count"]))
         observed, _ = rows.moments(context.group)
-        moments = merged(seen, observed)
+        moments = merged(seen, input_moments(self.network, observed))
         new = {
             **state,
             "x_mean": moments.mean,
@@ -164,12 +164,13 @@ class PolicyLearner(Learner):
 
     def _block(self, state: State, samples: Samples, context: Context) -> Block:
         """Return the samples as an engine takes them, with the outputs of the policy as it is."""
-        x = aligned_matrix(len(samples.observations), self.network.inputs, "float32")
-        normalize_into(x, samples.observations, state["x_mean"], state["x_std"], INPUT_CLIP)
+        standardizing = InputScaling(state["x_mean"], state["x_std"], INPUT_CLIP)
+        x, scaling = block_inputs(self.network, samples.observations, standardizing)
         block = Block(
             x=x,
             y=np.ascontiguousarray(samples.actions, np.float32),
             advantages=_standardized(samples.advantages, context.group),
+            scaling=scaling,
         )
         old = old_outputs(self.engine, self.network, state["params"], block, context.threads)
         return old.added_to(block)

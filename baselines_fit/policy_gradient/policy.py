@@ -17,8 +17,8 @@ from ..fitting.model import Model
 from ..fitting.options import arguments_of, checked_options
 from ..fitting.report import FitReport
 from ..fitting.rows import Chunk, Rows
-from ..networks.mlp import MLP
 from ..networks.network import Network
+from ..networks.towers import tower_for
 from ..parallel.group import Group
 from ..paths import spaces
 from ..paths.path import Path
@@ -28,6 +28,7 @@ from .algorithms import ALGORITHMS, algorithm_settings
 from .learner import PolicyLearner, Samples
 
 POLICY_SETTINGS = ("hidden_sizes", "init_std", "entropy", "learning_rate", "step_size")
+_MOST_AUTO_STD = 0.6
 
 # This takes stacked observations. It gives the actions as the policy keeps them, and the
 # rows whose observation was not finite, where the action is arbitrary.
@@ -35,7 +36,7 @@ Draw = Callable[[Any], tuple[Array, list[int]]]
 
 
 class Policy(Model):
-    """A tanh network on observations that running statistics standardise.
+    """A network on observations that running statistics standardise.
 
     `train` makes one, and `load` reads it from a run. `act` gives its actions, `evaluate` its
     returns, and `export` writes it as ONNX. The other members are the trainer's.
@@ -53,10 +54,11 @@ class Policy(Model):
         algo: str,
         *,
         hidden_sizes: Sequence[int] | None = None,
-        init_std: float | None = None,
+        init_std: float | str | None = None,
         entropy: float | None = None,
         learning_rate: float | None = None,
         step_size: float | None = None,
+        convolutions: bool = False,  # Files of the first release lack it, and have none.
         seed: int | None = None,
         group: Group | None = None,
         logger: Any = None,
@@ -68,11 +70,15 @@ class Policy(Model):
         self._features = Features(arguments["env_spec"])
         self.actions = actions_for(arguments["action_space"])
         own = algorithm_settings(algo, {name: arguments[name] for name in POLICY_SETTINGS}, {})
+        if own["init_std"] == "auto":
+            # The noise as a whole is then no longer than 1, however many parts an action has.
+            own["init_std"] = min(_MOST_AUTO_STD, self.actions.width**-0.5)
         arguments |= own
 
         inputs = self._features.width
         outputs = self.actions.width
-        tower = MLP((inputs, *own.pop("hidden_sizes"), outputs), "tanh")
+        shape = arguments["env_spec"].get("box") if convolutions else None
+        tower = tower_for(shape or [inputs], tuple(own.pop("hidden_sizes")), outputs)
         init_std = own.pop("init_std")
         if isinstance(self.actions, CategoricalActions):
             network = Network(inputs, outputs, tower, "none", choices=self.actions.sizes)

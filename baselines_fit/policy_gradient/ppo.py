@@ -43,7 +43,7 @@ class PPO(PolicyLearner):
         "envs": 8,
         "gae_lambda": 0.9,
         "hidden_sizes": (64, 64),
-        "init_std": 0.6,
+        "init_std": "auto",
         "entropy": 0.0,
         "learning_rate": 1e-3,
     }

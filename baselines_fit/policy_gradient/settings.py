@@ -67,6 +67,8 @@ def run_settings(
         **_length(given, saved, algo, own["steps"]),
         "discount": checks.fraction("discount", given["discount"]),
         **own,
+        # It holds only on images. Runs of the first release had an MLP there, and keep it.
+        "convolutions": saved.get("convolutions", True),
         "tags": _tags(given_or_saved("tags")),
         "seed": int(gather_json(group, resolved_seed(given_or_saved("seed")))[0]),
         "workers": workers,

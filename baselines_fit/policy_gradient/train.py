@@ -12,10 +12,13 @@ import numpy as np
 from .. import checks
 from ..baselines.critic.critic import Critic
 from ..baselines.names import BASELINES
+from ..fitting.model import core_of
 from ..logs.episodes import record_episodes, record_explained_variance
+from ..networks.towers import is_image
 from ..parallel.group import ALONE, Group, announcing_errors, together
 from ..parallel.portable import Portable
 from ..paths.advantages import add_advantages
+from ..paths.spaces import describe
 from ..storage.files import PathLike, as_path
 from ..training.run import Run, RunOptions, on_workers, open_run
 from .actions import CategoricalActions
@@ -82,7 +85,8 @@ def train(
         learning_rate: Adam's rate in VPG, and its greatest rate in PPO.
         step_size: The most mean KL of one step of TRPO.
         entropy: The weight of the entropy bonus.
-        init_std: The first std of a Gaussian policy, in units in which the bounds are ±1.
+        init_std: The first std of a Gaussian policy, in units in which the bounds are ±1. PPO's
+            default is 1 / √n for an action of n numbers, but at most 0.6.
         tags: More settings to record, by which runs can be grouped. A list of names stands for
             settings that are True.
         seed: The same seed and number of workers give the same run.
@@ -151,9 +155,11 @@ def _fitted_to(
     env: Any, settings: Mapping[str, Any], make_baseline: Callable[..., Any], std_given: bool
 ) -> dict[str, Any]:
     """Build the models on trial, and return the settings that apply to this environment."""
+    has_images = is_image(describe(env).get("box", ()))
+    settings = {**settings, "convolutions": settings["convolutions"] and has_images}
     policy, _ = _models(env, settings, make_baseline, [0, 0])
     if not isinstance(policy.actions, CategoricalActions):
-        return dict(settings)
+        return {**settings, "init_std": core_of(policy).settings["init_std"]}
     if std_given:
         raise ValueError(f"init_std needs actions in a Box, got {env.action_space}")
     return {**settings, "init_std": None}
@@ -168,6 +174,7 @@ def _models(
 ) -> tuple[Policy, Any]:
     policy_seed, baseline_seed = seeds
     own = {name: settings[name] for name in POLICY_SETTINGS}
+    own["convolutions"] = settings["convolutions"]
     policy = Policy(
         env, env.action_space, settings["algo"], **own, seed=policy_seed, **of_this_process
     )

@@ -17,12 +17,12 @@ from .regressor import GaussianRegressor
 
 
 class GaussianConvRegressor(GaussianRegressor):
-    """Convolutions and then an MLP, on the graph engine; otherwise as `GaussianMLPRegressor`.
+    """Convolutions and then an MLP; otherwise as `GaussianMLPRegressor`.
 
     ``conv_filters``, ``conv_filter_sizes``, ``conv_strides`` and ``conv_pads`` have an entry for
     each layer. A size or a stride is a number or a pair, and a pad may also be "valid", "same" or
     "full". The shorter end of ``input_shape`` is the channels, unless ``data_format`` is
-    "channels_first" or "channels_last". Images keep their dtype, and are normalised in chunks.
+    "channels_first" or "channels_last". Images are not copied to be normalised.
     """
 
     def __init__(
@@ -78,4 +78,4 @@ class GaussianConvRegressor(GaussianRegressor):
 
         learner = checked_learner(arguments, checked_network(arguments, shape, tower))
         channels = grid.reshape(len(grid), -1)
-        super().__init__(replace(learner, resident=False, channels=channels), shape, arguments)
+        super().__init__(replace(learner, channels=channels), shape, arguments)

@@ -30,8 +30,7 @@ _COLLAPSED_Z = 3
 class GaussianLearner(Learner):
     """The learner of both regressors.
 
-    ``resident`` is False where a normalised copy of a batch would be too large. For images,
-    ``channels`` has a row for each channel, which lists that channel's columns.
+    For images, ``channels`` has a row for each channel, which lists that channel's columns.
     """
 
     network: Network
@@ -45,7 +44,6 @@ class GaussianLearner(Learner):
     preserve_outputs: bool = False
     batchsize: int | None = None
     subsample_factor: float = 1.0
-    resident: bool = True
     channels: Array | None = None
 
     def __post_init__(self) -> None:
@@ -162,7 +160,8 @@ class GaussianLearner(Learner):
             clip=self.clip_inputs,
             dtype=self.dtype,
             mean_weight=total_weight / portion.counts.sum(),
-            resident=self.resident and not self.reads_in_order,
+            resident=not self.reads_in_order,
+            images=self.channels is not None,
         )
         return Objective(
             engine=context.watched(self.engine, self.network),

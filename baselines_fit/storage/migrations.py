@@ -45,6 +45,7 @@ IMPLIED_SETTINGS: dict[str, dict[str, Any]] = {
         "envs": 1,
         "env_kwargs": {},
         "hidden_sizes": [64, 64],
+        "convolutions": False,
         "init_std": 1.0,
         "entropy": 0.0,
         "learning_rate": 0.01,

@@ -17,8 +17,8 @@ from ...fitting.options import arguments_of, checked_options
 from ...fitting.report import FitReport
 from ...fitting.rows import Rows
 from ...logs.logger import TabularLogger
-from ...networks.mlp import MLP
 from ...networks.network import Network
+from ...networks.towers import tower_for
 from ...parallel.group import Group, together
 from ...paths import spaces
 from ...stats.moments import moments_of
@@ -53,9 +53,10 @@ class Critic(Baseline):
     Call `update` on each batch of a trainer's arrays to get its advantages; or, with paths, `fit`
     and then `add_advantages`. Given the policy's ``log_prob``, it also learns from earlier batches.
 
-    ``env_spec`` is an environment, an observation space, a width or a shape. With ``heads=k``,
-    rewards, values and advantages have a last axis of ``k``, and ``discount`` may be ``k`` numbers.
-    The log's keys begin with ``name``. The other arguments are those of every baseline.
+    ``env_spec`` is an environment, an observation space, a width or a shape. On images, small
+    convolutions come before ``hidden_sizes``. With ``heads=k``, rewards, values and advantages have
+    a last axis of ``k``, and ``discount`` may be ``k`` numbers. The log's keys begin with ``name``.
+    The other arguments are those of every baseline.
     """
 
     _core: Core[CriticLearner]
@@ -76,10 +77,11 @@ class Critic(Baseline):
         on_nonfinite: str = "drop",
     ) -> None:
         arguments = arguments_of(locals())
-        features = Features(spaces.describe(env_spec))
+        space = spaces.describe(env_spec)
+        features = Features(space)
         heads = checks.integer("heads", heads)
         hidden = checks.integers("hidden_sizes", arguments["hidden_sizes"])
-        tower = MLP((features.width, *hidden, heads), "tanh")
+        tower = tower_for(space.get("box") or [features.width], hidden, heads)
         learner = CriticLearner(
             Network(features.width, heads, tower, "vector", learn_std=False),
             _checked_discounts(arguments["discount"], heads),
@@ -173,7 +175,7 @@ class Critic(Baseline):
     def force_compile(self) -> None:
         """Compile now, so that workers started afterwards need not. The critic does not change."""
         for dtype in (np.float32, np.float64):
-            twin = Critic(self._features.width, seed=0, logger=TabularLogger())
+            twin = Critic(self._space, seed=0, logger=TabularLogger())
             observations = np.zeros((4, self._features.width), dtype)
             flags = np.zeros(4, bool)
             twin.update(observations, np.ones(4), observations, flags, flags)

@@ -7,9 +7,9 @@ from functools import cached_property
 import numpy as np
 
 from ...checks import Array
-from ...engines.aligned import aligned_matrix
-from ...engines.base import AdamState, Block, Engine, Minibatches, Predictor
+from ...engines.base import AdamState, Block, Engine, InputScaling, Minibatches, Predictor
 from ...engines.choice import build_engine
+from ...engines.inputs import block_inputs, block_predictor
 from ...engines.losses import NegativeLogLikelihood
 from ...fitting.learner import Context, Learner, Portion, State, Step, shared_part
 from ...fitting.optimization import OPTIMIZER_PREFIX
@@ -19,7 +19,6 @@ from ...networks.network import Network
 from ...optimizers.adam import AdamOptimizer, step_schedule
 from ...optimizers.minibatches import edges_of
 from ...stats.moments import moments_of
-from ...stats.normalization import identity, normalize_into
 from ...storage.state_dicts import prefixed, under
 from . import scaling
 from .transitions import Transitions
@@ -85,40 +84,39 @@ class CriticLearner(Learner):
         steps = Transitions.from_rows(portion.rows)
         steps = replace(steps, rewards=scaling.clipped_rewards(state, steps.rewards))
         observations, successors = steps.distinct_observations()
-        inputs = aligned_matrix(len(observations), self.network.inputs, "float32")
-        normalize_into(inputs, observations, state["x_mean"], state["x_std"], INPUT_CLIP)
+        standardizing = InputScaling(state["x_mean"], state["x_std"], INPUT_CLIP)
+        inputs, x_scaling = block_inputs(self.network, observations, standardizing)
         new_rows = int(context.group.allreduce(int(steps.new.sum())))
 
+        def values_of(x: Array, state: State) -> Array:
+            params = state["params"]
+            predict = block_predictor(self.engine, self.network, params, x_scaling, context.threads)
+            return predict(x, False).mean * state["y_std"]
+
         start = state
-        values_before = self._values(state, inputs, context)
+        values_before = values_of(inputs, state)
         values = values_before
         for sweep in range(SWEEPS):
             if sweep > 0:
-                values = self._values(state, inputs, context)
+                values = values_of(inputs, state)
             advantages = steps.advantages(
                 values, successors, np.array(self.discounts), self.gae_lambda
             )
             targets = values[: len(steps)] + advantages
             moments = moments_of(targets, context.group)
             state = scaling.with_targets_scaled(state, self.network, moments, start)
-            block = Block(x=inputs[: len(steps)], y=(targets / state["y_std"]).astype(np.float32))
+            y = (targets / state["y_std"]).astype(np.float32)
+            block = Block(x=inputs[: len(steps)], y=y, scaling=x_scaling)
             state = self._sweep(state, block, sweep, new_rows, portion.counts, context)
 
         # Both losses are against the last targets, and on the new rows alone.
         new = np.flatnonzero(steps.new)
-        predictions = np.stack([values_before[new], self._values(state, inputs[new], context)])
+        predictions = np.stack([values_before[new], values_of(inputs[new], state)])
         errors = np.square((predictions - targets[new]) / state["y_std"]).sum(axis=(1, 2))
         errors = context.group.allreduce(errors) / new_rows
         loss_before, loss_after = self.network.outputs * HALF_LOG_2PI + errors / 2
         adam_steps = state[OPTIMIZER_PREFIX + "steps"] - start[OPTIMIZER_PREFIX + "steps"]
         return Step(state, loss_before, loss_after, evaluations=int(adam_steps))
-
-    def _values(self, state: State, inputs: Array, context: Context) -> Array:
-        """Return the values of rows that are already standardised."""
-        constants = identity(self.network.inputs, self.network.outputs)
-        constants = constants._replace(y_std=state["y_std"])
-        predict = self.engine.predictor(state["params"], constants, None, context.threads)
-        return predict(inputs, False).mean
 
     def _sweep(
         self, state: State, block: Block, sweep: int, new_rows: int, counts: Array, context: Context

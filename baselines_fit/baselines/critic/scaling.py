@@ -8,10 +8,10 @@ import numpy as np
 
 from ...checks import Array
 from ...fitting.learner import State
-from ...fitting.rewriting import preserve_outputs
+from ...fitting.rewriting import first_layer_columns, input_moments, preserve_outputs
 from ...networks.network import Network
 from ...parallel.group import Group, gather
-from ...stats.moments import Moments, merged, moments_of
+from ...stats.moments import Moments, merged, moments_within
 from ...stats.normalization import Normalization, input_scale
 
 _LEAST_SCALE = 1e-30  # A new critic starts here, so that its first targets set the scale.
@@ -52,8 +52,8 @@ def with_inputs_seen(
     seen = Moments(state["x_mean"], state["x_var"], float(state["x_count"]))
     # The statistics never forget, so one absurd row must not be able to swamp them.
     reach = _INPUT_OUTLIER * np.where(seen.var > 0, state["x_std"], np.inf)
-    bounded = np.clip(observations, seen.mean - reach, seen.mean + reach)
-    mean, var, count = merged(seen, moments_of(bounded, group))
+    observed = moments_within(observations, seen.mean - reach, seen.mean + reach, group)
+    mean, var, count = merged(seen, input_moments(network, observed))
     std = input_scale(mean, var, epsilon)
     updated = {**state, "x_mean": mean, "x_std": std, "x_var": var, "x_count": np.array(count)}
     if seen.weight == 0:  # The first weights were drawn for standardised inputs, so they stay.
@@ -61,7 +61,9 @@ def with_inputs_seen(
 
     # Following an input that had hardly varied until now would multiply its weights beyond use.
     weights = network.split(state["params"].astype(np.float64))[0]
-    most_growth = np.maximum(_MOST_INPUT_WEIGHT / np.sqrt(np.square(weights).mean(axis=1)), 1)
+    most_growth = np.ones(network.inputs)
+    sizes = np.sqrt(np.square(weights).mean(axis=1))
+    most_growth[first_layer_columns(network)] = np.maximum(_MOST_INPUT_WEIGHT / sizes, 1)
     old = constants_of(state)._replace(x_std=np.maximum(state["x_std"], std / most_growth))
     params = preserve_outputs(network, state["params"], old, constants_of(updated))
     return {**updated, "params": params}

@@ -6,8 +6,8 @@ The distributions are independent, and each has a run of the outputs as its logi
 import math
 
 from ...jit import device
-from .layout import TILE
 from .outputs import LossSettings, Targets, Tile, surrogate_of_row
+from .plan import TILE
 from .vectors import Pointer, at
 
 

@@ -1,17 +1,56 @@
-"""Vector passes over a tile: tanh, and copying a row. libm's tanh would outweigh the products."""
+"""Vector passes over a tile: epilogues, tanh, and copying a row. libm's tanh would be too slow."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 from numba.core import cgutils
 
-from .vectors import INT32, INT64, Value, Vectors, vector_routine
+from .plan import ADD, RELU, RELU_GRADIENT, SIGMOID_GRADIENT, STORE, TANH_GRADIENT
+from .vectors import INT32, INT64, Value, Vectors, cases, vector_routine
 
 # tanh(x) / x is a ratio of polynomials in x², fitted on [0, 8.7] to a relative error of 1.6e-8.
 _NUMERATOR = (1.0, 0.134032152, 0.00352193876, 2.10437623e-05, 1.39620832e-08)
 _DENOMINATOR = (1.0, 0.467365398, 0.0259772256, 0.000332875702, 8.0238951e-07)
 # A turn of the loop takes this many independent vectors, to hide the latency of each long chain.
 _INTERLEAVED = 4
+
+
+def epilogues(simd: Vectors) -> dict[int, Callable[[Value, Value], Value]]:
+    """Return what each epilogue stores, given the product and what the destination held."""
+    builder = simd.builder
+    zero = simd.constant(0)
+    one = simd.constant(1)
+
+    def relu_gradient(product: Value, h: Value) -> Value:
+        return builder.select(builder.fcmp_ordered("<=", h, zero), zero, product)
+
+    def tanh_gradient(product: Value, h: Value) -> Value:
+        return builder.fmul(product, simd.fma(builder.fneg(h), h, one))
+
+    def sigmoid_gradient(product: Value, h: Value) -> Value:
+        return builder.fmul(product, simd.fma(builder.fneg(h), h, h))
+
+    return {
+        STORE: lambda product, held: product,
+        ADD: builder.fadd,
+        RELU: lambda product, held: simd.bound(product, "<", 0),
+        RELU_GRADIENT: relu_gradient,
+        TANH_GRADIENT: tanh_gradient,
+        SIGMOID_GRADIENT: sigmoid_gradient,
+    }
+
+
+@vector_routine
+def apply_epilogue(
+    simd: Vectors, out: Value, values: Value, held: Value, count: Value, epilogue: Value
+) -> None:
+    """End as a product would, on ``count`` values that are rounded up to whole vectors."""
+    endings = epilogues(simd)
+    for kind in cases(simd.builder, epilogue, endings):
+        with simd.steps(count, simd.lanes) as (start, _):
+            value = simd.load(simd.offset(values, start))
+            result = endings[kind](value, simd.load(simd.offset(held, start)))
+            simd.store(result, simd.offset(out, start))
 
 
 def _lambert(depth: int) -> tuple[list[float], list[float]]:

@@ -10,35 +10,33 @@ import numpy as np
 from ...checks import Array, frozen
 from ...networks.network import Network
 from ...parallel.threads import run_tasks
-from ...stats.moments import kernel_ready
 from ...stats.normalization import Normalization
 from ..aligned import aligned_matrix
-from ..base import AdamState, Block, Minibatches, Prediction, Predictor, Reduce, Sums, input_limit
+from ..base import AdamState, Block, Minibatches, Predictor, Reduce, Sums
 from ..losses import Loss
 from . import kernels
+from .images import Images
 from .kernels import BlockArrays, Buffers
-from .layout import TILE, Layout
+from .layout import Layout
 from .outputs import SCRATCH_SIZE, settings_of
+from .plan import TILE
+from .predictors import CHUNKS_PER_THREAD, images_of, make_predictor
 from .prefetch import QUEUE_SIZE
 
 _CHUNK_FLOP = 4e7  # This takes about half a millisecond, which hides the cost of a call.
 _CALL_FLOP = 2e9  # Adam returns to Python this often, so that Ctrl-C is heard.
-_CHUNKS_PER_THREAD = 2  # With less to do, a thread does not earn its start.
 _MAX_PARTIAL_SUMS = 2**22  # The totals of all chunks together hold at most this many values.
 _MAX_CHUNKS = 256
-_MAX_PREDICTED_VALUES = 2**20  # Prediction may copy a chunk's inputs, so their number is bounded.
 _UNSHUFFLED = frozen(np.zeros(0, np.int64))  # An empty order reads all rows as they lie.
 
 
 class FusedEngine:
-    """An engine for MLPs with named nonlinearities."""
+    """An engine for the library's own MLPs and convolutions, with named nonlinearities."""
 
     def __init__(self, network: Network, dtype: str) -> None:
         self.network = network
         self.layout = Layout(network, np.dtype(dtype))
-        # A parameter takes a multiplication and an addition forwards, and twice that backwards.
-        self.row_flop = 6 * self.layout.size
-        spans = round(_CHUNK_FLOP / self.row_flop / kernels.SPAN)
+        spans = round(_CHUNK_FLOP / self.layout.row_flop / kernels.SPAN)
         self.chunk_rows = kernels.SPAN * min(max(spans, 1), 4)
         self._no_rows = frozen(np.zeros((0, 0), dtype))
 
@@ -71,41 +69,8 @@ class FusedEngine:
     def predictor(
         self, params: Array, constants: Normalization, clip: float | None, threads: int
     ) -> Predictor:
-        parts = (
-            input_limit(clip, params.dtype),
-            constants.x_mean,
-            1 / constants.x_std,
-            constants.y_mean,
-            constants.y_std,
-            np.log(constants.y_std),
-        )
-        joined = np.concatenate(parts, axis=None)
-        plan = self.layout.plan
-        packed = self.layout.pack(params)
-        outputs = self.network.outputs
-        no_rows = np.zeros((0, outputs))
         # A forward pass alone is a third of the work that `chunk_rows` is measured for.
-        chunk = max(TILE, min(3 * self.chunk_rows, _MAX_PREDICTED_VALUES // self.network.inputs))
-
-        def predict(xs: Array, with_std: bool) -> Prediction:
-            means = np.empty((len(xs), outputs))
-            log_stds = np.empty_like(means) if with_std else no_rows
-            if len(xs) <= chunk:
-                bad_rows = kernels.predict(plan, packed, joined, kernel_ready(xs), means, log_stds)
-                return Prediction(means, log_stds, bad_rows)
-            chunks = math.ceil(len(xs) / chunk)
-            bad_counts = [0] * chunks
-
-            def predict_chunk(number: int) -> None:
-                rows = slice(number * chunk, (number + 1) * chunk)
-                bad_counts[number] = kernels.predict(
-                    plan, packed, joined, kernel_ready(xs[rows]), means[rows], log_stds[rows]
-                )
-
-            run_tasks(lambda: predict_chunk, chunks, min(threads, chunks // _CHUNKS_PER_THREAD))
-            return Prediction(means, log_stds, sum(bad_counts))
-
-        return predict
+        return make_predictor(self.layout, params, constants, clip, 3 * self.chunk_rows, threads)
 
     def descent(
         self, start: AdamState, loss: Loss, max_norm: float, threads: int
@@ -125,13 +90,19 @@ class FusedEngine:
     def arrays(self, block: Block) -> BlockArrays:
         """Return the block as read-only matrices, so that one compilation serves every block."""
         return BlockArrays(
-            x=self._matrix(block.x),
+            x=self._matrix(block.x if self.layout.stem is None else None),
             y=self._matrix(block.y),
             weights=self._matrix(block.weights),
             advantages=self._matrix(block.advantages),
             old_mean=self._matrix(block.old_mean),
             old_log_std=self._matrix(block.old_log_std),
         )
+
+    def images(self, block: Block) -> Images | None:
+        """Return the block's inputs if convolutions read them, and else None."""
+        if self.layout.stem is None:
+            return None
+        return images_of(self.layout.stem, block.x, block.scaling)
 
     def _matrix(self, array: Array | None) -> Array:
         if array is None:
@@ -163,6 +134,7 @@ class FusedEngine:
         """
         plan = self.layout.plan
         arrays = self.arrays(block)
+        images = self.images(block)
         rows = len(order) or len(block.x)
         max_chunks = max(1, min(_MAX_CHUNKS, _MAX_PARTIAL_SUMS // self.layout.size))
         chunk = self.chunk_rows * max(1, math.ceil(rows / self.chunk_rows / max_chunks))
@@ -175,11 +147,12 @@ class FusedEngine:
             def add_chunk(number: int) -> None:
                 start = number * chunk
                 stop = min(start + chunk, rows)
-                kernel(plan, packed, buffers, arrays, order, start, stop, argument, totals[number])
+                out = totals[number]
+                kernel(plan, packed, buffers, arrays, images, order, start, stop, argument, out)
 
             return add_chunk
 
-        run_tasks(make_worker, chunks, min(threads, chunks // _CHUNKS_PER_THREAD))
+        run_tasks(make_worker, chunks, min(threads, chunks // CHUNKS_PER_THREAD))
         return totals.sum(axis=0)
 
 
@@ -208,6 +181,7 @@ class FusedDescent:
             self.packed,
             self.buffers,
             engine.arrays(minibatches.block),
+            engine.images(minibatches.block),
             frozen(minibatches.order),
             frozen(minibatches.edges),
             frozen(minibatches.schedule),
@@ -218,10 +192,10 @@ class FusedDescent:
         sizes = np.diff(minibatches.edges)
         largest = int(sizes.max())
         # A minibatch with enough work for two threads is added up in chunks.
-        chunked = largest >= 2 * _CHUNKS_PER_THREAD * engine.chunk_rows
+        chunked = largest >= 2 * CHUNKS_PER_THREAD * engine.chunk_rows
 
         if reduce is None and not chunked:
-            steps_per_call = math.ceil(_CALL_FLOP / engine.row_flop / max(largest, TILE))
+            steps_per_call = math.ceil(_CALL_FLOP / engine.layout.row_flop / max(largest, TILE))
             for start in range(0, len(sizes), steps_per_call):
                 stop = min(start + steps_per_call, len(sizes))
                 adam_steps(start, stop, differentiate=True, update=True)

@@ -7,9 +7,9 @@ import numpy as np
 from ...jit import device
 from ...networks.gaussian import HALF_LOG_2PI, KL_EPSILON
 from ...networks.network import MIN_LOG_STD
-from .layout import ROW_STD, TILE
 from .outputs import LossSettings, Scratch, Targets, Tile, surrogate_of_row
 from .passes import total_of
+from .plan import ROW_STD, TILE
 from .vectors import Pointer, at
 
 

@@ -1,4 +1,4 @@
-"""The compiled functions that Python calls. They release the GIL."""
+"""The compiled functions that Python calls to train. They release the GIL."""
 
 import math
 from typing import NamedTuple
@@ -7,12 +7,11 @@ import numpy as np
 
 from ...checks import Array
 from ...jit import device, kernel
-from ..aligned import LINE_BYTES
 from ..base import ADAM_BETAS, ADAM_FLOOR
-from .gaussian import floored
-from .layout import NO_STD, ROW_STD, TILE
+from .images import Images
 from .outputs import LossSettings, Targets
-from .passes import FIRST_LAYER, forward, header_of, layer_of, transpose_weights
+from .passes import header_of, transpose_weights
+from .plan import TILE
 from .tiles import Memory, Source, fisher_sums, loss_sums
 from .vectors import Pointer, at, cast_like
 
@@ -81,6 +80,7 @@ def add_sums(
     packed: Array,
     buffers: Buffers,
     block: BlockArrays,
+    images: Images | None,
     order: Array,
     start: int,
     stop: int,
@@ -94,7 +94,9 @@ def add_sums(
     gradient_size = len(totals) - 2
     for span_start in range(start, stop, SPAN):
         span_stop = min(span_start + SPAN, stop)
-        loss, kl = loss_sums(memory, source, span_start, span_stop, settings, gradient_size > 0)
+        loss, kl = loss_sums(
+            memory, source, images, span_start, span_stop, settings, gradient_size > 0
+        )
         totals[0] += loss
         totals[1] += kl
         for i in range(gradient_size):
@@ -107,6 +109,7 @@ def add_fisher_product(
     packed: Array,
     buffers: Buffers,
     block: BlockArrays,
+    images: Images | None,
     order: Array,
     start: int,
     stop: int,
@@ -118,7 +121,7 @@ def add_fisher_product(
     source = _source(block, order)
     for span_start in range(start, stop, SPAN):
         span_stop = min(span_start + SPAN, stop)
-        fisher_sums(memory, source, span_start, span_stop, at(direction, 0))
+        fisher_sums(memory, source, images, span_start, span_stop, at(direction, 0))
         for i in range(len(totals)):
             totals[i] += memory.gradient[i]
 
@@ -179,6 +182,7 @@ def adam_steps(
     packed: Array,
     buffers: Buffers,
     block: BlockArrays,
+    images: Images | None,
     order: Array,
     edges: Array,
     schedule: Array,
@@ -199,71 +203,6 @@ def adam_steps(
     for step in range(start, stop):
         if differentiate:
             # Given the literal True, Numba would compile `loss_sums` a second time.
-            loss_sums(memory, source, edges[step], edges[step + 1], settings, differentiate)
+            loss_sums(memory, source, images, edges[step], edges[step + 1], settings, differentiate)
         if update:
             _adam_update(memory, at(moments, 0), at(schedule, 3 * step), max_norm)
-
-
-@kernel
-def predict(
-    plan: Array, packed: Array, constants: Array, xs: Array, means: Array, log_stds: Array
-) -> int:
-    """Normalise, run and denormalise. Return how many rows were not finite; they get NaN.
-
-    ``constants`` joins the clip, x mean, 1 / x std, y mean, y std and log y std. They come as one
-    array because each argument adds to the cost of predicting a single row. ``log_stds`` has no
-    rows if they are not wanted.
-    """
-    header = header_of(at(plan, 0))
-    stride = layer_of(at(plan, 0), FIRST_LAYER).in_stride
-    limit = constants[0]
-    x_mean = at(constants, 1)
-    x_factor = at(x_mean, header.inputs)
-    y_mean = at(x_factor, header.inputs)
-    y_std = at(y_mean, header.outputs)
-    y_log_std = at(y_std, header.outputs)
-
-    padded = np.empty(header.workspace + LINE_BYTES, packed.dtype)
-    bytes_to_next_line = -np.int64(padded.ctypes.data) % LINE_BYTES
-    work = padded[bytes_to_next_line // padded.itemsize :]
-    finite = np.empty(TILE, np.bool_)
-    empty_queue = np.zeros(2, np.int64)
-
-    bad_rows = 0
-    for start in range(0, len(xs), TILE):
-        rows = min(TILE, len(xs) - start)
-        for row in range(rows):
-            x = at(xs, (start + row) * header.inputs)
-            normalized = at(work, row * stride)
-            bad_cells = 0
-            for i in range(header.inputs):
-                if not abs(x[i]) < math.inf:
-                    bad_cells += 1
-                value = (x[i] - x_mean[i]) * x_factor[i]
-                value = limit if value > limit else value
-                normalized[i] = -limit if value < -limit else value
-            for i in range(header.inputs, stride):
-                normalized[i] = 0.0
-            finite[row] = bad_cells == 0
-            if bad_cells:
-                bad_rows += 1
-
-        forward(at(plan, 0), at(packed, 0), at(work, 0), rows, at(empty_queue, 0))
-
-        out = at(work, header.out)
-        for row in range(rows):
-            for output in range(header.outputs):
-                mean = out[output * TILE + row] * y_std[output] + y_mean[output]
-                means[start + row, output] = mean if finite[row] else math.nan
-            if len(log_stds) == 0:
-                continue
-            for output in range(header.outputs):
-                if header.std == NO_STD:
-                    log_std = 0.0
-                elif header.std == ROW_STD:
-                    log_std = floored(out[(header.outputs + output) * TILE + row])
-                else:
-                    log_std = floored(packed[header.log_std + output])
-                log_std += y_log_std[output]
-                log_stds[start + row, output] = log_std if finite[row] else math.nan
-    return bad_rows

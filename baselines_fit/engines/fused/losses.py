@@ -6,8 +6,8 @@ They work in float64: a KL is a small difference of large terms, and a penalty m
 from ...jit import device
 from .categorical import categorical_fisher_metric, categorical_loss
 from .gaussian import gaussian_fisher_metric, gaussian_loss
-from .layout import NO_STD
 from .outputs import LossSettings, Targets, Tile
+from .plan import NO_STD
 from .vectors import Pointer, at
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ...jit import device
 from ..losses import Loss, Surrogate
-from .layout import TILE, Header
+from .plan import TILE, Header
 from .vectors import Pointer, at
 
 

@@ -1,33 +1,32 @@
-"""One tile's way through the layers, forwards and backwards."""
+"""One tile's way through the dense layers, forwards and backwards."""
 
 from typing import Any
 
 import numpy as np
 
 from ...jit import device
-from .elementwise import tanh_in_place
-from .layout import (
+from .elementwise import apply_epilogue, tanh_in_place
+from .plan import (
     ADD,
-    NOT_TRANSPOSED,
+    BACKWARD_EPILOGUES,
+    INPUTS,
     OUTPUT_LAYER,
     RECTIFIER,
     RELU,
-    RELU_GRADIENT,
     SIGMOID,
-    SIGMOID_GRADIENT,
     STORE,
     TANH,
-    TANH_GRADIENT,
     TILE,
     Header,
     Layer,
+    Transpose,
 )
-from .products import Matrix, Size, StridedMatrix, dot_rows, multiply, transpose
-from .vectors import Pointer, at, cast_like
+from .products import Matrix, Multiplier, Size, StridedMatrix, dot_rows, multiply, transpose
+from .vectors import Pointer, at, cast_like, record_at
 
-_PLAN_COLUMNS = len(Layer._fields)
-# The backward pass through each of NONLINEARITIES ends in this epilogue.
-_BACKWARD_EPILOGUES = (STORE, RELU_GRADIENT, TANH_GRADIENT, SIGMOID_GRADIENT)
+_HEADER_SIZE = len(Header._fields)
+_LAYER_SIZE = len(Layer._fields)
+_TRANSPOSE_SIZE = len(Transpose._fields)
 
 # Numba compiles a function again for each literal integer that it is given; these are not literals.
 FIRST_LAYER: Any = np.int64(0)
@@ -39,31 +38,30 @@ _ADD: Any = np.int64(ADD)
 
 @device
 def header_of(plan: Pointer) -> Header:
-    row = plan
-    return Header(row[0], row[1], row[2], row[3], row[4], row[5], row[6], row[7], row[8], row[9])
+    return record_at(Header, plan)
 
 
 @device
 def layer_of(plan: Pointer, number: int) -> Layer:
-    row = at(plan, (number + 1) * _PLAN_COLUMNS)
-    return Layer(row[0], row[1], row[2], row[3], row[4], row[5], row[6], row[7], row[8], row[9])
+    return record_at(Layer, at(plan, _HEADER_SIZE + number * _LAYER_SIZE))
 
 
 @device
 def choice_edges_of(plan: Pointer) -> Pointer:
-    return at(plan, (header_of(plan).layers + 1) * _PLAN_COLUMNS)
+    header = header_of(plan)
+    records = header.layers * _LAYER_SIZE + header.transposes * _TRANSPOSE_SIZE
+    return at(plan, _HEADER_SIZE + records)
 
 
 @device
 def transpose_weights(plan: Pointer, packed: Pointer) -> None:
-    for number in range(header_of(plan).layers):
-        layer = layer_of(plan, number)
-        if layer.transposed != NOT_TRANSPOSED:
-            out = at(packed, layer.transposed)
-            weights = at(packed, layer.weights)
-            transpose(
-                (out, layer.in_stride, weights, layer.out_stride, layer.inputs, layer.outputs)
-            )
+    header = header_of(plan)
+    records = at(plan, _HEADER_SIZE + header.layers * _LAYER_SIZE)
+    for number in range(header.transposes):
+        each = record_at(Transpose, at(records, number * _TRANSPOSE_SIZE))
+        out = at(packed, each.target)
+        weights = at(packed, each.source)
+        transpose((out, each.target_stride, weights, each.source_stride, each.rows, each.columns))
 
 
 @device
@@ -75,7 +73,7 @@ def _affine(
     target: Pointer,
     rows: int,
     epilogue: int,
-    queue: Pointer,
+    multiplier: Multiplier,
 ) -> None:
     """Compute ``target = epilogue(source @ weights + bias)``. An output layer always stores."""
     weights = at(packed, layer.weights)
@@ -92,7 +90,7 @@ def _affine(
             bias,
             Size(rows=rows, columns=layer.outputs, depth=layer.inputs),
             epilogue,
-            queue,
+            multiplier,
         )
 
 
@@ -114,13 +112,15 @@ def _tanh_or_sigmoid(layer: Layer, h: Pointer, rows: int) -> None:
 
 @device
 def forward(plan: Pointer, packed: Pointer, work: Pointer, rows: int, queue: Pointer) -> None:
-    """Fill the workspace with every layer's activations, from the inputs at its start."""
-    for number in range(header_of(plan).layers):
+    """Fill the workspace with every layer's activations, from the first layer's source."""
+    header = header_of(plan)
+    multiplier = Multiplier(header.product, queue)
+    for number in range(header.layers):
         layer = layer_of(plan, number)
         source = at(work, layer.source)
         target = at(work, layer.target)
         epilogue = RELU if layer.activation == RECTIFIER else STORE
-        _affine(layer, packed, at(packed, layer.bias), source, target, rows, epilogue, queue)
+        _affine(layer, packed, at(packed, layer.bias), source, target, rows, epilogue, multiplier)
         if layer.activation in (TANH, SIGMOID):
             _tanh_or_sigmoid(layer, target, rows)
 
@@ -156,6 +156,7 @@ def backward(
     replaced with delta, the gradient in that layer's values before its nonlinearity.
     """
     header = header_of(plan)
+    multiplier = Multiplier(header.product, queue)
     no_bias = at(packed, header.zeros)
     ones = StridedMatrix(at(packed, header.ones), _ONE, _ONE)
     store_or_add = STORE if first else ADD
@@ -176,13 +177,12 @@ def backward(
                 no_bias,
                 Size(rows=layer.outputs, columns=layer.inputs, depth=rows),
                 store_or_add,
-                queue,
+                multiplier,
             )
             for output in range(layer.outputs):
                 total = total_of(at(target, output * TILE), rows)
                 bias_gradient[output] = total if first else bias_gradient[output] + total
             delta = StridedMatrix(target, _ONE, _TILE)
-            transposed_weights = layer.weights
         else:
             multiply(
                 Matrix(weight_gradient, layer.out_stride),
@@ -191,7 +191,7 @@ def backward(
                 no_bias,
                 Size(rows=layer.inputs, columns=layer.outputs, depth=rows),
                 store_or_add,
-                queue,
+                multiplier,
             )
             multiply(
                 Matrix(bias_gradient, layer.out_stride),
@@ -200,21 +200,20 @@ def backward(
                 no_bias,
                 Size(rows=_ONE, columns=layer.outputs, depth=rows),
                 store_or_add,
-                queue,
+                multiplier,
             )
             delta = StridedMatrix(target, layer.out_stride, _ONE)
-            transposed_weights = layer.transposed
 
         # The delta of the layer below is delta Wᵀ, times the derivative of its nonlinearity.
-        if layer.source != 0:
+        if layer.source_activation != INPUTS:
             multiply(
                 h,
                 delta,
-                Matrix(at(packed, transposed_weights), layer.in_stride),
+                Matrix(at(packed, layer.transposed), layer.in_stride),
                 no_bias,
                 Size(rows=rows, columns=layer.inputs, depth=layer.outputs),
-                _BACKWARD_EPILOGUES[layer_of(plan, number - 1).activation],
-                queue,
+                BACKWARD_EPILOGUES[layer.source_activation],
+                multiplier,
             )
 
 
@@ -227,11 +226,10 @@ def tangents(
     This follows `forward`. The tangents go into a second workspace, and a third is scratch.
     """
     header = header_of(plan)
+    multiplier = Multiplier(header.product, queue)
     tangent_work = at(work, header.workspace)
     scratch = at(work, 2 * header.workspace)
     no_bias = at(packed, header.zeros)
-    zero = cast_like(0.0, work)
-    one = cast_like(1.0, work)
     for number in range(header.layers):
         layer = layer_of(plan, number)
         is_output = layer.activation == OUTPUT_LAYER
@@ -240,23 +238,18 @@ def tangents(
 
         # The tangent of x W + b is x dW + db + dx W. A first layer has no dx.
         bias_direction = at(direction, layer.bias)
-        _affine(layer, direction, bias_direction, at(work, layer.source), out, rows, _STORE, queue)
-        if layer.source != 0:
+        _affine(
+            layer, direction, bias_direction, at(work, layer.source), out, rows, _STORE, multiplier
+        )
+        if layer.source_activation != INPUTS:
             source_tangent = at(tangent_work, layer.source)
             if is_output:
-                _affine(layer, packed, no_bias, source_tangent, scratch, rows, _STORE, queue)
+                _affine(layer, packed, no_bias, source_tangent, scratch, rows, _STORE, multiplier)
                 for i in range(count):
                     out[i] += scratch[i]
             else:
-                _affine(layer, packed, no_bias, source_tangent, out, rows, _ADD, queue)
+                _affine(layer, packed, no_bias, source_tangent, out, rows, _ADD, multiplier)
 
-        h = at(work, layer.target)
-        if layer.activation == RECTIFIER:
-            for i in range(count):
-                out[i] = out[i] if h[i] > 0 else zero
-        elif layer.activation == TANH:
-            for i in range(count):
-                out[i] *= one - h[i] * h[i]
-        elif layer.activation == SIGMOID:
-            for i in range(count):
-                out[i] *= h[i] - h[i] * h[i]
+        if not is_output:
+            h = at(work, layer.target)
+            apply_epilogue((out, out, h, count, BACKWARD_EPILOGUES[layer.activation]))

@@ -13,7 +13,7 @@ from numba.extending import intrinsic
 
 from ...jit import device
 from ..aligned import LINE_BYTES
-from .layout import TILE
+from .plan import TILE
 from .vectors import INT32, INT64, Pointer, Value
 
 # A queue holds the position of its next address, the position past its last, and the addresses.

@@ -3,16 +3,26 @@
 Widths are rounded up to whole vectors, so rows must be padded.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
+from numba import from_dtype, types
 from numba.core import cgutils
 
-from ...jit import device
-from .layout import ADD, RELU, RELU_GRADIENT, SIGMOID_GRADIENT, STORE, TANH_GRADIENT
+from ...jit import device, routine
+from .elementwise import epilogues
 from .prefetch import emit_prefetches
-from .vectors import BLOCK_ROWS, INT64, Pointer, Value, Vectors, vector_routine
+from .vectors import (
+    BLOCK_ROWS,
+    INT64,
+    Pointer,
+    Value,
+    Vectors,
+    call_routine,
+    cases,
+    rolled_loop,
+    vector_routine,
+)
 
 
 class Matrix(NamedTuple):
@@ -30,6 +40,21 @@ class StridedMatrix(NamedTuple):
     column_stride: int
 
 
+class IndexedRows(NamedTuple):
+    """A matrix whose row ``i`` begins at ``data[row_starts[i]]``."""
+
+    data: Pointer
+    row_starts: Pointer
+
+
+class IndexedMatrix(NamedTuple):
+    """A matrix whose element (i, j) is ``data[row_offsets[i] + column_offsets[j]]``."""
+
+    data: Pointer
+    row_offsets: Pointer
+    column_offsets: Pointer
+
+
 class Size(NamedTuple):
     """The size of a product of (rows, depth) and (depth, columns). Each is at least 1."""
 
@@ -38,8 +63,15 @@ class Size(NamedTuple):
     depth: int
 
 
+class Multiplier(NamedTuple):
+    """A `product_address` for the kind of matrices, and a queue to prefetch from on the way."""
+
+    address: int
+    queue: Pointer
+
+
 class _Operands(NamedTuple):
-    """The arguments of `multiply`, flattened, as LLVM values."""
+    """The arguments of `multiply`, flattened, as LLVM values. A stride may be a table."""
 
     c: Value
     c_stride: Value
@@ -56,68 +88,8 @@ class _Operands(NamedTuple):
     queue: Value
 
 
-def _epilogues(simd: Vectors) -> dict[int, Callable[[Value, Value], Value]]:
-    """Return what each epilogue stores, given the product and what the destination held."""
-    builder = simd.builder
-    zero = simd.constant(0)
-    one = simd.constant(1)
-
-    def relu_gradient(product: Value, h: Value) -> Value:
-        return builder.select(builder.fcmp_ordered("<=", h, zero), zero, product)
-
-    def tanh_gradient(product: Value, h: Value) -> Value:
-        return builder.fmul(product, simd.fma(builder.fneg(h), h, one))
-
-    def sigmoid_gradient(product: Value, h: Value) -> Value:
-        return builder.fmul(product, simd.fma(builder.fneg(h), h, h))
-
-    return {
-        STORE: lambda product, held: product,
-        ADD: builder.fadd,
-        RELU: lambda product, held: simd.bound(product, "<", 0),
-        RELU_GRADIENT: relu_gradient,
-        TANH_GRADIENT: tanh_gradient,
-        SIGMOID_GRADIENT: sigmoid_gradient,
-    }
-
-
 def _divide_rounding_up(builder: Any, count: Value, divisor: int) -> Value:
     return builder.sdiv(builder.add(count, INT64(divisor - 1)), INT64(divisor))
-
-
-def _cases(builder: Any, selector: Value, values: Iterable[int]) -> Iterator[int]:
-    """Emit a switch statement. The body of the caller's loop fills each case."""
-    end = builder.append_basic_block()
-    switch = builder.switch(selector, end)
-    for value in values:
-        block = builder.append_basic_block()
-        switch.add_case(INT64(value), block)
-        builder.position_at_end(block)
-        yield value
-        builder.branch(end)
-    builder.position_at_end(end)
-
-
-@contextmanager
-def _rolled_loop(builder: Any, count: Value) -> Iterator[Value]:
-    """Emit a loop of at least one turn that LLVM leaves rolled. Unrolling only slows compiling."""
-    entry = builder.block
-    body = builder.append_basic_block()
-    builder.branch(body)
-    builder.position_at_end(body)
-    index = builder.phi(INT64)
-    index.add_incoming(INT64(0), entry)
-    yield index
-    following = builder.add(index, INT64(1))
-    index.add_incoming(following, builder.block)
-    end = builder.append_basic_block()
-    branch = builder.cbranch(builder.icmp_signed("<", following, count), body, end)
-    module = builder.module
-    hint = module.add_metadata(["llvm.loop.unroll.disable"])
-    loop = module.add_metadata([f"loop {len(module.metadata)}"])
-    loop.operands = (loop, hint)  # A loop's metadata must refer to itself.
-    branch.set_metadata("llvm.loop", loop)
-    builder.position_at_end(end)
 
 
 def _block(
@@ -129,24 +101,24 @@ def _block(
     bias = [simd.load(simd.offset(operands.bias, column), j) for j in range(width)]
     sums = {(i, j): cgutils.alloca_once_value(builder, bias[j]) for i, j in cells}
 
-    a_rows = simd.offset(operands.a, row, operands.a_row_stride)
+    rows = [builder.add(row, INT64(i)) for i in range(height)]
+    a_rows = [simd.offset(operands.a, each, operands.a_row_stride) for each in rows]
     b_columns = simd.offset(operands.b, column)
-    with _rolled_loop(builder, operands.depth) as k:
+    with rolled_loop(builder, operands.depth) as k:
         b_row = simd.offset(b_columns, k, operands.b_stride)
         right = [simd.load(b_row, j) for j in range(width)]
-        a_column = simd.offset(a_rows, k, operands.a_column_stride)
         for i in range(height):
-            left = simd.splat(builder.load(simd.offset(a_column, i, operands.a_row_stride)))
+            left = simd.splat(builder.load(simd.offset(a_rows[i], k, operands.a_column_stride)))
             for j in range(width):
                 builder.store(simd.fma(left, right[j], builder.load(sums[i, j])), sums[i, j])
 
-    corner = simd.offset(simd.offset(operands.c, row, operands.c_stride), column)
-    epilogues = _epilogues(simd)
-    for kind in _cases(builder, operands.epilogue, epilogues):
+    c_columns = simd.offset(operands.c, column)
+    c_rows = [simd.offset(c_columns, each, operands.c_stride) for each in rows]
+    endings = epilogues(simd)
+    for kind in cases(builder, operands.epilogue, endings):
         for i, j in cells:
-            c_row = simd.offset(corner, i, operands.c_stride)
-            result = epilogues[kind](builder.load(sums[i, j]), simd.load(c_row, j))
-            simd.store(result, c_row, j)
+            result = endings[kind](builder.load(sums[i, j]), simd.load(c_rows[i], j))
+            simd.store(result, c_rows[i], j)
 
 
 def _strip(simd: Vectors, operands: _Operands, row: Value, height: int) -> None:
@@ -172,38 +144,59 @@ def _multiply(simd: Vectors, *values: Value) -> None:
     strips = _divide_rounding_up(builder, operands.rows, BLOCK_ROWS)
     least_height = builder.sdiv(operands.rows, strips)
     taller_strips = builder.srem(operands.rows, strips)
-    with _rolled_loop(builder, strips) as strip:
+    with rolled_loop(builder, strips) as strip:
         emit_prefetches(builder, operands.queue)
         is_taller = builder.icmp_signed("<", strip, taller_strips)
         taller_before = builder.select(is_taller, strip, taller_strips)
         row = builder.add(builder.mul(strip, least_height), taller_before)
         height = builder.add(least_height, builder.zext(is_taller, INT64))
-        for rows in _cases(builder, height, range(1, BLOCK_ROWS + 1)):
+        for rows in cases(builder, height, range(1, BLOCK_ROWS + 1)):
             _strip(simd, operands, row, rows)
+
+
+def _product(
+    c: Pointer,
+    c_stride: Any,
+    a: Pointer,
+    a_row_stride: Any,
+    a_column_stride: Any,
+    b: Pointer,
+    b_stride: Any,
+    bias: Pointer,
+    rows: int,
+    columns: int,
+    depth: int,
+    epilogue: int,
+    queue: Pointer,
+) -> None:
+    matrices = (c, c_stride, a, a_row_stride, a_column_stride, b, b_stride)
+    _multiply((*matrices, bias, rows, columns, depth, epilogue, queue))
+
+
+def product_address(dtype: np.dtype, indexed: bool) -> int:
+    """Compile the product of strided matrices, or of indexed ones, and return its address."""
+    data = types.CPointer(from_dtype(dtype))
+    number = types.int64
+    stride = types.CPointer(number) if indexed else number
+    matrices = (data, stride, data, stride, stride, data, stride)
+    arguments = (*matrices, data, number, number, number, number, types.CPointer(number))
+    return routine(_product, arguments).address
 
 
 @device
 def multiply(
-    c: Matrix, a: StridedMatrix, b: Matrix, bias: Pointer, size: Size, epilogue: int, queue: Pointer
+    c: Matrix | IndexedRows,
+    a: StridedMatrix | IndexedMatrix,
+    b: Matrix | IndexedRows,
+    bias: Pointer,
+    size: Size,
+    epilogue: int,
+    multiplier: Multiplier,
 ) -> None:
-    """Compute ``c = epilogue(a @ b + bias)``, and prefetch from ``queue`` on the way."""
-    _multiply(
-        (
-            c.data,
-            c.stride,
-            a.data,
-            a.row_stride,
-            a.column_stride,
-            b.data,
-            b.stride,
-            bias,
-            size.rows,
-            size.columns,
-            size.depth,
-            epilogue,
-            queue,
-        )
-    )
+    """Compute ``c = epilogue(a @ b + bias)``. The rows of ``c`` may overlap if it adds."""
+    matrices = (c[0], c[1], a[0], a[1], a[2], b[0], b[1])
+    rest = (bias, size.rows, size.columns, size.depth, epilogue, multiplier.queue)
+    call_routine(multiplier.address, matrices + rest)
 
 
 @vector_routine
@@ -222,7 +215,7 @@ def dot_rows(
     vectors = _divide_rounding_up(builder, depth, simd.lanes)
     with simd.steps(rows, simd.lanes) as (row, _):
         sums = [cgutils.alloca_once_value(builder, simd.constant(0)) for _ in range(simd.lanes)]
-        with _rolled_loop(builder, vectors) as k:
+        with rolled_loop(builder, vectors) as k:
             right = simd.load(simd.offset(weights, k, simd.lanes))
             corner = simd.offset(simd.offset(h, row, stride), k, simd.lanes)
             for i, total in enumerate(sums):

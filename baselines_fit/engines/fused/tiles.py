@@ -1,11 +1,18 @@
-"""A run of rows, tile by tile: gather, forward pass, loss and backward pass."""
+"""A run of rows, tile by tile: gather, forward pass, loss and backward pass.
 
-from typing import NamedTuple
+An MLP has None as its ``images``. Numba then drops each branch that tests for them, so the
+convolutions are compiled only for a network that has some.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ...jit import device
 from . import prefetch
+from .convolution import backward_stem, forward_stem, stem_tangents
 from .elementwise import copy_padded
-from .layout import TILE, VECTOR_STD
+from .images import Images
 from .losses import fisher_metric, loss_and_kl
 from .outputs import LossSettings, Targets, Tile, scratch_in
 from .passes import (
@@ -18,7 +25,10 @@ from .passes import (
     tangents,
     total_of,
 )
+from .plan import TILE, VECTOR_STD
 from .vectors import Pointer, at
+
+_KEEP: Any = np.True_  # Given the literal True, Numba would compile `_forward_tile` a second time.
 
 
 class Source(NamedTuple):
@@ -46,16 +56,15 @@ class Memory(NamedTuple):
 
 
 @device
-def _forward_tile(memory: Memory, source: Source, start: int, rows: int) -> Tile:
-    """Gather the rows from position ``start`` on, and run the network on them."""
+def _gather(memory: Memory, source: Source, start: int, rows: int) -> None:
+    """Copy the inputs of the tile's rows to the start of the workspace."""
     header = header_of(memory.plan)
     inputs = header.inputs
     outputs = header.outputs
     stride = layer_of(memory.plan, FIRST_LAYER).in_stride
     for row in range(rows):
-        index = source.order[start + row] if source.order_length else start + row
-        memory.indices[row] = index
-        copy_padded((at(memory.work, row * stride), at(source.x, index * inputs), inputs))
+        x = at(source.x, memory.indices[row] * inputs)
+        copy_padded((at(memory.work, row * stride), x, inputs))
 
     # Shuffled rows lie far apart, so the next tile's are fetched while this one is computed.
     prefetch.clear(memory.queue)
@@ -67,6 +76,19 @@ def _forward_tile(memory: Memory, source: Source, start: int, rows: int) -> Tile
         prefetch.enqueue(memory.queue, x, at(x, inputs))
         prefetch.enqueue(memory.queue, y, at(y, outputs))
 
+
+@device
+def _forward_tile(
+    memory: Memory, source: Source, images: Images | None, start: int, rows: int, keep: bool
+) -> Tile:
+    """Run the network on the rows from position ``start`` on. ``keep`` is for a backward pass."""
+    header = header_of(memory.plan)
+    for row in range(rows):
+        memory.indices[row] = source.order[start + row] if source.order_length else start + row
+    if images is None:
+        _gather(memory, source, start, rows)
+    else:
+        forward_stem(images, memory.indices, rows, memory.packed, memory.work, keep, memory.queue)
     forward(memory.plan, memory.packed, memory.work, rows, memory.queue)
     return Tile(
         header=header,
@@ -80,12 +102,23 @@ def _forward_tile(memory: Memory, source: Source, start: int, rows: int) -> Tile
 
 
 @device
-def _backward_tile(memory: Memory, tile: Tile, first: bool) -> None:
+def _backward_tile(memory: Memory, images: Images | None, tile: Tile, first: bool) -> None:
     """Add the tile's gradient to the memory's, or store it there if the tile is the first."""
     header = tile.header
     backward(
         memory.plan, memory.packed, memory.work, tile.rows, memory.gradient, first, memory.queue
     )
+    if images is not None:
+        backward_stem(
+            images,
+            memory.plan,
+            memory.packed,
+            memory.work,
+            tile.rows,
+            memory.gradient,
+            first,
+            memory.queue,
+        )
     if header.std == VECTOR_STD:
         gradient = at(memory.gradient, header.log_std)
         for output in range(header.outputs):
@@ -97,6 +130,7 @@ def _backward_tile(memory: Memory, tile: Tile, first: bool) -> None:
 def loss_sums(
     memory: Memory,
     source: Source,
+    images: Images | None,
     start: int,
     stop: int,
     settings: LossSettings,
@@ -106,20 +140,28 @@ def loss_sums(
     loss = 0.0
     kl = 0.0
     for position in range(start, stop, TILE):
-        tile = _forward_tile(memory, source, position, min(TILE, stop - position))
+        rows = min(TILE, stop - position)
+        tile = _forward_tile(memory, source, images, position, rows, with_gradient)
         tile_loss, tile_kl = loss_and_kl(tile, source.targets, settings)
         loss += tile_loss
         kl += tile_kl
         if with_gradient:
-            _backward_tile(memory, tile, position == start)
+            _backward_tile(memory, images, tile, position == start)
     return loss, kl
 
 
 @device
-def fisher_sums(memory: Memory, source: Source, start: int, stop: int, direction: Pointer) -> None:
+def fisher_sums(
+    memory: Memory, source: Source, images: Images | None, start: int, stop: int, direction: Pointer
+) -> None:
     """Replace the memory's gradient with the Fisher matrix times ``direction``."""
     for position in range(start, stop, TILE):
-        tile = _forward_tile(memory, source, position, min(TILE, stop - position))
-        tangents(memory.plan, memory.packed, direction, memory.work, tile.rows, memory.queue)
+        rows = min(TILE, stop - position)
+        tile = _forward_tile(memory, source, images, position, rows, _KEEP)
+        if images is not None:
+            stem_tangents(
+                images, memory.plan, memory.packed, direction, memory.work, rows, memory.queue
+            )
+        tangents(memory.plan, memory.packed, direction, memory.work, rows, memory.queue)
         fisher_metric(tile, source.targets, direction)
-        _backward_tile(memory, tile, position == start)
+        _backward_tile(memory, images, tile, position == start)

@@ -1,6 +1,7 @@
 """LLVM vector instructions for the CPU that Numba compiles for, and raw pointers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
@@ -48,7 +49,13 @@ class Vectors:
         self.type = ir.VectorType(context.get_value_type(dtype), self.lanes)
 
     def offset(self, pointer: Value, count: Value, stride: Value = 1) -> Value:
-        """Return the pointer that lies ``count × stride`` elements further on."""
+        """Return the pointer that lies ``count × stride`` elements further on.
+
+        The stride may also point to a table, whose entry number ``count`` is then the distance.
+        """
+        if isinstance(_as_value(stride).type, ir.PointerType):
+            entry = self.builder.gep(stride, [_as_value(count)])
+            return self.builder.gep(pointer, [self.builder.load(entry)])
         distance = self.builder.mul(_as_value(count), _as_value(stride))
         return self.builder.gep(pointer, [distance])
 
@@ -99,6 +106,41 @@ class Vectors:
         return cgutils.for_range_slice(self.builder, start, stop, INT64(step))
 
 
+def cases(builder: Any, selector: Value, values: Iterable[int]) -> Iterator[int]:
+    """Emit a switch statement. The body of the caller's loop fills each case."""
+    end = builder.append_basic_block()
+    switch = builder.switch(selector, end)
+    for value in values:
+        block = builder.append_basic_block()
+        switch.add_case(INT64(value), block)
+        builder.position_at_end(block)
+        yield value
+        builder.branch(end)
+    builder.position_at_end(end)
+
+
+@contextmanager
+def rolled_loop(builder: Any, count: Value) -> Iterator[Value]:
+    """Emit a loop of at least one turn that LLVM leaves rolled. Unrolling only slows compiling."""
+    entry = builder.block
+    body = builder.append_basic_block()
+    builder.branch(body)
+    builder.position_at_end(body)
+    index = builder.phi(INT64)
+    index.add_incoming(INT64(0), entry)
+    yield index
+    following = builder.add(index, INT64(1))
+    index.add_incoming(following, builder.block)
+    end = builder.append_basic_block()
+    branch = builder.cbranch(builder.icmp_signed("<", following, count), body, end)
+    module = builder.module
+    hint = module.add_metadata(["llvm.loop.unroll.disable"])
+    loop = module.add_metadata([f"loop {len(module.metadata)}"])
+    loop.operands = (loop, hint)  # A loop's metadata must refer to itself.
+    branch.set_metadata("llvm.loop", loop)
+    builder.position_at_end(end)
+
+
 def vector_routine(emit: Callable[..., None]) -> Any:
     """Make ``emit(vectors, *values)`` callable from Numba, on one tuple of pointers and integers.
 
@@ -127,6 +169,41 @@ def at(typing_context: Any, base: Any, offset: Any) -> Any:
         return builder.gep(pointer, [values[1]])
 
     return types.CPointer(base.dtype)(base, types.int64), generate
+
+
+@intrinsic
+def call_routine(typing_context: Any, address: Any, arguments: Any) -> Any:
+    """Call the C function at an address on a tuple, which must have exactly its types."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        unpacked = cgutils.unpack_tuple(builder, values[1])
+        kind = ir.FunctionType(ir.VoidType(), [value.type for value in unpacked])
+        builder.call(builder.inttoptr(values[0], kind.as_pointer()), unpacked)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, arguments), generate
+
+
+@intrinsic
+def pointer_as(typing_context: Any, pointer: Any, dtype: Any) -> Any:
+    """Return a pointer to the same bytes, which reads them as a NumPy scalar type."""
+    result = types.CPointer(dtype.instance_type)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.bitcast(values[0], context.get_value_type(result))
+
+    return result(pointer, dtype), generate
+
+
+@intrinsic
+def record_at(typing_context: Any, kind: Any, pointer: Any) -> Any:
+    """Read a named tuple of this class, all of whose fields are integers."""
+    record = types.NamedUniTuple(types.int64, len(kind.instance_class._fields), kind.instance_class)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(builder.bitcast(values[1], context.get_value_type(record).as_pointer()))
+
+    return record(kind, pointer), generate
 
 
 @intrinsic

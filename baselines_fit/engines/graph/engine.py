@@ -1,7 +1,7 @@
 """The graph engine. Parameters, rows and a loss's settings are inputs, so nothing recompiles."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +13,7 @@ from ...networks.network import Network, UsersNetwork
 from ...parallel.threads import one_blas_thread
 from ...stats.normalization import Normalization, normalize_into
 from ..base import AdamState, Block, Prediction, Predictor, Sums, input_limit
+from ..inputs import normalized
 from ..losses import Loss
 from .descent import GraphDescent
 from .evaluation import compile_graph
@@ -169,7 +170,8 @@ class GraphEngine:
 
     def _chunks(self, block: Block) -> Iterator[Block]:
         for start in range(0, len(block.x), self.chunk_rows):
-            yield block.rows(slice(start, start + self.chunk_rows))
+            chunk = block.rows(slice(start, start + self.chunk_rows))
+            yield replace(chunk, x=normalized(chunk.x, chunk.scaling, self.dtype), scaling=None)
 
     def _split(self, flat: Array) -> list[Array]:
         """Return the parameter arrays of a flat vector. One that is short is padded with zeros."""

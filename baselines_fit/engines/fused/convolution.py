@@ -1,0 +1,294 @@
+"""A tile's way through the convolutions: forwards, backwards, and along a direction.
+
+Each is a few matrix products that read and write through tables, so no patch is ever copied.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...jit import device
+from .elementwise import apply_epilogue, tanh_in_place
+from .images import Images, read_image
+from .passes import header_of
+from .plan import (
+    ADD,
+    BACKWARD_EPILOGUES,
+    INPUTS,
+    RECTIFIER,
+    RELU,
+    SIGMOID,
+    STORE,
+    TANH,
+    Convolution,
+    Stem,
+)
+from .products import IndexedMatrix, IndexedRows, Multiplier, Size, multiply
+from .vectors import Pointer, at, cast_like, record_at
+
+_STEM_SIZE = len(Stem._fields)
+_CONVOLUTION_SIZE = len(Convolution._fields)
+
+# Numba compiles a function again for each literal integer that it is given; these are not literals.
+_ONE: Any = np.int64(1)
+_STORE: Any = np.int64(STORE)
+_ADD: Any = np.int64(ADD)
+
+
+class _Stage(NamedTuple):
+    """One convolution of one bundle, with its source and target as offsets into the workspace."""
+
+    convolution: Convolution
+    tables: Pointer
+    source: int
+    target: int
+    images: int
+
+
+@device
+def _tables_of(plan: Pointer) -> Pointer:
+    return at(plan, _STEM_SIZE + record_at(Stem, plan).convolutions * _CONVOLUTION_SIZE)
+
+
+@device
+def _slot_of(stem: Stem, first_image: int) -> int:
+    return stem.slots + first_image // stem.bundle * stem.slot_size
+
+
+@device
+def _stage(plan: Pointer, number: int, slot: int, first_image: int, rows: int) -> _Stage:
+    convolution = record_at(Convolution, at(plan, _STEM_SIZE + number * _CONVOLUTION_SIZE))
+    base = first_image * convolution.target_size if convolution.is_last else slot
+    return _Stage(
+        convolution=convolution,
+        tables=_tables_of(plan),
+        source=slot + convolution.source,
+        target=base + convolution.target,
+        images=min(record_at(Stem, plan).bundle, rows - first_image),
+    )
+
+
+@device
+def _convolve(
+    stage: _Stage,
+    packed: Pointer,
+    bias: Pointer,
+    source_work: Pointer,
+    target_work: Pointer,
+    epilogue: int,
+    multiplier: Multiplier,
+) -> None:
+    """Compute ``target = epilogue(patches @ weights + bias)``."""
+    convolution = stage.convolution
+    tables = stage.tables
+    multiply(
+        IndexedRows(at(target_work, stage.target), at(tables, convolution.output_starts)),
+        IndexedMatrix(
+            at(source_work, stage.source),
+            at(tables, convolution.patch_starts),
+            at(tables, convolution.tap_offsets),
+        ),
+        IndexedRows(at(packed, convolution.weights), at(tables, convolution.weight_rows)),
+        bias,
+        Size(
+            rows=stage.images * convolution.positions,
+            columns=convolution.filters,
+            depth=convolution.taps,
+        ),
+        epilogue,
+        multiplier,
+    )
+
+
+@device
+def _tanh_or_sigmoid(stage: _Stage, work: Pointer) -> None:
+    """Apply the nonlinearity in place, using sigmoid x = (1 + tanh(x / 2)) / 2."""
+    convolution = stage.convolution
+    h = at(work, stage.target)
+    count = stage.images * convolution.target_size
+    half = cast_like(0.5, h)
+    if convolution.activation == SIGMOID:
+        for i in range(count):
+            h[i] *= half
+    tanh_in_place((h, count))
+    if convolution.activation == SIGMOID:
+        # This goes position by position, since the padding must stay 0.
+        output_starts = at(stage.tables, convolution.output_starts)
+        for position in range(stage.images * convolution.positions):
+            values = at(h, output_starts[position])
+            for i in range(convolution.filters):
+                values[i] = half * values[i] + half
+
+
+@device
+def forward_stem(
+    images: Images,
+    indices: Pointer,
+    rows: int,
+    packed: Pointer,
+    work: Pointer,
+    keep: bool,
+    queue: Pointer,
+) -> None:
+    """Fill the dense layers' source from the images at these indices.
+
+    Unless the activations are to be kept for a backward pass, every bundle uses the first slot.
+    """
+    plan = at(images.plan, 0)
+    stem = record_at(Stem, plan)
+    multiplier = Multiplier(stem.product, queue)
+    run_starts = at(_tables_of(plan), stem.run_starts)
+    for first_image in range(0, rows, stem.bundle):
+        slot = _slot_of(stem, first_image) if keep else stem.slots
+        for image in range(min(stem.bundle, rows - first_image)):
+            out = at(work, slot + image * stem.image_size)
+            read_image(out, images, indices[first_image + image], stem, run_starts)
+        for number in range(stem.convolutions):
+            stage = _stage(plan, number, slot, first_image, rows)
+            activation = stage.convolution.activation
+            bias = at(packed, stage.convolution.bias)
+            epilogue = RELU if activation == RECTIFIER else STORE
+            _convolve(stage, packed, bias, work, work, epilogue, multiplier)
+            if activation in (TANH, SIGMOID):
+                _tanh_or_sigmoid(stage, work)
+
+
+@device
+def backward_stem(
+    images: Images,
+    dense_plan: Pointer,
+    packed: Pointer,
+    work: Pointer,
+    rows: int,
+    gradient: Pointer,
+    first: bool,
+    queue: Pointer,
+) -> None:
+    """Go on from the dense layers' `backward`, which left delta in their source."""
+    plan = at(images.plan, 0)
+    stem = record_at(Stem, plan)
+    multiplier = Multiplier(stem.product, queue)
+    header = header_of(dense_plan)
+    no_bias = at(packed, header.zeros)
+    zeros = at(_tables_of(plan), stem.zeros)
+    ones = IndexedMatrix(at(packed, header.ones), zeros, zeros)
+    for first_image in range(0, rows, stem.bundle):
+        slot = _slot_of(stem, first_image)
+        store_or_add = STORE if first and first_image == 0 else ADD
+        for number in range(stem.convolutions - 1, -1, -1):
+            stage = _stage(plan, number, slot, first_image, rows)
+            convolution = stage.convolution
+            tables = stage.tables
+            positions = stage.images * convolution.positions
+            delta = IndexedRows(at(work, stage.target), at(tables, convolution.output_starts))
+
+            # The weights' gradient is patchesᵀ delta, and the bias's is the sum of delta.
+            multiply(
+                IndexedRows(at(gradient, convolution.weights), at(tables, convolution.weight_rows)),
+                IndexedMatrix(
+                    at(work, stage.source),
+                    at(tables, convolution.tap_offsets),
+                    at(tables, convolution.patch_starts),
+                ),
+                delta,
+                no_bias,
+                Size(rows=convolution.taps, columns=convolution.filters, depth=positions),
+                store_or_add,
+                multiplier,
+            )
+            multiply(
+                IndexedRows(at(gradient, convolution.bias), zeros),
+                ones,
+                delta,
+                no_bias,
+                Size(rows=_ONE, columns=convolution.filters, depth=positions),
+                store_or_add,
+                multiplier,
+            )
+            if convolution.source_activation != INPUTS:
+                below = _stage(plan, number - 1, slot, first_image, rows)
+                _pass_delta_down(stem, stage, below, packed, work, no_bias, multiplier)
+
+
+@device
+def _pass_delta_down(
+    stem: Stem,
+    stage: _Stage,
+    below: _Stage,
+    packed: Pointer,
+    work: Pointer,
+    no_bias: Pointer,
+    multiplier: Multiplier,
+) -> None:
+    """Replace the activations that the stage read with their delta.
+
+    Each position adds delta Wᵀ to its patch. One row of a patch is a run of memory, so there is a
+    product for each row of the filter.
+    """
+    convolution = stage.convolution
+    tables = stage.tables
+    total = at(work, stem.scratch)
+    for i in range(stage.images * convolution.source_size):
+        total[i] = 0
+    taps_per_row = convolution.taps // convolution.filter_height
+    for row in range(convolution.filter_height):
+        transposed = at(packed, convolution.transposed + row * taps_per_row)
+        multiply(
+            IndexedRows(
+                at(total, row * convolution.source_pitch), at(tables, convolution.patch_starts)
+            ),
+            IndexedMatrix(
+                at(work, stage.target),
+                at(tables, convolution.output_starts),
+                at(tables, stem.counting),
+            ),
+            IndexedRows(transposed, at(tables, convolution.transposed_rows)),
+            no_bias,
+            Size(
+                rows=stage.images * convolution.positions,
+                columns=taps_per_row,
+                depth=convolution.filters,
+            ),
+            _ADD,
+            multiplier,
+        )
+
+    # This goes one row of the map at a time, since the padding must stay 0.
+    lower = below.convolution
+    output_starts = at(tables, lower.output_starts)
+    run = lower.out_width * lower.padded_filters
+    epilogue = BACKWARD_EPILOGUES[lower.activation]
+    for position in range(0, below.images * lower.positions, lower.out_width):
+        h = at(work, below.target + output_starts[position])
+        apply_epilogue((h, at(total, output_starts[position]), h, run, epilogue))
+
+
+@device
+def stem_tangents(
+    images: Images,
+    dense_plan: Pointer,
+    packed: Pointer,
+    direction: Pointer,
+    work: Pointer,
+    rows: int,
+    queue: Pointer,
+) -> None:
+    """Do for the convolutions what the dense layers' `tangents` does next."""
+    plan = at(images.plan, 0)
+    stem = record_at(Stem, plan)
+    multiplier = Multiplier(stem.product, queue)
+    header = header_of(dense_plan)
+    tangent_work = at(work, header.workspace)
+    no_bias = at(packed, header.zeros)
+    for first_image in range(0, rows, stem.bundle):
+        for number in range(stem.convolutions):
+            stage = _stage(plan, number, _slot_of(stem, first_image), first_image, rows)
+            convolution = stage.convolution
+            bias_direction = at(direction, convolution.bias)
+            _convolve(stage, direction, bias_direction, work, tangent_work, _STORE, multiplier)
+            if convolution.source_activation != INPUTS:
+                _convolve(stage, packed, no_bias, tangent_work, tangent_work, _ADD, multiplier)
+            out = at(tangent_work, stage.target)
+            count = stage.images * convolution.target_size
+            epilogue = BACKWARD_EPILOGUES[convolution.activation]
+            apply_epilogue((out, out, at(work, stage.target), count, epilogue))

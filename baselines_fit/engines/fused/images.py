@@ -1,0 +1,54 @@
+"""Reads raw images into a workspace, and normalises them on the way."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ...checks import Array
+from ...jit import device
+from .plan import Stem
+from .vectors import Pointer, at, pointer_as
+
+
+class Images(NamedTuple):
+    """Raw images with their constants, and the plan of the convolutions that read them.
+
+    The pixels come as bytes, so that one compilation serves uint8, float32 and float64.
+    """
+
+    plan: Array
+    pixels: Array
+    pixel_bytes: int
+    mean: Array
+    factor: Array
+    limit: float
+
+
+@device
+def _normalize(
+    out: Pointer, pixels: Pointer, images: Images, stem: Stem, run_starts: Pointer
+) -> None:
+    """Write ``(pixels - mean) * factor``, computed in float64 and clipped. NaN stays NaN."""
+    limit = images.limit
+    for run in range(stem.runs):
+        start = run * stem.run_length
+        source = at(pixels, start)
+        mean = at(images.mean, start)
+        factor = at(images.factor, start)
+        target = at(out, run_starts[run])
+        for i in range(stem.run_length):
+            value = (source[i] - mean[i]) * factor[i]
+            value = limit if value > limit else value
+            target[i] = -limit if value < -limit else value
+
+
+@device
+def read_image(out: Pointer, images: Images, index: int, stem: Stem, run_starts: Pointer) -> None:
+    """Write one image inside the padding of its buffer."""
+    pixels = at(images.pixels, index * stem.runs * stem.run_length * images.pixel_bytes)
+    if images.pixel_bytes == 1:
+        _normalize(out, pixels, images, stem, run_starts)
+    elif images.pixel_bytes == 4:
+        _normalize(out, pointer_as(pixels, np.float32), images, stem, run_starts)
+    else:
+        _normalize(out, pointer_as(pixels, np.float64), images, stem, run_starts)

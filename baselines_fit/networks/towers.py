@@ -1,0 +1,58 @@
+"""The networks of the critic and the policy, which are convolutional on images."""
+
+import math
+from collections.abc import Sequence
+
+from .convolution import ConvLayer, ConvNet
+from .mlp import MLP
+from .network import Shape
+
+# A smaller array is more likely a table of features than a picture.
+_LEAST_SIDE = {3: 5, 2: 16}  # The key is the number of axes.
+_LARGE_SIDE = 64
+_FINAL_SIDE = 10
+_FIRST_FILTERS = 16
+_LATER_FILTERS = 32
+
+
+def is_image(shape: Sequence[int]) -> bool:
+    """Say whether observations of this shape are images. The shorter end of three is channels."""
+    return len(shape) in _LEAST_SIDE and min(_sides(shape)) >= _LEAST_SIDE[len(shape)]
+
+
+def tower_for(shape: Sequence[int], hidden_sizes: Shape, outputs: int) -> MLP | ConvNet:
+    """Return a tanh MLP, or for images a ReLU network whose convolutions shrink the map."""
+    if not is_image(shape):
+        return MLP((math.prod(shape), *hidden_sizes, outputs), "tanh")
+    sides = _sides(shape)
+    layers: list[ConvLayer] = []
+    while not layers or max(sides) > _FINAL_SIDE:
+        strides = tuple(_stride(side, is_first=not layers) for side in sides)
+        sizes = tuple(map(_filter_size, sides, strides))
+        filters = _LATER_FILTERS if layers else _FIRST_FILTERS
+        # There is no padding, so the first layer can take up a change in the inputs' mean.
+        layers.append(ConvLayer(filters, sizes, strides, pad=(0, 0)))
+        sides = tuple((n - k) // s + 1 for n, k, s in zip(sides, sizes, strides, strict=True))
+    data_format = "channels_first" if _channels_first(shape) else "channels_last"
+    return ConvNet(tuple(shape), data_format, tuple(layers), (*hidden_sizes, outputs), "relu")
+
+
+def _channels_first(shape: Sequence[int]) -> bool:
+    return len(shape) == 3 and shape[0] < shape[2]
+
+
+def _sides(shape: Sequence[int]) -> Shape:
+    return tuple(shape[1:] if _channels_first(shape) else shape[:2])
+
+
+def _stride(side: int, is_first: bool) -> int:
+    if is_first and side >= _LARGE_SIDE:
+        return 4
+    return 2 if side > _FINAL_SIDE else 1
+
+
+def _filter_size(side: int, stride: int) -> int:
+    """Return about twice the stride, such that the last filter ends on the last pixel."""
+    if stride == 1:
+        return min(3, side)
+    return 2 * stride - (-side % stride)
