@@ -81,7 +81,7 @@ def _images_filler(
         predict_images(
             layout.plan, packed, work, y_constants, images, finite.view(np.uint8), means, log_stds
         )
-        return len(xs) - np.count_nonzero(finite)
+        return len(xs) - int(finite.sum())
 
     return fill
 
