@@ -1,4 +1,4 @@
-"""Imports, the compiler's cache, and the package as pip installs it."""
+"""Imports, and the package as pip installs it."""
 
 import shutil
 import subprocess
@@ -7,37 +7,11 @@ import sys
 import pytest
 from helpers import ROOT, python
 
-SMALL_KERNEL = """
-import logging, sys, baselines_fit as bf
-logging.basicConfig(level=logging.INFO, stream=sys.stdout)
-path = {"rewards": [1, 1]}
-bf.add_returns([path], 0.5)
-assert path["returns"].tolist() == [1.5, 1]
-"""
-
 
 def test_heavy_libraries_wait_for_their_first_use():
     loaded = python("import sys, baselines_fit; print(*sys.modules)").split()
     heavy = {"numba", "pytensor", "pandas", "matplotlib", "gymnasium", "mpi4py", "scipy", "torch"}
     assert not heavy & set(loaded)
-
-
-def test_the_cache_is_used_and_may_be_damaged(tmp_path):
-    def compiles():
-        return "Compiling" in python(SMALL_KERNEL, NUMBA_CACHE_DIR=str(tmp_path))
-
-    assert [compiles(), compiles()] == [True, False]
-    for file in tmp_path.rglob("*.nb?"):
-        file.write_bytes(file.read_bytes()[:40])
-    assert [compiles(), compiles()] == [True, False]
-
-
-def test_no_folder_is_writable():
-    # Root can write anywhere, so permissions would not do. Numba probes with a temporary file.
-    refuse = (
-        "import tempfile\ndef refuse(**_): raise PermissionError\ntempfile.TemporaryFile = refuse"
-    )
-    assert "NUMBA_CACHE_DIR" in python(refuse + SMALL_KERNEL)
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -82,4 +56,4 @@ def test_installed_outside_the_checkout(tmp_path, source):
         env={"PYTHONPATH": site},
     )
     assert (tmp_path / "run" / "model.npz").exists()
-    assert list(site.rglob("*.nbi")), "the installed copy did not run"
+    assert list(site.rglob("*.nbc")), "the installed copy did not run"

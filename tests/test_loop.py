@@ -179,3 +179,62 @@ def test_tensorboard_reads_back_what_was_kept(tmp_path):
         (4, 101),
         (6, 103),
     ]
+
+
+def adam_model(rate=1e-3, **arguments):
+    return unbounded(optimizer=bf.AdamOptimizer(rate, 1, 64), **arguments)
+
+
+@pytest.mark.parametrize("assigned", [bf.AdamOptimizer(0.02, 2, 32), bf.LbfgsOptimizer(3)])
+def test_a_checkpoint_brings_back_an_assigned_optimizer(assigned, tmp_path):
+    xs, ys = regression()
+    model = adam_model()
+    model.optimizer = assigned
+    model.fit(xs, ys)
+    bf.Checkpoints(tmp_path / "first", {"model": model}).save(1)
+    between = adam_model()
+    bf.Checkpoints(tmp_path / "first", {"model": between}).restore()
+    bf.Checkpoints(tmp_path / "second", {"model": between}).save(1)
+    last = adam_model()
+    bf.Checkpoints(tmp_path / "second", {"model": last}).restore()
+
+    assert last.optimizer == assigned
+    model.fit(xs, ys)
+    last.fit(xs, ys)
+    assert_same_state(model, last, generator=True)
+
+
+def test_a_checkpoint_names_the_settings_that_it_does_not_restore(tmp_path):
+    bf.Checkpoints(tmp_path, {"model": adam_model(), "critic": bf.Critic(3)}).save(1)
+    model = adam_model(0.5)
+    with pytest.warns(UserWarning, match="'model' had optimizer = .*0.001.* goes on with .*0.5"):
+        bf.Checkpoints(tmp_path, {"model": model}).restore()
+    assert model.optimizer.learning_rate == 0.5
+    with pytest.warns(UserWarning, match="'critic' had discount = 0.99, and goes on with 0.9"):
+        bf.Checkpoints(tmp_path, {"critic": bf.Critic(3, discount=0.9)}).restore()
+
+
+def test_a_restore_that_fails_leaves_the_optimizer(tmp_path):
+    saved = adam_model()
+    saved.optimizer = bf.LbfgsOptimizer()
+    bf.Checkpoints(tmp_path, {"model": saved, "other": adam_model()}).save(1)
+    model = adam_model()
+    model.fit(*regression())
+    before = model.state_dict()
+    with pytest.raises(ValueError, match="shape"):
+        bf.Checkpoints(tmp_path, {"model": model, "other": adam_model(width=5)}).restore()
+    assert model.optimizer == adam_model().optimizer
+    assert_same_state(model, before, generator=True)
+
+
+def test_annealing_that_is_added_after_a_restore_does_not_anneal_twice(tmp_path):
+    def rate_after(epochs):
+        model = adam_model(1.0)
+        loop = bf.TrainingLoop(lambda epoch: None, max_epochs=epochs)
+        checkpoints = bf.Checkpoints(tmp_path, {"model": model, "loop": loop})
+        checkpoints.restore(missing="fresh")
+        loop.hooks += [bf.Annealing(model, 0.5), bf.Checkpointing(checkpoints)]
+        loop.run()
+        return model.optimizer.learning_rate
+
+    assert [rate_after(2), rate_after(3)] == [0.25, 0.125]

@@ -20,6 +20,9 @@ from .features import Features
 from .least_squares import predict_in_chunks, solve, unit_loss
 from .steps import UNLIMITED, step_range, with_steps_within
 
+# The normal equations have (2 × inputs + 4)² numbers, which is 8 GB here, and a fit copies them.
+MOST_INPUTS = 16_000
+
 
 def _design(xs: Array) -> Array:
     """Give the features of rows whose last column is the step number."""
@@ -72,7 +75,8 @@ class LinearFeatureBaseline(Baseline):
     """rllab's linear baseline: ridge regression of the returns, with the penalty ``reg_coeff``.
 
     Its features are [o, o², t, t², t³, 1], where o is the observation clipped to ±10, and t is the
-    step number divided by 100. A fit to bootstrapped returns does without t.
+    step number divided by 100. A fit to bootstrapped returns does without t. An observation may
+    have up to 16,000 values.
 
     ``env_spec`` is an environment, an observation space, a width or a shape. The log's keys begin
     with ``name``. The other keyword arguments are as for `GaussianMLPRegressor`.
@@ -92,6 +96,11 @@ class LinearFeatureBaseline(Baseline):
     ) -> None:
         arguments = arguments_of(locals())
         features = Features(spaces.describe(env_spec), uses_step=True)
+        if features.observed > MOST_INPUTS:
+            raise ValueError(
+                f"the linear baseline takes at most {MOST_INPUTS:,} inputs, got "
+                f"{features.observed:,}; use the critic, or ValueBaseline"
+            )
         penalty = checks.number("reg_coeff", reg_coeff, closed="[")
         learner = LinearLearner(2 * features.observed + 4, penalty)
         super().__init__(learner, features, checked_options(arguments), arguments)

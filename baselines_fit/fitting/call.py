@@ -11,8 +11,8 @@ from ..checks import Array
 from ..errors import NonFiniteError, NonFiniteWarning, warn
 from ..logs.logger import TabularLogger
 from ..logs.logger import logger as default_logger
+from ..parallel.blas import one_blas_thread
 from ..parallel.group import ALONE, announcing_errors
-from ..parallel.threads import one_blas_thread
 from ..storage.migrations import versioned_state
 from .agreement import agree
 from .core import Core

@@ -5,6 +5,7 @@ A `Model` shows its users a few methods, and keeps the rest here for the library
 
 import json
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -23,6 +24,7 @@ from ..storage.migrations import current_version, migrated_state, versioned_stat
 from ..storage.settings import encode
 from ..storage.state_dicts import checked_mapping, checked_state, prefixed
 from .learner import Learner, State, own_part, shared_part
+from .optimization import OPTIMIZER_PREFIX
 from .options import PROCESS_ARGUMENTS, Options
 
 STATE_PREFIX = "state."  # A file's arrays that hold the state have names that begin with this.
@@ -66,6 +68,9 @@ class Core(Generic[SomeLearner]):
         self.identity = object()  # A logger tells models apart by this.
         self.rendezvous: Rendezvous | None = None
         self.followers: list[Callable[[State], None]] = []  # Each is told of every new state.
+        # The program chose this optimiser, though a checkpoint may since have brought another.
+        self.given_optimizer: Any = getattr(learner, "optimizer", None)
+        self.optimizer_was_assigned = False
         self._state: State | None = None
         self._predictor: tuple[State, Options, Predictor] | None = None
 
@@ -83,6 +88,17 @@ class Core(Generic[SomeLearner]):
         for follow in self.followers:
             follow(self._state)
         return self._state
+
+    def change_optimizer(self, optimizer: Any) -> None:
+        """Give a regressor's learner another optimiser. One of the same kind keeps the state."""
+        old: Any = self.learner
+        learner = replace(old, optimizer=optimizer)
+        state = self.state
+        if optimizer.kind != old.optimizer.kind:
+            kept = {name: a for name, a in state.items() if not name.startswith(OPTIMIZER_PREFIX)}
+            self.commit({**kept, **learner.initial_optimizer_state()})
+        self.learner = learner
+        self.settings["optimizer"] = optimizer
 
     @property
     def threads(self) -> int:

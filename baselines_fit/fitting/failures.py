@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -80,17 +81,15 @@ class Recorder:
         if self.file is None:
             return _Record(None, "No record was written; give the model an error_file to keep one")
         try:
-            sizes = _sizes_of_records(self.file)
+            file = _reserved_record(self.file, _bytes(incident))
         except OSError as error:
             return _Record(None, f"The record could not be written: {error}")
-        if len(sizes) >= MAX_RECORDS or sum(sizes.values()) + _bytes(incident) > MAX_RECORD_BYTES:
+        if file is None:
             return _Record(
                 None,
                 f"It is listed in {self.file} without its rows, as records there are capped "
                 f"at {MAX_RECORDS} files and {MAX_RECORD_BYTES >> 20} MiB",
             )
-        number = max(sizes, default=0) + 1
-        file = self.file.with_name(f"{self.file.stem}-{number:04d}.npz")
         return _Record(file, f"The record is {file}, listed in {self.file}")
 
     def _summary(self, incident: Incident) -> dict[str, Any]:
@@ -114,6 +113,8 @@ class Recorder:
         try:
             write_npz(record.file, {**self.model_arrays(incident), **failure})
         except OSError as error:
+            with suppress(OSError):
+                record.file.unlink()
             return _Record(None, f"The record could not be written: {error}")
         return record
 
@@ -135,13 +136,30 @@ class Recorder:
         return record
 
 
+def _reserved_record(error_file: Path, size: int) -> Path | None:
+    """Create the next record's file, empty, so that no other writer takes its number.
+
+    Return None if a record of this size would pass the caps.
+    """
+    while True:
+        sizes = _sizes_of_records(error_file)
+        if len(sizes) >= MAX_RECORDS or sum(sizes.values()) + size > MAX_RECORD_BYTES:
+            return None
+        number = max(sizes, default=0) + 1
+        file = error_file.with_name(f"{error_file.stem}-{number:04d}.npz")
+        with suppress(FileExistsError):
+            file.touch(exist_ok=False)
+            return file
+
+
 def _sizes_of_records(error_file: Path) -> dict[int, int]:
     """The bytes of each record beside an error file, by its number."""
     error_file.parent.mkdir(parents=True, exist_ok=True)
     sizes = {}
     for file in error_file.parent.iterdir():
-        if match := re.fullmatch(re.escape(error_file.stem) + r"-(\d+)\.npz", file.name):
-            sizes[int(match[1])] = file.stat().st_size
+        # Some file systems take names that differ only in case for the same.
+        if match := re.fullmatch(re.escape(error_file.stem) + r"-(\d+)\.npz", file.name, re.I):
+            sizes[int(match[1])] = file.lstat().st_size
     return sizes
 
 

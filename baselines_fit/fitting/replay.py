@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..checks import Array
+from ..parallel.blas import one_blas_thread
 from ..parallel.group import ALONE
-from ..parallel.threads import one_blas_thread
 from .fit import checked_step
 from .learner import Context, DivergedError, LossRoseError, Portion, non_finite_entries
 from .model import Model, core_of

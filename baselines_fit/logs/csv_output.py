@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ..storage.atomic import append_whole, atomic_write
+from ..storage.atomic import append_whole, atomic_write, naming
 from ..tables.splitting import csv_reader
 from .cells import Cell, escape, unescape
 
@@ -55,7 +55,7 @@ class CsvOutput:
     def flush(self) -> None:
         """Wait until the rows are on the disk."""
         if self.file.exists():
-            with self.file.open("ab") as stream:
+            with naming(self.file), self.file.open("ab") as stream:
                 os.fsync(stream.fileno())
 
     def count_rows(self) -> int:

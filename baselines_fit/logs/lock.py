@@ -1,83 +1,49 @@
 """Keeps a second process from writing into a run's directory."""
 
 import os
-import threading
-import time
-from dataclasses import dataclass, field
+import warnings
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
+from weakref import WeakValueDictionary
 
+# The file stays when the lock is released, since readers know a log of ours by it.
 LOCK_NAME = ".lock"
+_WAIT_SECONDS = 0.5  # The workers of a parent that was just killed take a moment to end.
 
-
-class _Key(NamedTuple):
-    """Names a lock file and the process that holds it. A forked child does not hold it."""
-
-    process: int
-    device: int
-    inode: int
-
-
-@dataclass
-class _Holding:
-    """One process's hold on a lock file.
-
-    Closing any handle of a file frees the process's POSIX lock on it, so all of the handles stay
-    open until the last holder is done.
-    """
-
-    holders: int = 0
-    handles: list[int] = field(default_factory=list)
-
-
-_guard = threading.Lock()
-_held: dict[_Key, _Holding] = {}
-
-
-def _try_to_lock(handle: int) -> bool:
-    """Lock the file, and return False if another process has it."""
-    import fcntl
-
-    for _ in range(10):  # The workers of a parent that was just killed take a moment to end.
-        try:
-            fcntl.lockf(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            time.sleep(0.05)
-            continue
-        except OSError:  # A file system without locks is no reason to stop.
-            pass
-        return True
-    return False
+# A process has one lock for each file, which counts its holds. The key is the process and the
+# inode, since a forked child holds nothing, and a directory may be deleted and made again.
+_locks: WeakValueDictionary[tuple[int, int, int], Any] = WeakValueDictionary()
 
 
 class DirectoryLock:
     """Holds a directory until `release` or the process's end. A process may hold one twice."""
 
     def __init__(self, directory: Path) -> None:
+        # It takes long to import, and warns on a system that has no locks.
+        with warnings.catch_warnings(action="ignore"):
+            from filelock import FileLock, Timeout
+
         file = directory / LOCK_NAME
-        with _guard:
-            if not file.exists():
-                file.touch()
-            status = file.stat()
-            self._key: _Key | None = _Key(os.getpid(), status.st_dev, status.st_ino)
-            handle = os.open(file, os.O_RDWR)
-            if not _try_to_lock(handle):
-                os.close(handle)
-                raise ValueError(
-                    f"{directory} is being written by another process; wait for it, or "
-                    "choose another directory"
-                )
-            self._holding = _held.setdefault(self._key, _Holding())
-            self._holding.holders += 1
-            self._holding.handles.append(handle)
+        if not file.exists():
+            file.touch()
+        status = file.stat()
+        self._process = os.getpid()
+        self._lock = None
+        try:
+            new = FileLock(file, _WAIT_SECONDS, thread_local=False, preserve_lock_file=True)
+            lock = _locks.setdefault((self._process, status.st_dev, status.st_ino), new)
+            lock.acquire()
+        except Timeout:
+            raise ValueError(
+                f"{directory} is being written by another process; wait for it, or "
+                "choose another directory"
+            ) from None
+        except (NotImplementedError, OSError, ValueError):
+            return  # A system without locks is no reason to stop.
+        self._lock = lock
 
     def release(self) -> None:
         """Give up this hold. A second call, or one in a forked child, does nothing."""
-        key = self._key
-        self._key = None
-        if key is None or key.process != os.getpid():
-            return
-        self._holding.holders -= 1
-        if self._holding.holders == 0:
-            for handle in _held.pop(key).handles:
-                os.close(handle)
+        if self._lock is not None and self._process == os.getpid():
+            self._lock.release()
+        self._lock = None

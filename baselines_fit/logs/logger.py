@@ -2,7 +2,7 @@
 
 import json
 import math
-import os
+import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,6 +22,7 @@ from .cells import Cell, plain
 from .csv_output import CsvOutput
 from .lock import DirectoryLock
 from .tensorboard import TensorBoardOutput
+from .thread_lock import one_thread_at_a_time
 
 _STATISTICS: dict[str, Any] = {
     "Average": np.mean,
@@ -48,6 +49,9 @@ class TabularLogger:
     Record values with `record_tabular`, and end each row with `dump_tabular`. Use the logger in
     a ``with`` block, or call `close`. `read_log` reads what it writes.
 
+    Threads may share a logger. If one records a key that another has put in the current row, that
+    row is written first, so that neither value is lost.
+
     Args:
         directory: Where progress.csv, variant.json and debug.log go. A log that exists there is
             continued, and a directory that another process is writing is refused. With nowhere
@@ -61,15 +65,15 @@ class TabularLogger:
         self._row: dict[str, Cell] = {}
         self._writers: dict[str, object] = {}  # This holds the model that last claimed each key.
         self._overwritten: str | None = None  # This is the first key that two models claimed.
-        self._prefix = ""
+        self._recorders: dict[str, threading.Thread] = {}  # Each key of the row has its thread.
+        self._prefixes: dict[threading.Thread, str] = {}
         self._outputs: dict[Any, Any] = {}
         self._rows_written = 0
         self._closed = False
         self._unlock: Any = None
         if self.directory is not None and self._writes:
             self.directory.mkdir(parents=True, exist_ok=True)
-            if os.name == "posix":
-                self._unlock = weakref.finalize(self, DirectoryLock(self.directory).release)
+            self._unlock = weakref.finalize(self, DirectoryLock(self.directory).release)
             self.add_tabular_output(self.directory / "progress.csv")
             self._rows_written = next(iter(self._outputs.values())).count_rows()
 
@@ -87,22 +91,39 @@ class TabularLogger:
         """Go on taking rows but write none, as every rank of a group but the first does."""
         self._writes = False
 
+    @one_thread_at_a_time
     def add_output(self, output: Output) -> None:
         """Pass later rows to an object too, which has ``write(row)`` and ``keep_rows(count)``."""
         self._outputs[id(output)] = output
 
+    @one_thread_at_a_time
     def record_tabular(self, key: str, value: Any) -> None:
         """Put a number or text in the current row, under ``key``. Rows may differ in their keys."""
-        key = self._prefix + str(key)
-        self._row[key] = plain(key, value)
+        key = self._prefix() + str(key)
+        cell = plain(key, value)
+        thread = threading.current_thread()
+        if self._outputs and self._recorders.get(key, thread) is not thread:
+            self.dump_tabular()
+        self._row[key] = cell
+        self._recorders[key] = thread
 
+    def _prefix(self) -> str:
+        """A thread that has no prefix of its own has the main thread's, for which it may work."""
+        of_main_thread = self._prefixes.get(threading.main_thread(), "")
+        return self._prefixes.get(threading.current_thread(), of_main_thread)
+
+    def _start_row(self) -> None:
+        self._row = {}
+        self._recorders = {}
+
+    @one_thread_at_a_time
     def claim_keys(self, keys: Iterable[str], writer: object) -> None:
         """Note which model records these keys, so that two models with one name get a warning.
 
         The library's models call this before they record their figures.
         """
         for name in keys:
-            key = self._prefix + name
+            key = self._prefix() + name
             is_taken = key in self._row and self._writers.get(key, writer) is not writer
             if is_taken and self._overwritten is None:
                 self._overwritten = key
@@ -133,13 +154,18 @@ class TabularLogger:
     @contextmanager
     def tabular_prefix(self, text: str) -> Iterator[None]:
         """Put ``text`` before the keys that are recorded within the block."""
-        outer = self._prefix
-        self._prefix = outer + text
+        thread = threading.current_thread()
+        outer = self._prefixes.get(thread, "")
+        self._prefixes[thread] = outer + text
         try:
             yield
         finally:
-            self._prefix = outer
+            if outer:
+                self._prefixes[thread] = outer
+            else:
+                self._prefixes.pop(thread, None)
 
+    @one_thread_at_a_time
     def dump_tabular(self) -> None:
         """Write the current row, or print it if there is nowhere to write, and start the next."""
         self._require_open()
@@ -150,8 +176,9 @@ class TabularLogger:
             if not self._outputs:
                 print(_table(self._row))
             self._rows_written += 1
-        self._row = {}
+        self._start_row()
 
+    @one_thread_at_a_time
     def log(self, text: str) -> None:
         """Add the text, with the time, to debug.log. Without a directory, print it."""
         self._require_open()
@@ -177,12 +204,14 @@ class TabularLogger:
             with atomic_write(self.directory / "variant.json") as stream:
                 stream.write(text.encode() + b"\n")
 
+    @one_thread_at_a_time
     def add_tabular_output(self, file: PathLike) -> None:
         """Write later rows to this CSV file too. If it exists, it is continued."""
         path = as_path("file", file).resolve()
         if self._writes and path not in self._outputs:
             self._outputs[path] = CsvOutput(path)
 
+    @one_thread_at_a_time
     def add_tensorboard_output(
         self, directory: PathLike, *, keys: str | Sequence[str] = "*", every: int = 1
     ) -> None:
@@ -199,6 +228,7 @@ class TabularLogger:
             patterns = [keys] if isinstance(keys, str) else list(keys)
             self._outputs[path] = TensorBoardOutput(path, patterns, every, self._rows_written)
 
+    @one_thread_at_a_time
     def state_dict(self) -> dict[str, Array]:
         """Flush the rows to disk, and return their number in a dict, for a checkpoint."""
         for output in self._outputs.values():
@@ -206,6 +236,7 @@ class TabularLogger:
                 output.flush()
         return {"rows": np.array(self._rows_written)}
 
+    @one_thread_at_a_time
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Remove the rows that were written after that state, so that none will stand twice."""
         rows = int(checked_state(state, {"rows": np.array(0)})["rows"])
@@ -221,8 +252,9 @@ class TabularLogger:
                 )
             if self.directory is None or rows < self._rows_written:
                 self._rows_written = rows
-        self._row = {}
+        self._start_row()
 
+    @one_thread_at_a_time
     def close(self) -> None:
         """Write a row that is still open, and let another process have the directory."""
         try:
@@ -240,15 +272,17 @@ class TabularLogger:
 
     def __exit__(self, kind: object, *details: object) -> None:
         if kind is not None:
-            self._row = {}  # Half of an iteration is no row.
+            self._start_row()  # Half of an iteration is no row.
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_unlock": None, "_writers": {}}
+        emptied: dict[str, Any] = {"_writers": {}, "_recorders": {}, "_prefixes": {}}
+        return {**vars(self), **emptied, "_unlock": None, "_prefix": self._prefix()}
 
     def __setstate__(self, attributes: Mapping[str, Any]) -> None:
         # A pickle from an earlier release lacks the attributes that were added since.
         vars(self).update(vars(TabularLogger()) | dict(attributes))
+        self._prefixes = {threading.main_thread(): vars(self).pop("_prefix")}
 
     def _require_open(self) -> None:
         if self._closed:

@@ -4,9 +4,7 @@ Sums go up a binomial tree and the result comes back down it, so every rank gets
 Nothing blocks in MPI: a rank that waits also listens for notices from ranks that are gone.
 """
 
-import atexit
 import json
-import sys
 import time
 from typing import Any
 
@@ -16,6 +14,7 @@ from .. import checks
 from ..checks import Array
 from ..errors import WorkerError
 from .exchange import Exchange
+from .mpi_exit import Member, leave_at_exit
 from .waiting import out_of_step, timed_out, wait_until
 
 # These are the tags of the two kinds of message.
@@ -52,7 +51,8 @@ class MPIGroup(Exchange):
     """The ranks of an MPI communicator, to pass as the ``group`` of models and loggers.
 
     Start the program with ``mpiexec``, and construct the group on every rank. It needs the
-    ``mpi`` extra. If a rank raises or ends, the others get a `WorkerError` that names it.
+    ``mpi`` extra. If a rank raises or ends, the others get a `WorkerError` that names it. An
+    exception that a rank does not catch ends the whole job within seconds.
 
     Args:
         comm: An mpi4py communicator. None is the world.
@@ -78,39 +78,31 @@ class MPIGroup(Exchange):
         self._notices: list[dict[str, Any]] = []
         self._sending: list[Any] = []  # Requests keep their buffers alive.
         self._roll_call: float | None = None  # This is when the rank asked who is present.
-        self._watch_exit()
+        leave_at_exit(
+            self._mpi,
+            Member(
+                self.size,
+                self.abandon,
+                self._announce_exit,
+                self._all_have_exited,
+                self._has_timed_out,
+            ),
+        )
 
-    def _watch_exit(self) -> None:
-        """MPI_Finalize waits for all ranks, so one that ends must first release the others."""
-        previous = sys.excepthook
+    def _announce_exit(self) -> None:
+        self.broken = self.broken or f"rank {self.rank} has exited"
+        self._announce(self.broken, exited=True)
 
-        def hook(kind: Any, error: BaseException, traceback: Any) -> None:
-            self.abandon(error)
-            previous(kind, error, traceback)
+    def _all_have_exited(self) -> bool:
+        # Some transports fail in MPI_Finalize on a message that nobody took.
+        while self._receive(self._mpi.ANY_SOURCE, _DATA) is not None:
+            pass
+        self._read_notices()
+        exited = sum(notice["exited"] for notice in self._notices)
+        return exited == self.size - 1 and self._mpi.Request.Testall(self._sending)
 
-        sys.excepthook = hook
-        atexit.register(self._leave)
-
-    def _leave(self) -> None:
-        if self._mpi.Is_finalized():
-            return
-        self.abandon(WorkerError(f"rank {self.rank} has exited"))
-        gone: set[int] = set()
-
-        def all_gone() -> bool:
-            # Some transports fail in MPI_Finalize on a message that nobody took.
-            while self._receive(self._mpi.ANY_SOURCE, _DATA) is not None:
-                pass
-            self._read_notices()
-            gone.update(notice["rank"] for notice in self._notices if notice["message"])
-            return len(gone) == self.size - 1
-
-        def check(waited: float) -> None:
-            if self._roll_call is not None and waited > 5 * _ROLL_CALL_SECONDS:
-                self._comm.Abort(1)  # A rank is stuck, and MPI_Finalize would wait for it.
-
-        wait_until(all_gone, check)
-        self._mpi.Request.Waitall(self._sending)
+    def _has_timed_out(self) -> bool:
+        return self._roll_call is not None
 
     def _exchange(self, vector: Array, adds: bool, signature: int) -> Array:
         header = np.array([signature], np.int64).view(np.uint8)
@@ -183,8 +175,13 @@ class MPIGroup(Exchange):
             missing = set(range(self.size)) - present - {self.rank}
             raise timed_out(sorted(missing), self._timeout)
 
-    def _announce(self, message: str) -> None:
-        notice = {"rank": self.rank, "rounds": self._rounds, "message": message[:1000]}
+    def _announce(self, message: str, exited: bool = False) -> None:
+        notice = {
+            "rank": self.rank,
+            "rounds": self._rounds,
+            "message": message[:1000],
+            "exited": exited,
+        }
         others = [rank for rank in range(self.size) if rank != self.rank]
         self._send(others, _NOTICE, json.dumps(notice).encode())
 

@@ -5,10 +5,11 @@ import mmap
 import os
 import tempfile
 import threading
+import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from multiprocessing.reduction import DupFd
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,7 @@ class Segment:
 
     @classmethod
     def create(cls, size: int) -> "Segment":
-        if os.name != "posix":
+        if find_spec("fcntl") is None:
             raise OSError("shared-memory groups and statistics need Linux or macOS")
         if hasattr(os, "memfd_create"):
             handle = os.memfd_create("baselines-fit")
@@ -84,12 +85,28 @@ class Segment:
 
         with self._thread_lock:
             try:
-                fcntl.lockf(self._handle, fcntl.LOCK_EX, 1)
+                self._lock_first_byte()
                 yield
             finally:
                 fcntl.lockf(self._handle, fcntl.LOCK_UN, 1)
 
+    def _lock_first_byte(self) -> None:
+        import fcntl
+
+        while True:
+            try:
+                fcntl.lockf(self._handle, fcntl.LOCK_EX, 1)
+                return
+            except OSError as error:
+                # These locks belong to the process, so the kernel sees a deadlock when one thread
+                # waits while another holds some other lock. That thread will let go by itself.
+                if error.errno != errno.EDEADLK:
+                    raise
+                time.sleep(1e-4)
+
     def __reduce__(self) -> tuple[Any, ...]:
+        from multiprocessing.reduction import DupFd  # Windows does not have it.
+
         return _attach, (DupFd(self._handle),)
 
 

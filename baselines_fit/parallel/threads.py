@@ -1,10 +1,8 @@
-"""Threads within one process: ours for the fused engine, and BLAS's held at one."""
+"""The threads on which the fused engine works."""
 
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Callable
 from typing import Any
 
 
@@ -50,47 +48,3 @@ def run_tasks(make_worker: Callable[[], Callable[[int], Any]], tasks: int, threa
         helper.join()
     if errors:
         raise errors[0]
-
-
-@cache
-def _blas_controller() -> Any:
-    import scipy.linalg  # noqa: F401  SciPy has a BLAS of its own, which must be loaded to be found.
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController().select(user_api="blas")
-
-
-class _BlasLimit:
-    """Counts the fits that hold the process's limit, so that the last one to end lifts it."""
-
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self.lock = threading.Lock()
-        self.holders = 0
-        self.limiter: Any = None
-
-
-_limit = _BlasLimit()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_limit.reset)
-
-
-@contextmanager
-def one_blas_thread() -> Iterator[None]:
-    """Hold BLAS at one thread within the block.
-
-    BLAS gives other bits at other thread counts, and L-BFGS magnifies the difference.
-    """
-    with _limit.lock:
-        if _limit.holders == 0:
-            _limit.limiter = _blas_controller().limit(limits=1)
-        _limit.holders += 1
-    try:
-        yield
-    finally:
-        with _limit.lock:
-            _limit.holders -= 1
-            if _limit.holders == 0:
-                _limit.limiter.restore_original_limits()

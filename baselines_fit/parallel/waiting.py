@@ -3,12 +3,14 @@
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 
 from ..errors import WorkerError
 
 _BUSY_SECONDS = 3e-5
 _SPIN_SECONDS = 2e-3  # Ranks that are fitting arrive within this; sleeping would cost them more.
 _LONGEST_SLEEP = 0.02
+_yield_core = getattr(os, "sched_yield", partial(time.sleep, 0))  # Windows has only the second.
 
 
 def wait_until(ready: Callable[[], object], check: Callable[[float], None]) -> None:
@@ -19,7 +21,7 @@ def wait_until(ready: Callable[[], object], check: Callable[[float], None]) -> N
         if waited < _BUSY_SECONDS:
             continue
         if waited < _SPIN_SECONDS:
-            os.sched_yield()  # With more ranks than cores, the awaited one needs this core.
+            _yield_core()  # With more ranks than cores, the awaited one needs this core.
         else:
             check(waited)
             time.sleep(min(waited / 20, _LONGEST_SLEEP))

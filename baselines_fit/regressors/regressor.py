@@ -1,7 +1,6 @@
 """What the MLP and the convolutional regressor share."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from ..engines.graph.mirror import Mirror
 from ..errors import NonFiniteWarning, warn
 from ..fitting.core import Core, Widths
 from ..fitting.model import Model
-from ..fitting.optimization import OPTIMIZER_PREFIX, constants_of
+from ..fitting.optimization import constants_of
 from ..fitting.options import checked_options
 from ..fitting.report import FitReport
 from ..fitting.rows import checked_rows, input_matrix, target_matrix
@@ -111,14 +110,9 @@ class GaussianRegressor(Model):
 
     @optimizer.setter
     def optimizer(self, optimizer: Optimizer) -> None:
-        core = self._core
-        learner = replace(core.learner, optimizer=optimizer)
-        state = core.state
-        if optimizer.kind != self.optimizer.kind:
-            kept = {name: a for name, a in state.items() if not name.startswith(OPTIMIZER_PREFIX)}
-            core.commit({**kept, **learner.initial_optimizer_state()})
-        core.learner = learner
-        core.settings["optimizer"] = optimizer
+        self._core.change_optimizer(optimizer)
+        self._core.given_optimizer = optimizer
+        self._core.optimizer_was_assigned = True
 
     @property
     def _shape(self) -> Shape:

@@ -18,7 +18,7 @@ def atomic_write(file: Path) -> Iterator[IO[bytes]]:
     file.parent.mkdir(parents=True, exist_ok=True)
     draft = file.with_name(f".{file.name[:100]}.{secrets.token_hex(4)}.tmp")
     try:
-        with draft.open("xb") as stream:
+        with naming(file, draft), draft.open("xb") as stream:
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
@@ -35,13 +35,25 @@ def atomic_write(file: Path) -> Iterator[IO[bytes]]:
 
 def append_whole(file: Path, data: bytes) -> None:
     """Append all of the data or, as on a full disk, none of it."""
-    with file.open("ab", buffering=0) as stream:
-        old_size = stream.tell()
+    with naming(file), file.open("ab", buffering=0) as stream:
         written = 0
         try:
             while written < len(data):
                 written += stream.write(data[written:])
         except OSError:
-            with suppress(OSError):
-                stream.truncate(old_size)
+            # With nothing written, the end of the file may by now be another writer's.
+            if written:
+                with suppress(OSError):
+                    stream.truncate(stream.tell() - written)
             raise
+
+
+@contextmanager
+def naming(file: Path, draft: Path | None = None) -> Iterator[None]:
+    """Make an error of writing, such as a full disk's, name the file. By itself it names none."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is not None and error.filename in (None, str(draft)):
+            error.filename = str(file)
+        raise

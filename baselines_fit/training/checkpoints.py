@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from ..storage.files import (
     write_npz,
 )
 from ..storage.state_dicts import prefixed, under
+from .checkpointed_settings import Described, described, restore_optimizers, warn_of_differences
 
 FORMAT_VERSION = 1
 _FILE_NAME = re.compile(r"checkpoint-(\d{9,})\.npz")
@@ -77,10 +79,11 @@ class Checkpoints:
         file = self._file(checks.integer("step", step, 0))
         group = self._group
         own = together(group, self._states)
+        models = described(self._objects)
         arrays = prefixed("0/", own)
         if group.size > 1:
             arrays |= _differences_from_rank_zero(group, own)
-        contents = {"objects": list(self._objects), "ranks": group.size}
+        contents = {"objects": list(self._objects), "ranks": group.size, "models": models}
         arrays["format_version"] = np.array(FORMAT_VERSION)
         arrays["checkpoint"] = np.array(json.dumps(contents))
         together(group, lambda: self._write(step, arrays) if group.rank == 0 else None)
@@ -88,6 +91,9 @@ class Checkpoints:
 
     def restore(self, step: int | None = None, *, missing: str = "error") -> int | None:
         """Load a checkpoint into the objects. If one of them refuses it, none is changed.
+
+        An optimiser that had been assigned to a regressor comes back with its state. If a model
+        was built with other settings than it had in the checkpoint, a warning names them.
 
         Args:
             step: The step to load. None is the newest; if that one is damaged, the one before
@@ -109,7 +115,11 @@ class Checkpoints:
         own = under("0/", found) | under(f"{group.rank}/", found)
         for name in found.get(f"absent/{group.rank}", ()):
             own.pop(str(name), None)
-        together(group, lambda: self._load(own))
+        # A checkpoint of an earlier release does not describe its models.
+        models = json.loads(str(found["checkpoint"])).get("models", {})
+        together(group, lambda: self._load(own, models))
+        if group.rank == 0:
+            warn_of_differences(self._objects, models)
         return int(found["step"])
 
     def _file(self, step: int) -> Path:
@@ -158,21 +168,18 @@ class Checkpoints:
         if contents["ranks"] != self._group.size:
             raise ValueError(f"{file} is of {contents['ranks']} workers, not {self._group.size}")
 
-    def _load(self, states: Mapping[str, Array]) -> None:
+    def _load(self, states: Mapping[str, Array], models: Described) -> None:
         """Load all of the objects, or after an error put back those that were loaded."""
         # Loggers go last, since the rows that they drop cannot be put back.
         names = sorted(self._objects, key=lambda name: hasattr(self._objects[name], "dump_tabular"))
-        loaded: list[tuple[Any, Any]] = []
-        try:
+        with ExitStack() as undo:
+            restore_optimizers(self._objects, models, undo)
             for name in names:
                 item = self._objects[name]
                 before = {key: np.array(value) for key, value in item.state_dict().items()}
                 item.load_state_dict(under(f"{name}/", states))
-                loaded.append((item, before))
-        except BaseException:
-            for item, before in loaded:
-                item.load_state_dict(before)
-            raise
+                undo.callback(item.load_state_dict, before)
+            undo.pop_all()
 
 
 def newest_checkpoint(directory: Path, max_bytes: int) -> dict[str, Array]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from .. import checks
 from ..checks import Array
+from ..fitting.model import Model, core_of
 from ..parallel.group import Group, checked_group
 from ..storage.state_dicts import prefixed, under
 from .checkpoints import Checkpoints
@@ -124,7 +125,8 @@ class Annealing(Hook):
     """Lowers a regressor's learning rate as the epochs pass, and records it as ``LearningRate``.
 
     Args:
-        model: A regressor whose optimizer is Adam. Its present rate is that of the first epoch.
+        model: A regressor whose optimizer is Adam. The first epoch has the rate that the
+            regressor was built with, or was last assigned.
         factor: What the rate is multiplied by, above 0 and at most 1.
         every: The number of epochs from one multiplication to the next.
     """
@@ -137,7 +139,9 @@ class Annealing(Hook):
                 "Annealing needs a model whose optimizer has a learning rate, as Adam has"
             )
         self._model = model
-        self._initial = model.optimizer.learning_rate
+        # A rate that a checkpoint brought may have been annealed already.
+        given = core_of(model).given_optimizer if isinstance(model, Model) else None
+        self._initial = getattr(given, "learning_rate", model.optimizer.learning_rate)
         self._factor = checks.number("factor", factor, 0, 1, closed="]")
         self._every = checks.integer("every", every)
 

@@ -1,9 +1,10 @@
 """The directory of a `fit` or `train` run: its settings, log and checkpoints, and its workers."""
 
 import json
+import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ SEEDS_FILE = "seeds.json"  # It marks a folder that has a run for each of severa
 _RUN_FILES = ("progress.csv", "variant.json", "model.npz", "failures.jsonl", "checkpoints")
 # The data's checksum stands for the file, and tags change nothing that is computed.
 _MAY_CHANGE = ("iterations", "total_steps", "epochs", "file", "tags")
+_open_runs: dict[tuple[int, Path], object] = {}  # The key has the process, because of fork.
 
 
 class _Rows(list[dict[str, Cell]]):
@@ -138,17 +140,42 @@ def open_run(options: RunOptions, group: Group) -> Iterator[Run]:
     if options.out is not None and group.rank == 0:
         lock = options.out / LOCK_NAME
     had_lock = lock is not None and lock.exists()
-    run = together(group, lambda: Run(options, group))
-    with run.logger, warnings.catch_warnings():
-        if group.rank != 0:  # Rank 0 gives the same warnings.
-            warnings.simplefilter("ignore", NonFiniteWarning)
-        try:
-            together(group, run.claim_directory)
-            yield run
-        finally:
-            # A run that was refused takes away the lock file that its logger made.
+    with ExitStack() as stack:
+
+        def opened() -> Run:
+            if lock is not None:
+                stack.enter_context(_only_run_in(lock.parent))
+            return Run(options, group)
+
+        run = together(group, opened)
+
+        @stack.callback
+        def remove_new_lock_file() -> None:
+            # A run that was refused takes away the file that its logger made.
             if lock is not None and not (had_lock or run.started):
                 lock.unlink(missing_ok=True)
+
+        stack.enter_context(run.logger)
+        if group.rank != 0:  # Rank 0 gives the same warnings.
+            stack.enter_context(warnings.catch_warnings(action="ignore", category=NonFiniteWarning))
+        together(group, run.claim_directory)
+        yield run
+
+
+@contextmanager
+def _only_run_in(directory: Path) -> Iterator[None]:
+    """Refuse another thread's run in the directory. Its lock keeps out only other processes."""
+    key = (os.getpid(), directory.resolve())
+    mine = object()
+    if _open_runs.setdefault(key, mine) is not mine:
+        raise ValueError(
+            f"{directory} is being written by another run of this process; wait for it, or "
+            "choose another directory"
+        )
+    try:
+        yield
+    finally:
+        del _open_runs[key]
 
 
 def holds_a_run(out: Path) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from ... import symbolic
 from ...checks import Array
 from ...networks.network import Network, UsersNetwork
-from ...parallel.threads import one_blas_thread
+from ...parallel.blas import one_blas_thread
 from ...stats.normalization import Normalization, normalize_into
 from ..base import AdamState, Block, Prediction, Predictor, Sums, input_limit
 from ..inputs import normalized
