@@ -79,6 +79,7 @@ def compare_engines(*case, loss_class=NegativeLogLikelihood, other="pytensor"):
 @example(33, [33, 33], 2, "tanh", "network", 65, "float32")
 @example(33, [33, 1], 9, "sigmoid", "shared", 63, "float64")
 @example(7, [], 2, "relu", "fixed", 5, "float64")
+@example(1, [64], 1, "identity", "fixed", 1, "float64")
 def test_gradients_agree(inputs, hidden, outputs, activation, std, rows, dtype):
     compare_engines(inputs, hidden, outputs, activation, std, rows, dtype)
 

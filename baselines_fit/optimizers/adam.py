@@ -9,7 +9,7 @@ from .. import checks
 from ..checks import Array
 from ..engines.base import ADAM_BETAS, AdamState, Descent, Minibatches
 from .base import Optimizer, OptimizerState
-from .minibatches import epoch
+from .minibatches import epochs
 from .objective import Objective
 
 EPSILON = 1e-8
@@ -17,6 +17,8 @@ EPSILON = 1e-8
 _MAX_HALVINGS = 20
 # Once a point lies inside the trust region, this many more halvings move it towards the edge.
 _REFINEMENTS = 3
+# Epochs are run together up to this many rows, since each return to Python costs several steps.
+_ROWS_TOGETHER = 2**14
 
 
 @dataclass(frozen=True)
@@ -82,8 +84,13 @@ class AdamOptimizer(Optimizer):
         point = objective.origin
         loss = objective.measure(point).loss if self.tolerance else math.nan
 
-        for epoch_number in range(self.max_epochs):
-            steps_taken += self._run_epoch(objective, descent, epoch_number, steps_taken)
+        together = max(1, _ROWS_TOGETHER // int(objective.counts.sum()))
+        if max_kl is not None or self.tolerance:
+            together = 1
+
+        for first in range(0, self.max_epochs, together):
+            numbers = range(first, min(first + together, self.max_epochs))
+            steps_taken += self._run_epochs(objective, descent, numbers, steps_taken)
             adam = descent.result()
             previous_point = point
             point = adam.params[: len(point)].astype(np.float64)
@@ -101,10 +108,10 @@ class AdamOptimizer(Optimizer):
                     break
         return point, _optimizer_state(adam.first_moment, adam.second_moment, steps_taken)
 
-    def _run_epoch(
-        self, objective: Objective, descent: Descent, epoch_number: int, earlier_steps: int
+    def _run_epochs(
+        self, objective: Objective, descent: Descent, epoch_numbers: range, earlier_steps: int
     ) -> int:
-        """Take one epoch's steps, and return how many they were."""
+        """Take these epochs' steps, and return how many they were."""
         group = objective.group
         reduce = group.allreduce if group.size > 1 else None
         rows = int(objective.counts.sum())
@@ -113,19 +120,21 @@ class AdamOptimizer(Optimizer):
         begin, end = objective.progress
 
         done = 0
-        for piece in epoch(objective, steps, self.sampling == "replacement", self.shuffle_buffer):
+        replacement = self.sampling == "replacement"
+        for piece in epochs(objective, len(epoch_numbers), steps, replacement, self.shuffle_buffer):
             numbers = done + np.arange(len(piece.edges) - 1)
             done += len(numbers)
+            whole_epochs, within_epoch = np.divmod(numbers, steps)
             rates = np.full(len(numbers), self.learning_rate)
             if self.decay == "linear":
                 # The rate falls over the whole fit, of which this batch is begin to end.
-                epochs_done = epoch_number + numbers / steps
+                epochs_done = epoch_numbers.start + whole_epochs + within_epoch / steps
                 rates *= 1 - begin - (end - begin) * epochs_done / self.max_epochs
-            sizes = np.where(numbers < larger_steps, least_size + 1, least_size)
+            sizes = np.where(within_epoch < larger_steps, least_size + 1, least_size)
             schedule = step_schedule(sizes, rates, earlier_steps + numbers)
             descent.run(Minibatches(piece.block, piece.order, piece.edges, schedule), reduce)
-        objective.evaluations += steps
-        return steps
+        objective.evaluations += done
+        return done
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ _STEPS_AHEAD = 4096
 
 
 class Piece(NamedTuple):
-    """Part of an epoch, in which minibatch k is the block's rows ``order[edges[k]:edges[k+1]]``."""
+    """Some minibatches, of which number k is the block's rows ``order[edges[k]:edges[k+1]]``."""
 
     block: Block
     order: Array
@@ -37,7 +37,23 @@ def edges_of(counts: Array, rank: int, parts: int, start: int, stop: int) -> Arr
     return dealt_before_each_part(rows_through_rank) - dealt_before_each_part(rows_before_rank)
 
 
-def epoch(
+def epochs(
+    objective: Objective, count: int, steps: int, replacement: bool, buffer: int | None
+) -> Iterator[Piece]:
+    """Yield ``count`` epochs of ``steps`` minibatches each. Where they can, they are one piece."""
+    source = objective.source
+    if source.whole is None or buffer is not None or count == 1:
+        for _ in range(count):
+            yield from _epoch(objective, steps, replacement, buffer)
+        return
+    rows = len(source)
+    order = np.concatenate([_draw(rows, replacement, objective.rng) for _ in range(count)])
+    starts = edges_of(objective.counts, objective.group.rank, steps, 0, steps - 1)
+    all_starts = rows * np.arange(count)[:, None] + starts
+    yield Piece(source.whole, order, np.append(all_starts, count * rows))
+
+
+def _epoch(
     objective: Objective, steps: int, replacement: bool, buffer: int | None
 ) -> Iterator[Piece]:
     """Yield one epoch of ``steps`` minibatches, in pieces that fit in memory."""

@@ -24,7 +24,7 @@ from .predictors import CHUNKS_PER_THREAD, images_of, make_predictor
 from .prefetch import QUEUE_SIZE
 
 _CHUNK_FLOP = 4e7  # This takes about half a millisecond, which hides the cost of a call.
-_CALL_FLOP = 2e9  # Adam returns to Python this often, so that Ctrl-C is heard.
+_CALL_FLOP = 2e9  # A kernel returns to Python this often, so that Ctrl-C is heard.
 _MAX_PARTIAL_SUMS = 2**22  # The totals of all chunks together hold at most this many values.
 _MAX_CHUNKS = 256
 _UNSHUFFLED = frozen(np.zeros(0, np.int64))  # An empty order reads all rows as they lie.
@@ -141,18 +141,21 @@ class FusedEngine:
         chunks = math.ceil(rows / chunk)
         totals = np.zeros((chunks, width))
 
+        threads = min(threads, chunks // CHUNKS_PER_THREAD)
+        # Threads take a chunk at a time, to stay level. One thread alone saves the calls.
+        chunks_per_call = math.ceil(_CALL_FLOP / self.layout.row_flop / chunk) if threads < 2 else 1
+        rows_per_call = chunks_per_call * chunk
+
         def make_worker() -> Callable[[int], None]:
-            buffers = self.buffers(workspaces)
+            operands = (plan, packed, self.buffers(workspaces), arrays, images, order)
 
-            def add_chunk(number: int) -> None:
-                start = number * chunk
-                stop = min(start + chunk, rows)
-                out = totals[number]
-                kernel(plan, packed, buffers, arrays, images, order, start, stop, argument, out)
+            def add_chunks(number: int) -> None:
+                start = number * rows_per_call
+                kernel(*operands, start, min(start + rows_per_call, rows), chunk, argument, totals)
 
-            return add_chunk
+            return add_chunks
 
-        run_tasks(make_worker, chunks, min(threads, chunks // CHUNKS_PER_THREAD))
+        run_tasks(make_worker, math.ceil(rows / rows_per_call), threads)
         return totals.sum(axis=0)
 
 

@@ -18,6 +18,7 @@ from .vectors import Pointer, at, cast_like
 # Tiles add their gradients in the working precision over this many rows, then go into float64.
 SPAN = 16 * TILE
 _NORM_LANES = 16
+_NEAR_VALUES = 2**18  # Prefetching costs more than it saves on inputs no larger than this.
 
 
 class Buffers(NamedTuple):
@@ -65,7 +66,13 @@ def _source(block: BlockArrays, order: Array) -> Source:
         has_weights=len(block.weights) > 0,
         has_old_outputs=len(block.old_mean) > 0,
     )
-    return Source(x=at(block.x, 0), targets=targets, order=at(order, 0), order_length=len(order))
+    return Source(
+        x=at(block.x, 0),
+        targets=targets,
+        order=at(order, 0),
+        order_length=len(order),
+        is_far=block.x.size > _NEAR_VALUES,
+    )
 
 
 @kernel
@@ -84,23 +91,27 @@ def add_sums(
     order: Array,
     start: int,
     stop: int,
+    chunk: int,
     settings: LossSettings,
     totals: Array,
 ) -> None:
-    """Add to ``totals`` the loss, the KL and, if it has room, the packed gradient."""
+    """Add to ``totals`` the loss, the KL and, if it has room, the packed gradient.
+
+    It has a row for each ``chunk`` of positions, which is a whole number of spans.
+    """
     memory = _memory(plan, packed, buffers)
     source = _source(block, order)
-    total_gradient = at(totals, 2)
-    gradient_size = len(totals) - 2
+    gradient_size = totals.shape[1] - 2
     for span_start in range(start, stop, SPAN):
         span_stop = min(span_start + SPAN, stop)
         loss, kl = loss_sums(
             memory, source, images, span_start, span_stop, settings, gradient_size > 0
         )
-        totals[0] += loss
-        totals[1] += kl
+        total = at(totals, span_start // chunk * totals.shape[1])
+        total[0] += loss
+        total[1] += kl
         for i in range(gradient_size):
-            total_gradient[i] += memory.gradient[i]
+            total[2 + i] += memory.gradient[i]
 
 
 @kernel
@@ -113,17 +124,19 @@ def add_fisher_product(
     order: Array,
     start: int,
     stop: int,
+    chunk: int,
     direction: Array,
     totals: Array,
 ) -> None:
-    """Add to ``totals`` the rows' Fisher matrices times ``direction``. Both are packed."""
+    """Add to each chunk's row of ``totals`` its Fisher matrices times ``direction``, packed."""
     memory = _memory(plan, packed, buffers)
     source = _source(block, order)
     for span_start in range(start, stop, SPAN):
         span_stop = min(span_start + SPAN, stop)
         fisher_sums(memory, source, images, span_start, span_stop, at(direction, 0))
-        for i in range(len(totals)):
-            totals[i] += memory.gradient[i]
+        total = at(totals, span_start // chunk * totals.shape[1])
+        for i in range(totals.shape[1]):
+            total[i] += memory.gradient[i]
 
 
 @device

@@ -21,7 +21,16 @@ from .plan import (
     Layer,
     Transpose,
 )
-from .products import Matrix, Multiplier, Size, StridedMatrix, dot_rows, multiply, transpose
+from .products import (
+    Matrix,
+    Multiplier,
+    Size,
+    StridedMatrix,
+    dot_rows,
+    multiply,
+    sum_rows,
+    transpose,
+)
 from .vectors import Pointer, at, cast_like, record_at
 
 _HEADER_SIZE = len(Header._fields)
@@ -158,7 +167,6 @@ def backward(
     header = header_of(plan)
     multiplier = Multiplier(header.product, queue)
     no_bias = at(packed, header.zeros)
-    ones = StridedMatrix(at(packed, header.ones), _ONE, _ONE)
     store_or_add = STORE if first else ADD
     for number in range(header.layers - 1, -1, -1):
         layer = layer_of(plan, number)
@@ -193,15 +201,8 @@ def backward(
                 store_or_add,
                 multiplier,
             )
-            multiply(
-                Matrix(bias_gradient, layer.out_stride),
-                ones,
-                Matrix(target, layer.out_stride),
-                no_bias,
-                Size(rows=_ONE, columns=layer.outputs, depth=rows),
-                store_or_add,
-                multiplier,
-            )
+            so_far = no_bias if first else bias_gradient
+            sum_rows((bias_gradient, so_far, target, layer.out_stride, rows, layer.outputs))
             delta = StridedMatrix(target, layer.out_stride, _ONE)
 
         # The delta of the layer below is delta Wᵀ, times the derivative of its nonlinearity.

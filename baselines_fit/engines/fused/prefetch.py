@@ -6,6 +6,7 @@ miss buffers and stall it for as long as the loads themselves.
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -19,8 +20,9 @@ from .vectors import INT32, INT64, Pointer, Value
 # A queue holds the position of its next address, the position past its last, and the addresses.
 _NEXT, _END, _FIRST = range(3)
 _AT_A_TIME = 6
-_LINES_PER_RUN = 8  # Past these, the CPU's own prefetcher has caught on.
-QUEUE_SIZE = _FIRST + 2 * TILE * _LINES_PER_RUN + _AT_A_TIME
+_LINES_PER_RUN = np.int64(8)  # Past these, the CPU's own prefetcher has caught on.
+_LINES_PER_TILE = 2 * TILE * _LINES_PER_RUN  # A row has a run of inputs and one of targets.
+QUEUE_SIZE = _FIRST + _LINES_PER_TILE + _AT_A_TIME
 
 # These are the options of llvm.prefetch.
 _FOR_READING = INT32(0)
@@ -44,9 +46,20 @@ def clear(queue: Pointer) -> None:
 
 @device
 def enqueue(queue: Pointer, start: Pointer, stop: Pointer) -> None:
-    """Add the cache lines of one run of memory."""
+    """Add the first cache lines of one of a tile's rows."""
+    _enqueue(queue, start, stop, _LINES_PER_RUN)
+
+
+@device
+def enqueue_all(queue: Pointer, start: Pointer, stop: Pointer) -> None:
+    """Add the cache lines of a tile whose rows lie end to end. They need not all exist."""
+    _enqueue(queue, start, stop, _LINES_PER_TILE)
+
+
+@device
+def _enqueue(queue: Pointer, start: Pointer, stop: Pointer, most_lines: int) -> None:
     first_line = _address(start) & -LINE_BYTES
-    limit = min(_address(stop), first_line + _LINES_PER_RUN * LINE_BYTES)
+    limit = min(_address(stop), first_line + most_lines * LINE_BYTES)
     end = queue[_END]
     for line in range(first_line, limit, LINE_BYTES):
         queue[end] = line

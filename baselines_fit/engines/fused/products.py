@@ -3,6 +3,7 @@
 Widths are rounded up to whole vectors, so rows must be padded.
 """
 
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,8 @@ from .vectors import (
     rolled_loop,
     vector_routine,
 )
+
+_SEPARATE_SUMS = 4  # With one sum, each addition would wait for the one before.
 
 
 class Matrix(NamedTuple):
@@ -126,7 +129,7 @@ def _strip(simd: Vectors, operands: _Operands, row: Value, height: int) -> None:
     builder = simd.builder
     vectors = _divide_rounding_up(builder, operands.columns, simd.lanes)
     # A single row needs more vectors to keep the multipliers busy.
-    widths = (8, 4, 1) if height == 1 else (2, 1)
+    widths = (8, 4, 2, 1) if height == 1 else (2, 1)
     start = INT64(0)
     for width in widths:
         stop = builder.mul(builder.sdiv(vectors, INT64(width)), INT64(width * simd.lanes))
@@ -231,6 +234,38 @@ def dot_rows(
             distance *= 2
         result = builder.fadd(partial[0], simd.splat(builder.load(bias)))
         simd.store(result, simd.offset(out, row))
+
+
+@vector_routine
+def sum_rows(
+    simd: Vectors,
+    out: Value,
+    start: Value,
+    source: Value,
+    stride: Value,
+    rows: Value,
+    columns: Value,
+) -> None:
+    """Compute ``out = start + source.sum(axis=0)``."""
+    builder = simd.builder
+    whole = builder.and_(rows, INT64(-_SEPARATE_SUMS))  # This rounds down to whole turns.
+    sums = [cgutils.alloca_once(builder, simd.type) for _ in range(_SEPARATE_SUMS)]
+
+    def add_row(total: Value, row: Value, column: Value) -> None:
+        value = simd.load(simd.offset(simd.offset(source, row, stride), column))
+        builder.store(builder.fadd(builder.load(total), value), total)
+
+    with simd.steps(columns, simd.lanes) as (column, _):
+        for total in sums:
+            builder.store(simd.constant(0), total)
+        with simd.steps(whole, _SEPARATE_SUMS) as (row, _):
+            for i, total in enumerate(sums):
+                add_row(total, builder.add(row, INT64(i)), column)
+        with simd.steps(rows, 1, whole) as (row, _):
+            add_row(sums[0], row, column)
+        parts = [builder.load(total) for total in sums]
+        result = reduce(builder.fadd, [*parts, simd.load(simd.offset(start, column))])
+        simd.store(result, simd.offset(out, column))
 
 
 @vector_routine

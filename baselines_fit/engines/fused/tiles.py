@@ -41,6 +41,7 @@ class Source(NamedTuple):
     targets: Targets
     order: Pointer
     order_length: int
+    is_far: bool  # The rows are too many to stay in the core's own caches.
 
 
 class Memory(NamedTuple):
@@ -58,18 +59,25 @@ class Memory(NamedTuple):
 @device
 def _gather(memory: Memory, source: Source, start: int, rows: int) -> None:
     """Copy the inputs of the tile's rows to the start of the workspace."""
-    header = header_of(memory.plan)
-    inputs = header.inputs
-    outputs = header.outputs
+    inputs = header_of(memory.plan).inputs
     stride = layer_of(memory.plan, FIRST_LAYER).in_stride
     for row in range(rows):
         x = at(source.x, memory.indices[row] * inputs)
         copy_padded((at(memory.work, row * stride), x, inputs))
+    if source.is_far:
+        _prefetch_tile(memory, source, start + rows)
 
-    # Shuffled rows lie far apart, so the next tile's are fetched while this one is computed.
+
+@device
+def _prefetch_tile(memory: Memory, source: Source, start: int) -> None:
+    """Have the rows from position ``start`` on fetched while the present tile is computed."""
+    inputs = header_of(memory.plan).inputs
+    outputs = header_of(memory.plan).outputs
     prefetch.clear(memory.queue)
-    next_start = start + rows
-    for position in range(next_start, min(next_start + TILE, source.order_length)):
+    if source.order_length == 0:
+        x = at(source.x, start * inputs)
+        prefetch.enqueue_all(memory.queue, x, at(x, TILE * inputs))
+    for position in range(start, min(start + TILE, source.order_length)):
         index = source.order[position]
         x = at(source.x, index * inputs)
         y = at(source.targets.y, index * outputs)

@@ -3,6 +3,8 @@
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ...networks.gaussian import HALF_LOG_2PI, KL_EPSILON, divergence, log_density
 from ...symbolic import Library
 from ..losses import Loss, Surrogate
@@ -33,7 +35,7 @@ class Gaussian(NamedTuple):
         return terms.sum(axis=1)
 
     def entropy(self) -> Any:
-        return (self.log_std + (HALF_LOG_2PI + 0.5)).sum(axis=1)
+        return (self.log_std + np.float64(HALF_LOG_2PI + 0.5)).sum(axis=1)
 
 
 class Categorical(NamedTuple):
