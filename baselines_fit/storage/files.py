@@ -19,7 +19,10 @@ from .atomic import atomic_write
 
 PathLike = str | os.PathLike[str]
 MAX_BYTES = 8 * 2**30
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError, ValueError, TokenError)
+_INDEX_ENTRY = b"PK\x01\x02"  # Each entry of a zip archive's index begins with this.
+# NumPy parses an array's header as Python, so a damaged one can raise as bad code does.
+_BAD_HEADER = (TokenError, SyntaxError, TypeError)
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError, ValueError, *_BAD_HEADER)
 
 
 class NewerFormatError(ValueError):
@@ -77,11 +80,20 @@ def read_npz(file: Path, max_bytes: int = MAX_BYTES) -> dict[str, Array]:
             raise ValueError(f"{file} is {what}; expected an archive as numpy.savez writes it")
         with _damage_reported(file):
             archive = zipfile.ZipFile(stream)
+            _check_index(archive)
             members = [info for info in archive.infolist() if _is_array(info.filename)]
             headers = [_read_header(archive, member) for member in members]
         _check_headers(file, headers, max_bytes)
         with _damage_reported(file):
             return {header.name: _read_array(archive, header) for header in headers}
+
+
+def _check_index(archive: zipfile.ZipFile) -> None:
+    """The index has no checksum, and damage to it can hide an array that is optional."""
+    for member in archive.infolist():
+        archive.open(member).close()  # This compares its name with the one before its data.
+        if _INDEX_ENTRY in member.comment:
+            raise EOFError(f"its index is garbled after {member.filename!r}")
 
 
 def _is_array(name: str) -> bool:
@@ -122,7 +134,10 @@ def _read_array(archive: zipfile.ZipFile, header: _Header) -> Array:
     if not 0 <= header.size <= header.member.file_size:
         raise EOFError(f"{header.name!r} holds less data than it declares")
     with archive.open(header.member) as data:
-        return np.lib.format.read_array(data, allow_pickle=False)
+        array = np.lib.format.read_array(data, allow_pickle=False)
+        if data.read(1):  # The checksum is compared only once the last byte has been read.
+            raise EOFError(f"{header.name!r} holds more data than it declares")
+    return array
 
 
 @contextmanager
