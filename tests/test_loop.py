@@ -1,5 +1,7 @@
 """The training loop, its hooks and checkpoints."""
 
+import copy
+
 import numpy as np
 import pytest
 from helpers import assert_same_state, regression, unbounded
@@ -212,6 +214,16 @@ def test_a_checkpoint_names_the_settings_that_it_does_not_restore(tmp_path):
     assert model.optimizer.learning_rate == 0.5
     with pytest.warns(UserWarning, match="'critic' had discount = 0.99, and goes on with 0.9"):
         bf.Checkpoints(tmp_path, {"critic": bf.Critic(3, discount=0.9)}).restore()
+
+
+def test_a_new_rate_is_restored_from_a_copy_and_beside_other_new_settings(tmp_path):
+    saved = adam_model()
+    saved.optimizer = bf.AdamOptimizer(0.02, 1, 64)
+    bf.Checkpoints(tmp_path, {"model": copy.deepcopy(saved)}).save(1)
+    model = unbounded(optimizer=bf.AdamOptimizer(1e-3, 1, 256))
+    with pytest.warns(UserWarning, match="64.* goes on with .*256"):
+        bf.Checkpoints(tmp_path, {"model": model}).restore()
+    assert model.optimizer == bf.AdamOptimizer(0.02, 1, 256)
 
 
 def test_a_restore_that_fails_leaves_the_optimizer(tmp_path):

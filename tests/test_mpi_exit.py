@@ -31,6 +31,7 @@ def run(tmp_path, code, ranks=2, runner=()):
     ("runner", "failure"),
     [
         ((), "raise RuntimeError('no more')"),
+        ((), "sys.excepthook = sys.__excepthook__; raise RuntimeError('no more')"),
         (("-m", "mpi4py"), "raise RuntimeError('no more')"),
         (("-m", "mpi4py"), "sys.exit('no more')"),
     ],

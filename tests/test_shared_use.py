@@ -121,6 +121,19 @@ def test_two_threads_lose_and_repeat_no_value(keys, tmp_path):
     assert log.rows_written == len(table)
 
 
+def test_the_fits_of_two_threads_each_get_a_whole_row(tmp_path):
+    def fit(thread):
+        model = unbounded(logger=log, optimizer=bf.AdamOptimizer(max_epochs=1))
+        for _ in range(20):
+            model.fit(*regression(20))
+            log.dump_tabular()
+
+    with bf.TabularLogger(tmp_path) as log:
+        in_threads(fit, 2)
+    assert bf.read_log(tmp_path)[["LossBefore", "LossAfter"]].notna().sum().tolist() == [40, 40]
+    assert log.rows_written == 40
+
+
 def test_each_thread_has_its_own_prefix_or_else_the_main_threads():
     log = bf.TabularLogger()
     both_inside = threading.Barrier(2)

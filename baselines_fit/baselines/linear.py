@@ -75,8 +75,7 @@ class LinearFeatureBaseline(Baseline):
     """rllab's linear baseline: ridge regression of the returns, with the penalty ``reg_coeff``.
 
     Its features are [o, o², t, t², t³, 1], where o is the observation clipped to ±10, and t is the
-    step number divided by 100. A fit to bootstrapped returns does without t. An observation may
-    have up to 16,000 values.
+    step number divided by 100. A fit to bootstrapped returns does without t.
 
     ``env_spec`` is an environment, an observation space, a width or a shape. The log's keys begin
     with ``name``. The other keyword arguments are as for `GaussianMLPRegressor`.
@@ -96,11 +95,6 @@ class LinearFeatureBaseline(Baseline):
     ) -> None:
         arguments = arguments_of(locals())
         features = Features(spaces.describe(env_spec), uses_step=True)
-        if features.observed > MOST_INPUTS:
-            raise ValueError(
-                f"the linear baseline takes at most {MOST_INPUTS:,} inputs, got "
-                f"{features.observed:,}; use the critic, or ValueBaseline"
-            )
         penalty = checks.number("reg_coeff", reg_coeff, closed="[")
         learner = LinearLearner(2 * features.observed + 4, penalty)
         super().__init__(learner, features, checked_options(arguments), arguments)
@@ -110,3 +104,14 @@ class LinearFeatureBaseline(Baseline):
         if not path.get("cut", False) and np.array_equal(xs[:, -1], np.arange(len(xs))):
             return xs  # A whole episode gets rllab's values, however long it is.
         return with_steps_within(xs, self._core.state["step_range"])
+
+
+def linear_within_limit(env_spec: Any, **arguments: Any) -> LinearFeatureBaseline:
+    """Build the linear baseline of a run, unless its first fit would exhaust the memory."""
+    inputs = Features(spaces.describe(env_spec), uses_step=True).observed
+    if inputs > MOST_INPUTS:
+        raise ValueError(
+            f"the linear baseline takes at most {MOST_INPUTS:,} inputs, got {inputs:,}; "
+            "choose another baseline"
+        )
+    return LinearFeatureBaseline(env_spec, **arguments)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from .baseline import Baseline
 from .conv import GaussianConvBaseline
 from .critic.critic import Critic
-from .linear import LinearFeatureBaseline
+from .linear import linear_within_limit
 from .mlp import GaussianMLPBaseline
 from .value import ValueBaseline
 from .zero import ZeroBaseline
@@ -15,6 +15,6 @@ BASELINES: dict[str, Callable[..., Baseline]] = {
     "value": ValueBaseline,
     "mlp": GaussianMLPBaseline,
     "conv": GaussianConvBaseline,
-    "linear": LinearFeatureBaseline,
+    "linear": linear_within_limit,
     "zero": ZeroBaseline,
 }

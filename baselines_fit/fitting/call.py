@@ -11,6 +11,7 @@ from ..checks import Array
 from ..errors import NonFiniteError, NonFiniteWarning, warn
 from ..logs.logger import TabularLogger
 from ..logs.logger import logger as default_logger
+from ..logs.thread_lock import one_thread_at_a_time
 from ..parallel.blas import one_blas_thread
 from ..parallel.group import ALONE, announcing_errors
 from ..storage.migrations import versioned_state
@@ -64,8 +65,16 @@ def record_entries(core: Core[Any], entries: Mapping[str, float]) -> None:
     logger = default_logger if core.options.logger is None else core.options.logger
     named = {f"{name}_{key}" if name else key: value for key, value in entries.items()}
     if isinstance(logger, TabularLogger):
-        logger.claim_keys(named, core.identity)
+        _record_together(logger, named, core.identity)
+        return
     for key, value in named.items():
+        logger.record_tabular(key, value)
+
+
+@one_thread_at_a_time
+def _record_together(logger: TabularLogger, entries: Mapping[str, float], model: object) -> None:
+    logger.claim_keys(entries, model)
+    for key, value in entries.items():
         logger.record_tabular(key, value)
 
 

@@ -68,9 +68,10 @@ class Core(Generic[SomeLearner]):
         self.identity = object()  # A logger tells models apart by this.
         self.rendezvous: Rendezvous | None = None
         self.followers: list[Callable[[State], None]] = []  # Each is told of every new state.
-        # The program chose this optimiser, though a checkpoint may since have brought another.
-        self.given_optimizer: Any = getattr(learner, "optimizer", None)
-        self.optimizer_was_assigned = False
+        # A checkpoint restores what has changed since the first. It never changes the second,
+        # which is the program's latest choice.
+        self.first_optimizer: Any = getattr(learner, "optimizer", None)
+        self.given_optimizer: Any = self.first_optimizer
         self._state: State | None = None
         self._predictor: tuple[State, Options, Predictor] | None = None
 

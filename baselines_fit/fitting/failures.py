@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -52,9 +52,15 @@ class Recorder:
         self.outcomes: list[str] = []  # Each says what became of a batch and of its record.
 
     def __call__(self, incident: Incident) -> Failure:
+        with ExitStack() as reservation:
+            return self._record(incident, reservation)
+
+    def _record(self, incident: Incident, reservation: ExitStack) -> Failure:
         group = self.group
         numbers = incident.portion.rows.numbers()
-        record = self._choose_record(incident) if group.rank == 0 else _Record(None, "")
+        record = (
+            self._choose_record(incident, reservation) if group.rank == 0 else _Record(None, "")
+        )
         # The ranks send their rows only if rank 0 has room for them.
         (wanted,) = group.broadcast(np.array([record.file is not None], np.uint8))
         parts = gather_bytes(group, _packed(incident, numbers)) if wanted else []
@@ -77,11 +83,11 @@ class Recorder:
             message += f" {len(self.outcomes) - 1} more failed in this fit."
         return message
 
-    def _choose_record(self, incident: Incident) -> _Record:
+    def _choose_record(self, incident: Incident, reservation: ExitStack) -> _Record:
         if self.file is None:
             return _Record(None, "No record was written; give the model an error_file to keep one")
         try:
-            file = _reserved_record(self.file, _bytes(incident))
+            file = _reserved_record(self.file, _bytes(incident), reservation)
         except OSError as error:
             return _Record(None, f"The record could not be written: {error}")
         if file is None:
@@ -113,8 +119,6 @@ class Recorder:
         try:
             write_npz(record.file, {**self.model_arrays(incident), **failure})
         except OSError as error:
-            with suppress(OSError):
-                record.file.unlink()
             return _Record(None, f"The record could not be written: {error}")
         return record
 
@@ -136,20 +140,25 @@ class Recorder:
         return record
 
 
-def _reserved_record(error_file: Path, size: int) -> Path | None:
-    """Create the next record's file, empty, so that no other writer takes its number.
+def _reserved_record(error_file: Path, size: int, reservation: ExitStack) -> Path | None:
+    """Return the next record's file, or None if a record of this size would pass the caps.
 
-    Return None if a record of this size would pass the caps.
+    A hidden file keeps its number from other writers until ``reservation`` ends.
     """
+    sizes = _sizes_of_records(error_file)
+    if len(sizes) >= MAX_RECORDS or sum(sizes.values()) + size > MAX_RECORD_BYTES:
+        return None
+    number = max(sizes, default=0)
     while True:
-        sizes = _sizes_of_records(error_file)
-        if len(sizes) >= MAX_RECORDS or sum(sizes.values()) + size > MAX_RECORD_BYTES:
-            return None
-        number = max(sizes, default=0) + 1
+        number += 1
         file = error_file.with_name(f"{error_file.stem}-{number:04d}.npz")
+        marker = file.with_name(f".{file.name}")
         with suppress(FileExistsError):
-            file.touch(exist_ok=False)
-            return file
+            marker.touch(exist_ok=False)
+            reservation.callback(marker.unlink, missing_ok=True)
+            # Another writer may have finished with this number since the folder was listed.
+            if not file.exists():
+                return file
 
 
 def _sizes_of_records(error_file: Path) -> dict[int, int]:
@@ -157,9 +166,8 @@ def _sizes_of_records(error_file: Path) -> dict[int, int]:
     error_file.parent.mkdir(parents=True, exist_ok=True)
     sizes = {}
     for file in error_file.parent.iterdir():
-        # Some file systems take names that differ only in case for the same.
-        if match := re.fullmatch(re.escape(error_file.stem) + r"-(\d+)\.npz", file.name, re.I):
-            sizes[int(match[1])] = file.lstat().st_size
+        if match := re.fullmatch(re.escape(error_file.stem) + r"-(\d+)\.npz", file.name):
+            sizes[int(match[1])] = file.stat().st_size
     return sizes
 
 

@@ -100,11 +100,14 @@ class Model:
 
     def __getstate__(self) -> dict[str, Any]:
         parts = pickled_parts(self._core)
+        if self._core.first_optimizer is not getattr(self._core.learner, "optimizer", None):
+            parts["first_optimizer"] = self._core.first_optimizer
         return {**parts, "state": self.state_dict(), "attributes": dict(vars(self))}
 
     def __setstate__(self, pickled: Mapping[str, Any]) -> None:
         MODELS[self._kind].__init__(self, **unpickled_arguments(pickled))
         self._core.rendezvous = pickled.get("rendezvous")
+        self._core.first_optimizer = pickled.get("first_optimizer", self._core.first_optimizer)
         vars(self).update(pickled["attributes"])
         self.load_state_dict(pickled["state"])
 

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from functools import cache
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -15,14 +16,20 @@ _WAIT_SECONDS = 0.5  # The workers of a parent that was just killed take a momen
 _locks: WeakValueDictionary[tuple[int, int, int], Any] = WeakValueDictionary()
 
 
+@cache
+def _filelock() -> Any:
+    """Import the library, which takes long. It warns on a system that has no locks."""
+    warnings.filterwarnings("ignore", "only soft file lock is available")
+    import filelock
+
+    return filelock
+
+
 class DirectoryLock:
     """Holds a directory until `release` or the process's end. A process may hold one twice."""
 
     def __init__(self, directory: Path) -> None:
-        # It takes long to import, and warns on a system that has no locks.
-        with warnings.catch_warnings(action="ignore"):
-            from filelock import FileLock, Timeout
-
+        filelock = _filelock()
         file = directory / LOCK_NAME
         if not file.exists():
             file.touch()
@@ -30,14 +37,18 @@ class DirectoryLock:
         self._process = os.getpid()
         self._lock = None
         try:
-            new = FileLock(file, _WAIT_SECONDS, thread_local=False, preserve_lock_file=True)
+            new = filelock.FileLock(
+                file, _WAIT_SECONDS, thread_local=False, preserve_lock_file=True
+            )
             lock = _locks.setdefault((self._process, status.st_dev, status.st_ino), new)
             lock.acquire()
-        except Timeout:
+        except filelock.Timeout:
             raise ValueError(
                 f"{directory} is being written by another process; wait for it, or "
                 "choose another directory"
             ) from None
+        except PermissionError:
+            raise
         except (NotImplementedError, OSError, ValueError):
             return  # A system without locks is no reason to stop.
         self._lock = lock

@@ -49,8 +49,8 @@ class TabularLogger:
     Record values with `record_tabular`, and end each row with `dump_tabular`. Use the logger in
     a ``with`` block, or call `close`. `read_log` reads what it writes.
 
-    Threads may share a logger. If one records a key that another has put in the current row, that
-    row is written first, so that neither value is lost.
+    Threads may share a logger. If one records a key that another has put in the current row, a
+    logger with a file writes that row first, so that neither value is lost.
 
     Args:
         directory: Where progress.csv, variant.json and debug.log go. A log that exists there is
@@ -124,7 +124,9 @@ class TabularLogger:
         """
         for name in keys:
             key = self._prefix() + name
-            is_taken = key in self._row and self._writers.get(key, writer) is not writer
+            # Another thread's row is written before its keys are recorded again.
+            is_ours = self._recorders.get(key) is threading.current_thread()
+            is_taken = is_ours and self._writers.get(key, writer) is not writer
             if is_taken and self._overwritten is None:
                 self._overwritten = key
             self._writers[key] = writer

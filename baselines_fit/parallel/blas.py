@@ -15,7 +15,7 @@ def one_blas_thread() -> Iterator[None]:
     BLAS gives other bits at other thread counts, and L-BFGS magnifies the difference.
     """
     with ExitStack() as stack:
-        if threading.active_count() > 1:
+        if _keeper.is_needed():
             stack.enter_context(_keeper.keeping())
         # Some libraries have a limit for each thread, which only that thread can set.
         stack.enter_context(_controller().limit(limits=1))
@@ -44,6 +44,18 @@ class _Keeper:
         self._lock = threading.Lock()
         self._fits = 0
         self._stop = ExitStack()
+        self._others_have_fitted = False
+
+    def is_needed(self) -> bool:
+        """Say whether fits may overlap. Starting a thread can cost more than a small fit.
+
+        Daemons, such as a progress bar's or a notebook's, count only once one has fitted.
+        """
+        main = threading.main_thread()
+        if threading.current_thread() is not main:
+            self._others_have_fitted = True
+        others = (thread for thread in threading.enumerate() if thread is not main)
+        return self._others_have_fitted or not all(thread.daemon for thread in others)
 
     @contextmanager
     def keeping(self) -> Iterator[None]:

@@ -36,7 +36,6 @@ class _Exit:
     def __init__(self, mpi: Any) -> None:
         self.groups: list[Member] = []
         self._mpi = mpi
-        self._raised = False
         self._previous_hook = sys.excepthook
         sys.excepthook = self._on_uncaught
         atexit.register(self._leave)
@@ -44,7 +43,6 @@ class _Exit:
     def _on_uncaught(
         self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
-        self._raised = True
         self._previous_hook(kind, error, trace)
         if not self._mpi.Is_finalized():
             for group in self.groups:
@@ -55,13 +53,17 @@ class _Exit:
             return
         for group in self.groups:
             group.announce_exit()
-        failed = self._raised or any(group.has_timed_out() for group in self.groups)
+        # Python keeps an uncaught exception here, even if the program has replaced our hook.
+        raised = hasattr(sys, "last_value")
+        failed = raised or any(group.has_timed_out() for group in self.groups)
+        # Nothing is known of the ranks that share no group with this one.
+        knows_all = max(group.size for group in self.groups) == self._mpi.COMM_WORLD.Get_size()
         # Under `python -m mpi4py`, mpi4py aborts after this handler if the exit status is not 0.
         may_give_up = failed or "mpi4py.run" in sys.modules
 
         def all_have_exited() -> bool:
             exited = [group.all_have_exited() for group in self.groups]  # Each must take messages.
-            return all(exited)
+            return all(exited) and (knows_all or not failed)
 
         def check(waited: float) -> None:
             if may_give_up and waited > _GRACE_SECONDS:
@@ -71,11 +73,6 @@ class _Exit:
             wait_until(all_have_exited, check)
         except _GaveUpError:
             if failed:
-                self._abort()
-        else:
-            # Nothing is known of the ranks that share no group with this one.
-            largest = max(group.size for group in self.groups)
-            if failed and largest < self._mpi.COMM_WORLD.Get_size():
                 self._abort()
 
     def _abort(self) -> None:

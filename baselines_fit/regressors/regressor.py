@@ -112,7 +112,6 @@ class GaussianRegressor(Model):
     def optimizer(self, optimizer: Optimizer) -> None:
         self._core.change_optimizer(optimizer)
         self._core.given_optimizer = optimizer
-        self._core.optimizer_was_assigned = True
 
     @property
     def _shape(self) -> Shape:

@@ -22,7 +22,15 @@ MAX_BYTES = 8 * 2**30
 _INDEX_ENTRY = b"PK\x01\x02"  # Each entry of a zip archive's index begins with this.
 # NumPy parses an array's header as Python, so a damaged one can raise as bad code does.
 _BAD_HEADER = (TokenError, SyntaxError, TypeError)
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, OSError, ValueError, *_BAD_HEADER)
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    RuntimeError,
+    OSError,
+    ValueError,
+    *_BAD_HEADER,
+)
 
 
 class NewerFormatError(ValueError):

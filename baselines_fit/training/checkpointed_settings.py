@@ -2,45 +2,66 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from ..errors import warn
-from ..fitting.core import SAVED_OPTIMIZERS
+from ..fitting.core import SAVED_OPTIMIZERS, Core
 from ..fitting.model import Model, core_of
-from ..storage.settings import decode
+from ..storage.settings import decode, encode
 
-# For each model's name, this has its "settings", and whether its optimiser was "assigned".
+# For each model's name, this has its "settings", and the optimiser's fields that were "assigned".
 Described = Mapping[str, Mapping[str, Any]]
 
 
 def described(objects: Mapping[str, Any]) -> Described:
     cores = {name: core_of(item) for name, item in objects.items() if isinstance(item, Model)}
     return {
-        name: {"settings": core.description(), "assigned": core.optimizer_was_assigned}
+        name: {"settings": core.description(), "assigned": _assigned_fields(core)}
         for name, core in cores.items()
     }
 
 
-def restore_optimizers(objects: Mapping[str, Any], saved: Described, undo: ExitStack) -> None:
-    """Give the models the optimisers that had been assigned to them.
+def _assigned_fields(core: Core[Any]) -> dict[str, Any]:
+    """Return the fields in which the optimiser differs from the one the model was built with."""
+    optimizer = getattr(core.learner, "optimizer", None)
+    if type(optimizer) is not type(core.first_optimizer):
+        return _fields(optimizer)
+    first = _fields(core.first_optimizer)
+    return {name: value for name, value in _fields(optimizer).items() if value != first[name]}
 
-    The arguments of a constructor are left as the program gives them, since it may mean to go on
-    with others. ``undo`` is given what puts the models back.
+
+def _fields(optimizer: Any) -> dict[str, Any]:
+    """An optimiser of the user's own class has none that a file could hold."""
+    return (
+        encode(optimizer, SAVED_OPTIMIZERS) if type(optimizer) in SAVED_OPTIMIZERS.values() else {}
+    )
+
+
+def restore_optimizers(objects: Mapping[str, Any], saved: Described, undo: ExitStack) -> None:
+    """Make again the changes that had been assigned to the models' optimisers.
+
+    The rest is left as the program gives it, since that may mean to go on with other settings.
+    ``undo`` is given what puts the models back.
     """
     for name, entry in saved.items():
         model = objects.get(name)
         if not (entry["assigned"] and isinstance(model, Model) and hasattr(model, "optimizer")):
             continue
-        try:
-            decoded = decode({"optimizer": entry["settings"]["optimizer"]}, SAVED_OPTIMIZERS, {})
-        except ValueError:
-            continue  # It was the user's own code. The warning of differences names it.
-        core = core_of(model)
+        before = model.optimizer
+        optimizer = _with_fields(before, entry["assigned"])
         undo.callback(model.load_state_dict, model.state_dict())
-        undo.callback(setattr, core, "optimizer_was_assigned", core.optimizer_was_assigned)
-        undo.callback(core.change_optimizer, core.learner.optimizer)
-        core.change_optimizer(decoded["optimizer"])
-        core.optimizer_was_assigned = True
+        undo.callback(core_of(model).change_optimizer, before)
+        core_of(model).change_optimizer(optimizer)
+
+
+def _with_fields(optimizer: Any, assigned: Mapping[str, Any]) -> Any:
+    """Fields that name a class are a whole optimiser. Others change one that has them all."""
+    decoded = decode({"optimizer": dict(assigned)}, SAVED_OPTIMIZERS, {})["optimizer"]
+    if not isinstance(decoded, dict):
+        return decoded
+    has_them = decoded.keys() <= _fields(optimizer).keys()
+    return replace(optimizer, **decoded) if has_them else optimizer
 
 
 def warn_of_differences(objects: Mapping[str, Any], saved: Described) -> None:

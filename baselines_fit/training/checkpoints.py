@@ -92,7 +92,7 @@ class Checkpoints:
     def restore(self, step: int | None = None, *, missing: str = "error") -> int | None:
         """Load a checkpoint into the objects. If one of them refuses it, none is changed.
 
-        An optimiser that had been assigned to a regressor comes back with its state. If a model
+        What had been changed by assigning a regressor's optimiser is restored too. If a model
         was built with other settings than it had in the checkpoint, a warning names them.
 
         Args:

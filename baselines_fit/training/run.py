@@ -4,7 +4,7 @@ import json
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -148,14 +148,15 @@ def open_run(options: RunOptions, group: Group) -> Iterator[Run]:
             return Run(options, group)
 
         run = together(group, opened)
+        stack.enter_context(run.logger)
 
         @stack.callback
         def remove_new_lock_file() -> None:
-            # A run that was refused takes away the file that its logger made.
+            # A run that was refused takes away the file that its logger made, while it holds it.
             if lock is not None and not (had_lock or run.started):
-                lock.unlink(missing_ok=True)
+                with suppress(PermissionError):  # Windows cannot remove a file that is open.
+                    lock.unlink(missing_ok=True)
 
-        stack.enter_context(run.logger)
         if group.rank != 0:  # Rank 0 gives the same warnings.
             stack.enter_context(warnings.catch_warnings(action="ignore", category=NonFiniteWarning))
         together(group, run.claim_directory)
