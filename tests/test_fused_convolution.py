@@ -73,6 +73,7 @@ def compare_engines(network, params, block):
 
 
 @settings(max_examples=15)
+@pytest.mark.slow
 @given(
     layers=st.lists(LAYERS, min_size=1, max_size=3),
     image=st.tuples(st.integers(1, 14), st.integers(1, 14), st.sampled_from([1, 3, 17])),

@@ -15,6 +15,7 @@ def test_heavy_libraries_wait_for_their_first_use():
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_installed_outside_the_checkout(tmp_path, source):
     def run(*command, **options):
         subprocess.run(

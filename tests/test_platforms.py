@@ -91,6 +91,7 @@ def flipped(data):
     return data[:middle] + bytes([data[middle] ^ 1]) + data[middle + 1 :]
 
 
+@pytest.mark.slow
 def test_a_damaged_cache_is_compiled_afresh(tmp_path):
     def compiles():
         return "Compiling" in python(SMALL_KERNEL, NUMBA_CACHE_DIR=str(tmp_path))

@@ -19,6 +19,7 @@ from baselines_fit.policy_gradient.policy import Policy
     ("env", "steps", "goal"), [("CartPole-v1", 20_000, 450), ("Pendulum-v1", 60_000, -300)]
 )
 @pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.slow
 def test_it_learns(env, steps, goal, workers):
     policy = bf.train(env, algo="ppo", total_steps=steps, workers=workers, seed=0).policy
     assert bf.evaluate(policy, env, seed=0).returns.mean() > goal

@@ -138,6 +138,7 @@ def many_fits(group):
 
 
 @BOTH_KINDS
+@pytest.mark.slow
 def test_many_fits_leak_nothing(launch):
     for handles, memory in launch(many_fits, 2):
         assert handles == 0
@@ -180,6 +181,7 @@ def start_both_ways(method, folder):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.slow
 def test_every_start_method_after_a_threaded_fit(method, tmp_path):
     code = "import sys, test_workers; test_workers.start_both_ways(*sys.argv[1:]); print('done')"
     assert python(code, method, tmp_path) == "done"

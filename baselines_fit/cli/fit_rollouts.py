@@ -44,7 +44,7 @@ class Data(NamedTuple):
 def read(file: Path, max_bytes: int, settings: dict[str, Any]) -> Data:
     """Return the file's rollouts, if the chosen baseline can fit them."""
     if file.suffix.lower() in (".csv", ".tsv", ".txt") and file.exists():
-        raise ValueError(f"{file} is a table, so --target must name the column to predict")
+        raise ValueError(f"{file} is a table, and needs --target to name the column to predict")
     iterations = [paths for paths in read_rollouts(file, max_bytes=max_bytes) if paths]
     if not iterations:
         raise ValueError(f"{file} holds no episodes")
