@@ -13,6 +13,11 @@ FIRST_FIT = (
     "import numpy as np, baselines_fit as bf; x = np.random.randn(300, 4); "
     "model = bf.GaussianMLPRegressor(4, 1); model.fit(x, x[:, 0]); model.predict(x)"
 )
+FIRST_CONV_FIT = (
+    "import numpy as np, baselines_fit as bf; x = np.zeros((64, 24, 24, 1), np.uint8); "
+    "model = bf.GaussianConvBaseline(x.shape[1:]); path = {'observations': x}; "
+    "model.fit([{**path, 'returns': np.arange(64.0)}]); model.predict(path)"
+)
 PEAK = """
 import re, numpy as np, baselines_fit as bf
 def status(key): return int(re.search(key + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
@@ -47,10 +52,12 @@ def main() -> None:
             ("`import scipy.optimize`", "import scipy.optimize", 5),
             ("Import, first fit and predict, empty cache", FIRST_FIT, 1),
             ("The same in a later process", FIRST_FIT, 5),
+            ("A convolution's, with an empty cache", FIRST_CONV_FIT, 1),
         ]
         rows = []
         for name, code, repeats in starts:
-            times = [run(TIMED.format(code), NUMBA_CACHE_DIR=folder)[0] for _ in range(repeats)]
+            cache = os.path.join(folder, "images" if code is FIRST_CONV_FIT else "rows")
+            times = [run(TIMED.format(code), NUMBA_CACHE_DIR=cache)[0] for _ in range(repeats)]
             rows.append((name, f"{median(times):.2f} s"))
         common.print_table(("Start", "Time"), rows)
         fits = [
