@@ -129,6 +129,11 @@ def kernel(function: Callable[..., Any]) -> Any:
     return _with_cache(numba.njit(function, nogil=True, error_model="numpy"), function)
 
 
+def compiled_for(function: Any, *arguments: Any) -> Callable[..., Any]:
+    """Return a kernel's code for these arguments' types. It does not check those of a call."""
+    return function.compile(tuple(map(function.typeof_pyval, arguments)))
+
+
 @cache
 def routine(function: Callable[..., None], arguments: tuple[Any, ...]) -> Any:
     """Compile a C function for these types now, which kernels then call by its ``address``.

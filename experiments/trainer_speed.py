@@ -7,6 +7,7 @@ import common
 import gymnasium as gym
 
 import baselines_fit as bf
+from baselines_fit.policy_gradient.ppo import PPO
 
 ITERATIONS = 30
 
@@ -26,8 +27,10 @@ def bare_seconds(task: str, steps: int) -> float:
     return common.seconds(run) / steps
 
 
-def seconds_per_step(task: str, key: str, workers: int = 1) -> float:
-    log = bf.train(task, algo="ppo", iterations=ITERATIONS, workers=workers, seed=0).log
+def seconds_per_step(task: str, key: str, workers: int = 1, batch: int | None = None) -> float:
+    log = bf.train(
+        task, algo="ppo", iterations=ITERATIONS, steps=batch, workers=workers, seed=0
+    ).log
     # The first iterations load the compiled code, and the critic's memory is not yet full.
     steps = log[-1]["TotalSteps"] - log[9]["TotalSteps"]
     return sum(row[key] for row in log[10:]) / steps
@@ -60,10 +63,16 @@ def main() -> None:
 
     task = "HalfCheetah-v5"
     iterating = partial(seconds_per_step, task, "IterationTime")
-    times = common.race({"one": partial(iterating, 1), "two": partial(iterating, 2)}, rounds)
+    contestants = {
+        "one": partial(iterating, 1),
+        "two": partial(iterating, 2),
+        "doubled": partial(iterating, 2, 2 * PPO.defaults["steps"]),
+    }
+    times = common.race(contestants, rounds)
     print(
         f"On {task}, one worker takes {1 / times['one']:,.0f} steps a second, and two take "
-        f"{times['one'] / times['two']:.2f} times as many."
+        f"{times['one'] / times['two']:.2f} times as many; with twice the batch, "
+        f"{times['one'] / times['doubled']:.2f} times."
     )
     running = partial(whole_run, task)
     times = common.race({"none": partial(running, False), "files": partial(running, True)}, rounds)

@@ -90,10 +90,12 @@ class SharedMemoryGroup(Exchange):
             if adds or self.rank == 0:
                 slots[self.rank] = part
             self._barrier(turn, signature)
-            out[:] = slots[0]
-            if adds:
-                for rank in range(1, self.size):
+            if adds and self.size > 1:
+                np.add(slots[0], slots[1], out)
+                for rank in range(2, self.size):
                     out += slots[rank]
+            else:
+                out[:] = slots[0]
         return result
 
     def _barrier(self, turn: int, signature: int) -> None:

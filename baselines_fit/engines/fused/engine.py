@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...checks import Array, frozen
+from ...jit import compiled_for
 from ...networks.network import Network
 from ...parallel.threads import run_tasks
 from ...stats.normalization import Normalization
@@ -178,8 +179,7 @@ class FusedDescent:
 
     def run(self, minibatches: Minibatches, reduce: Reduce | None) -> None:
         engine = self.engine
-        adam_steps = partial(
-            kernels.adam_steps,
+        arguments = (
             engine.layout.plan,
             self.packed,
             self.buffers,
@@ -192,6 +192,7 @@ class FusedDescent:
             self.settings,
             self.max_norm,
         )
+        half_steps = partial(kernels.adam_steps, *arguments)
         sizes = np.diff(minibatches.edges)
         largest = int(sizes.max())
         # A minibatch with enough work for two threads is added up in chunks.
@@ -201,20 +202,22 @@ class FusedDescent:
             steps_per_call = math.ceil(_CALL_FLOP / engine.layout.row_flop / max(largest, TILE))
             for start in range(0, len(sizes), steps_per_call):
                 stop = min(start + steps_per_call, len(sizes))
-                adam_steps(start, stop, differentiate=True, update=True)
+                half_steps(2 * start, 2 * stop)
             return
 
+        # With a call for each step, finding the arguments' types each time would be too slow.
+        half_steps = partial(compiled_for(kernels.adam_steps, *arguments, 0, 0), *arguments)
         gradient = self.buffers.gradient
         for step, size in enumerate(sizes.tolist()):
+            # One call makes the update of the step before, and finds this step's gradient.
+            half_steps(max(0, 2 * step - 1), 2 * step if chunked else 2 * step + 1)
             if size == 0:
                 gradient[:] = 0
             elif chunked:
                 gradient[:] = self._gradient_in_chunks(minibatches, step)
-            else:
-                adam_steps(step, step + 1, differentiate=True, update=False)
             if reduce is not None:
                 gradient[:] = reduce(gradient)
-            adam_steps(step, step + 1, differentiate=False, update=True)
+        half_steps(2 * len(sizes) - 1, 2 * len(sizes))
 
     def _gradient_in_chunks(self, minibatches: Minibatches, step: int) -> Array:
         totals = self.engine.add_up(

@@ -204,18 +204,18 @@ def adam_steps(
     max_norm: float,
     start: int,
     stop: int,
-    differentiate: bool,
-    update: bool,
 ) -> None:
-    """Take steps ``start`` to ``stop``.
+    """Take half-steps ``start`` to ``stop``. Number 2k differentiates step k, and 2k + 1 updates.
 
-    A group calls this once to differentiate and once to update, and reduces in between.
+    A group reduces the gradient in between.
     """
     memory = _memory(plan, packed, buffers)
     source = _source(block, order)
-    for step in range(start, stop):
+    for half_step in range(start, stop):
+        step = half_step // 2
+        differentiate = half_step % 2 == 0
         if differentiate:
             # Given the literal True, Numba would compile `loss_sums` a second time.
             loss_sums(memory, source, images, edges[step], edges[step + 1], settings, differentiate)
-        if update:
+        else:
             _adam_update(memory, at(moments, 0), at(schedule, 3 * step), max_norm)
