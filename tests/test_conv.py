@@ -152,6 +152,7 @@ def test_memory_does_not_follow_the_number_of_images():
             (4,),
             (0,),
             optimizer=bf.AdamOptimizer(max_epochs=1),
+            threads=1,  # Only the largest fit would get a second thread, with a tile of its own.
         ),
     )
     for count in (10, 2500, 7500):

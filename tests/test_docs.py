@@ -94,8 +94,10 @@ def test_the_study_goes_from_a_question_to_a_verdict(tmp_path, monkeypatch, caps
     for language, code in code_blocks(ROOT / "docs" / "comparing.md"):
         if language == "sh":
             run_commands(code)
-    verdict = r"Over the run, a run of \[baseline=critic\].*\n.*beyond the noise"
-    assert re.search(verdict, capsys.readouterr().out)
+    verdict = (
+        r"Over the run, a run of \[baseline=critic\] beats [^.]*\.\d+\. The difference is beyond"
+    )
+    assert re.search(verdict, " ".join(capsys.readouterr().out.split()))
     assert Path("runs/study.png").exists()
 
 
