@@ -13,7 +13,7 @@ demo: $(VENV)/.installed
 	$(BIN)/baselines-fit plot runs/demo/cartpole -o runs/demo/cartpole.png
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 2 --dist worksteal -q -m "not slow"
+	$(BIN)/pytest -n 2 --dist worksteal -q -m "not slow" $(TESTS)
 
 test-slow: $(VENV)/.installed-sb3
 	$(BIN)/pytest -n 2 --dist worksteal -q -m slow

@@ -42,7 +42,9 @@ def on_mpi(function, workers, *args, timeout=120):
 
 
 BOTH_KINDS = pytest.mark.parametrize(
-    "launch", [on_shared_memory, pytest.param(on_mpi, marks=NEEDS_MPI)], ids=["memory", "mpi"]
+    "launch",
+    [on_shared_memory, pytest.param(on_mpi, marks=[NEEDS_MPI, pytest.mark.slow])],
+    ids=["memory", "mpi"],
 )
 
 if __name__ == "__main__":

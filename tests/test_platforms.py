@@ -136,6 +136,7 @@ def test_a_constant_from_another_folder_is_not_kept_when_it_changes(copy):
     assert list(copy.rglob("baked*.nbc"))
 
 
+@pytest.mark.slow
 def test_the_engines_kernels_are_named_after_the_constants_that_they_bake_in(copy):
     code = (
         "from baselines_fit.engines.fused.kernels import *; print(adam_steps.py_func.__qualname__)"
