@@ -11,9 +11,9 @@ from weakref import WeakValueDictionary
 LOCK_NAME = ".lock"
 _WAIT_SECONDS = 0.5  # The workers of a parent that was just killed take a moment to end.
 
-# A process has one lock for each file, which counts its holds. The key is the process and the
-# inode, since a forked child holds nothing, and a directory may be deleted and made again.
-_locks: WeakValueDictionary[tuple[int, int, int], Any] = WeakValueDictionary()
+# A process has one lock for each file, which counts its holds. The key has the process, since a
+# forked child holds nothing, and the inode, since a directory may be deleted and made again.
+_locks: WeakValueDictionary[tuple[int, Path, int], Any] = WeakValueDictionary()
 
 
 @cache
@@ -30,17 +30,17 @@ class DirectoryLock:
 
     def __init__(self, directory: Path) -> None:
         filelock = _filelock()
-        file = directory / LOCK_NAME
+        file = directory.resolve() / LOCK_NAME
         if not file.exists():
             file.touch()
-        status = file.stat()
+        inode = file.stat().st_ino
         self._process = os.getpid()
         self._lock = None
         try:
             new = filelock.FileLock(
                 file, _WAIT_SECONDS, thread_local=False, preserve_lock_file=True
             )
-            lock = _locks.setdefault((self._process, status.st_dev, status.st_ino), new)
+            lock = _locks.setdefault((self._process, file, inode), new)
             lock.acquire()
         except filelock.Timeout:
             raise ValueError(
