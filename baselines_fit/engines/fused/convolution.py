@@ -3,14 +3,12 @@
 Each is a few matrix products that read and write through tables, so no patch is ever copied.
 """
 
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from ...jit import device
-from .elementwise import apply_epilogue, tanh_in_place
+from .elementwise import apply_epilogue
 from .images import Images, read_image
-from .passes import header_of
+from .passes import ADDING, ONE, STORING, begin_nonlinearity, finish_sigmoid, header_of
 from .plan import (
     ADD,
     BACKWARD_EPILOGUES,
@@ -24,15 +22,10 @@ from .plan import (
     Stem,
 )
 from .products import IndexedMatrix, IndexedRows, Multiplier, Size, multiply
-from .vectors import Pointer, at, cast_like, record_at
+from .vectors import Pointer, at, record_at
 
 _STEM_SIZE = len(Stem._fields)
 _CONVOLUTION_SIZE = len(Convolution._fields)
-
-# Numba compiles a function again for each literal integer that it is given; these are not literals.
-_ONE: Any = np.int64(1)
-_STORE: Any = np.int64(STORE)
-_ADD: Any = np.int64(ADD)
 
 
 class _Stage(NamedTuple):
@@ -102,22 +95,15 @@ def _convolve(
 
 @device
 def _tanh_or_sigmoid(stage: _Stage, work: Pointer) -> None:
-    """Apply the nonlinearity in place, using sigmoid x = (1 + tanh(x / 2)) / 2."""
+    """Apply the nonlinearity in place."""
     convolution = stage.convolution
     h = at(work, stage.target)
-    count = stage.images * convolution.target_size
-    half = cast_like(0.5, h)
-    if convolution.activation == SIGMOID:
-        for i in range(count):
-            h[i] *= half
-    tanh_in_place((h, count))
+    begin_nonlinearity(convolution.activation, h, stage.images * convolution.target_size)
     if convolution.activation == SIGMOID:
         # This goes position by position, since the padding must stay 0.
         output_starts = at(stage.tables, convolution.output_starts)
         for position in range(stage.images * convolution.positions):
-            values = at(h, output_starts[position])
-            for i in range(convolution.filters):
-                values[i] = half * values[i] + half
+            finish_sigmoid(at(h, output_starts[position]), convolution.filters)
 
 
 @device
@@ -201,7 +187,7 @@ def backward_stem(
                 ones,
                 delta,
                 no_bias,
-                Size(rows=_ONE, columns=convolution.filters, depth=positions),
+                Size(rows=ONE, columns=convolution.filters, depth=positions),
                 store_or_add,
                 multiplier,
             )
@@ -249,7 +235,7 @@ def _pass_delta_down(
                 columns=taps_per_row,
                 depth=convolution.filters,
             ),
-            _ADD,
+            ADDING,
             multiplier,
         )
 
@@ -285,9 +271,9 @@ def stem_tangents(
             stage = _stage(plan, number, _slot_of(stem, first_image), first_image, rows)
             convolution = stage.convolution
             bias_direction = at(direction, convolution.bias)
-            _convolve(stage, direction, bias_direction, work, tangent_work, _STORE, multiplier)
+            _convolve(stage, direction, bias_direction, work, tangent_work, STORING, multiplier)
             if convolution.source_activation != INPUTS:
-                _convolve(stage, packed, no_bias, tangent_work, tangent_work, _ADD, multiplier)
+                _convolve(stage, packed, no_bias, tangent_work, tangent_work, ADDING, multiplier)
             out = at(tangent_work, stage.target)
             count = stage.images * convolution.target_size
             epilogue = BACKWARD_EPILOGUES[convolution.activation]

@@ -192,7 +192,6 @@ class FusedDescent:
             self.settings,
             self.max_norm,
         )
-        half_steps = partial(kernels.adam_steps, *arguments)
         sizes = np.diff(minibatches.edges)
         largest = int(sizes.max())
         # A minibatch with enough work for two threads is added up in chunks.
@@ -202,7 +201,7 @@ class FusedDescent:
             steps_per_call = math.ceil(_CALL_FLOP / engine.layout.row_flop / max(largest, TILE))
             for start in range(0, len(sizes), steps_per_call):
                 stop = min(start + steps_per_call, len(sizes))
-                half_steps(2 * start, 2 * stop)
+                kernels.adam_steps(*arguments, 2 * start, 2 * stop)
             return
 
         # With a call for each step, finding the arguments' types each time would be too slow.

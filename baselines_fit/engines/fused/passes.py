@@ -39,10 +39,10 @@ _TRANSPOSE_SIZE = len(Transpose._fields)
 
 # Numba compiles a function again for each literal integer that it is given; these are not literals.
 FIRST_LAYER: Any = np.int64(0)
-_ONE: Any = np.int64(1)
+ONE: Any = np.int64(1)
 _TILE: Any = np.int64(TILE)
-_STORE: Any = np.int64(STORE)
-_ADD: Any = np.int64(ADD)
+STORING: Any = np.int64(STORE)
+ADDING: Any = np.int64(ADD)
 
 
 @device
@@ -94,7 +94,7 @@ def _affine(
     else:
         multiply(
             Matrix(target, layer.out_stride),
-            StridedMatrix(source, layer.in_stride, _ONE),
+            StridedMatrix(source, layer.in_stride, ONE),
             Matrix(weights, layer.out_stride),
             bias,
             Size(rows=rows, columns=layer.outputs, depth=layer.inputs),
@@ -104,19 +104,30 @@ def _affine(
 
 
 @device
-def _tanh_or_sigmoid(layer: Layer, h: Pointer, rows: int) -> None:
-    """Apply the layer's nonlinearity in place, using sigmoid x = (1 + tanh(x / 2)) / 2."""
-    half = cast_like(0.5, h)
-    if layer.activation == SIGMOID:
-        for i in range(rows * layer.out_stride):
+def begin_nonlinearity(activation: int, h: Pointer, count: int) -> None:
+    """Apply tanh in place. A sigmoid is (1 + tanh(x / 2)) / 2, and then needs `finish_sigmoid`."""
+    if activation == SIGMOID:
+        half = cast_like(0.5, h)
+        for i in range(count):
             h[i] *= half
-    tanh_in_place((h, rows * layer.out_stride))
+    tanh_in_place((h, count))
+
+
+@device
+def finish_sigmoid(values: Pointer, count: int) -> None:
+    half = cast_like(0.5, values)
+    for i in range(count):
+        values[i] = half * values[i] + half
+
+
+@device
+def _tanh_or_sigmoid(layer: Layer, h: Pointer, rows: int) -> None:
+    """Apply the layer's nonlinearity in place."""
+    begin_nonlinearity(layer.activation, h, rows * layer.out_stride)
     if layer.activation == SIGMOID:
         # This goes row by row, since the padding must stay 0.
         for row in range(rows):
-            values = at(h, row * layer.out_stride)
-            for i in range(layer.outputs):
-                values[i] = half * values[i] + half
+            finish_sigmoid(at(h, row * layer.out_stride), layer.outputs)
 
 
 @device
@@ -180,7 +191,7 @@ def backward(
             # Both the outputs and these weights are stored transposed, so it is deltaᵀ h here.
             multiply(
                 Matrix(weight_gradient, layer.in_stride),
-                StridedMatrix(target, _TILE, _ONE),
+                StridedMatrix(target, _TILE, ONE),
                 h,
                 no_bias,
                 Size(rows=layer.outputs, columns=layer.inputs, depth=rows),
@@ -190,11 +201,11 @@ def backward(
             for output in range(layer.outputs):
                 total = total_of(at(target, output * TILE), rows)
                 bias_gradient[output] = total if first else bias_gradient[output] + total
-            delta = StridedMatrix(target, _ONE, _TILE)
+            delta = StridedMatrix(target, ONE, _TILE)
         else:
             multiply(
                 Matrix(weight_gradient, layer.out_stride),
-                StridedMatrix(h.data, _ONE, h.stride),
+                StridedMatrix(h.data, ONE, h.stride),
                 Matrix(target, layer.out_stride),
                 no_bias,
                 Size(rows=layer.inputs, columns=layer.outputs, depth=rows),
@@ -203,7 +214,7 @@ def backward(
             )
             so_far = no_bias if first else bias_gradient
             sum_rows((bias_gradient, so_far, target, layer.out_stride, rows, layer.outputs))
-            delta = StridedMatrix(target, layer.out_stride, _ONE)
+            delta = StridedMatrix(target, layer.out_stride, ONE)
 
         # The delta of the layer below is delta Wᵀ, times the derivative of its nonlinearity.
         if layer.source_activation != INPUTS:
@@ -240,16 +251,16 @@ def tangents(
         # The tangent of x W + b is x dW + db + dx W. A first layer has no dx.
         bias_direction = at(direction, layer.bias)
         _affine(
-            layer, direction, bias_direction, at(work, layer.source), out, rows, _STORE, multiplier
+            layer, direction, bias_direction, at(work, layer.source), out, rows, STORING, multiplier
         )
         if layer.source_activation != INPUTS:
             source_tangent = at(tangent_work, layer.source)
             if is_output:
-                _affine(layer, packed, no_bias, source_tangent, scratch, rows, _STORE, multiplier)
+                _affine(layer, packed, no_bias, source_tangent, scratch, rows, STORING, multiplier)
                 for i in range(count):
                     out[i] += scratch[i]
             else:
-                _affine(layer, packed, no_bias, source_tangent, out, rows, _ADD, multiplier)
+                _affine(layer, packed, no_bias, source_tangent, out, rows, ADDING, multiplier)
 
         if not is_output:
             h = at(work, layer.target)
