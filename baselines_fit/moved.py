@@ -3,14 +3,12 @@
 import sys
 from importlib import import_module
 
-# These held a public class or function. The values are where they are now.
+# These held a class whose instances users get, or an error that they catch.
+# The values are where they are now.
 _MOVED = {
     "files": "storage.files",
     "gaussian": "networks.gaussian",
-    "logs.reader": "analysis.reader",
-    "regressors.model": "fitting.model",
     "regressors.report": "fitting.report",
-    "saving": "fitting.saving",
 }
 
 

@@ -1,20 +1,24 @@
 """What all baselines share: fitting on paths, and the figures that they log."""
 
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
+from .. import checks
 from ..checks import Array
 from ..fitting.core import Widths
 from ..fitting.fit import Fit, Screened
-from ..fitting.learner import Context, Learner, State
+from ..fitting.learner import Context, Learner, State, shared_part
 from ..fitting.model import Model
 from ..fitting.options import Options
 from ..fitting.report import FitReport
+from ..paths import spaces
 from ..paths.advantages import usual_settings
-from ..paths.path import Path
+from ..paths.path import Path, entry, listed
 from ..stats.moments import column_moments
 from .features import Features, PathRows
 from .figures import Extremes, batch_figures, max_abs
@@ -23,10 +27,18 @@ from .steps import with_steps_within
 _JOINED_VALUES = 2**20
 
 
+class _LastFit(NamedTuple):
+    """A fit to paths that have no advantages yet. It holds only while its state is the model's."""
+
+    checksums: set[int]
+    before: State
+    after: State
+
+
 class Baseline(Model):
     """Predicts the value of each step of a path, and is fitted to a batch of paths at a time."""
 
-    __slots__ = ("_discount", "_features")
+    __slots__ = ("_discount", "_features", "_last_fit")
 
     def __init__(
         self,
@@ -38,6 +50,7 @@ class Baseline(Model):
     ) -> None:
         self._features = features
         self._discount: float | None = None  # This is that of the advantages it last served.
+        self._last_fit: _LastFit | None = None
         super().__init__(
             learner,
             widths or Widths(features.width, 1),
@@ -50,7 +63,9 @@ class Baseline(Model):
 
         A path is a dict of arrays with time first. If the call raises, the baseline is as it was.
         """
-        return self._fit(lambda: self._features.rows(paths), log=True)
+        paths = list(paths) if isinstance(paths, Iterator) else paths
+        with self._fitting(paths):
+            return self._fit(lambda: self._features.rows(paths), log=True)
 
     def predict(self, path: Path) -> Array:
         """Return the value of each of a path's steps, in float64, with the steps first."""
@@ -66,6 +81,47 @@ class Baseline(Model):
         discount, gae_lambda = usual_settings(discount, gae_lambda)
         self._discount = discount
         return discount, gae_lambda
+
+    def before_fitting(self, paths: list[Path]) -> Self:
+        """For `add_advantages`: the baseline from before its last fit, if that saw these paths.
+
+        A network memorises the rewards that it is fitted to, and its advantages would lack them.
+        """
+        last = self._last_fit
+        if last is None or last.after is not self._core.state:
+            return self
+        if last.checksums.isdisjoint(self._checksums(paths)) or not self._can_score(last.before):
+            return self
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        twin._features = self._features
+        twin._core = self._core.at(last.before)
+        return twin
+
+    def _can_score(self, state: State) -> bool:
+        """A first fit to returns may be the only one, and before it there were no values."""
+        return any(not np.array_equal(state[name], a) for name, a in self._core.new_state().items())
+
+    @contextmanager
+    def _fitting(self, paths: Any) -> Iterator[None]:
+        """Note the state from before a fit, for the paths that still await their advantages."""
+        before = shared_part(self._core.state)
+        yield
+        awaiting = [path for path in listed(paths) if "advantages" not in path]
+        checksums = set(self._checksums(awaiting))
+        self._last_fit = _LastFit(checksums, before, self._core.state) if checksums else None
+
+    def _checksums(self, paths: list[Path]) -> Iterator[int]:
+        """Paths are known by their rewards and their first observation, so copies are too."""
+        space = self._features.space
+        for number, path in enumerate(paths):
+            name = f"paths[{number}]"
+            observations = entry(path, "observations", name) if space else None
+            if space and path.get("rewards") is not None:
+                widths = (self._features.observed,)
+                first = spaces.flatten(space, observations, f"{name}['observations']", widths)[:1]
+                rewards = checks.numeric(f"{name}['rewards']", path["rewards"])
+                yield zlib.crc32(np.concatenate([first, rewards], None, dtype=np.float64).data)
 
     def _inputs(self, path: Path, name: str) -> Array:
         """The rows from which a path's values are predicted."""

@@ -15,6 +15,7 @@ from ..errors import warn
 from ..logs.episodes import record_episodes, record_explained_variance
 from ..parallel.group import Group, announcing_errors
 from ..paths import spaces
+from ..paths.advantages import add_advantages
 from ..paths.nested import map_nested
 from ..paths.returns import add_returns
 from ..paths.rollouts import read_rollouts
@@ -39,6 +40,7 @@ class Data(NamedTuple):
 
     iterations: list[list[Any]]
     space: spaces.Space
+    bootstrapped: bool  # Whether a path that did not terminate ends in the baseline's own value.
 
 
 def read(file: Path, max_bytes: int, settings: dict[str, Any]) -> Data:
@@ -53,7 +55,13 @@ def read(file: Path, max_bytes: int, settings: dict[str, Any]) -> Data:
     observed = first_path["observations"].shape[1:] if folder is None else minari_space(folder)
     # A baseline that cannot take these observations is refused before anything is written.
     BASELINES[settings["baseline"]](observed, seed=0)
-    return Data(iterations, spaces.describe(observed))
+    is_critic = settings["baseline"] == "critic"
+    cuts = [path.get("cut", False) for paths in iterations for path in paths]
+    # Where only the end of the file cuts an episode, the others can still give whole returns.
+    if cuts[-1] and sum(cuts) == 1 and len(iterations[-1]) > 1 and not is_critic:
+        iterations[-1].pop()
+        cuts.pop()
+    return Data(iterations, spaces.describe(observed), is_critic or any(cuts))
 
 
 def completed(settings: Mapping[str, Any], data: Data, resuming: bool) -> dict[str, Any]:
@@ -93,44 +101,46 @@ def fit(group: Group, options: RunOptions, data: Data) -> tuple[list[Any], str]:
         baseline = kind(data.space, **arguments)
         verdict = ""
         if "validation" in settings:
-            verdict = _fit_one_batch(run, baseline, data.iterations[0])
+            verdict = _fit_one_batch(run, baseline, data)
         else:
-            _fit_in_turn(run, baseline, data.iterations)
+            _fit_in_turn(run, baseline, data)
         run.save(model=baseline)
     return list(run.rows), verdict
 
 
-def _fit_in_turn(run: Run, baseline: Any, iterations: list[list[Any]]) -> None:
+def _fit_in_turn(run: Run, baseline: Any, data: Data) -> None:
     """Each fit first logs how well the baseline predicts its paths, which it has not yet seen."""
+    episodes = _finished_episodes(data.iterations)
 
     def iteration(number: int) -> None:
-        paths = _own_paths(run, baseline, iterations[number])
-        record_episodes(run.logger, _returns_and_lengths(paths), run.group)
-        baseline.fit(paths)
+        record_episodes(run.logger, _share(run, episodes[number]), run.group)
+        _fit_paths(run, baseline, _own_paths(run, data, data.iterations[number]), data)
         record_explained_variance(run.logger)
 
-    run.execute(iteration, len(iterations), {"baseline": baseline})
+    run.execute(iteration, len(data.iterations), {"baseline": baseline})
 
 
-def _fit_one_batch(run: Run, baseline: Any, paths: list[Any]) -> str:
+def _fit_one_batch(run: Run, baseline: Any, data: Data) -> str:
     """Fit again and again, keep the best model by held-out episodes, and say how good it is."""
     settings = run.options.settings
+    (paths,) = data.iterations
     share = settings["validation"]
     count = min(max(round(share * len(paths)), 1), len(paths) - 1) if share else 0
     order = np.random.default_rng(settings["seed"]).permutation(len(paths))
-    held_out = _own_paths(run, baseline, [paths[index] for index in np.sort(order[:count])])
-    trained = _own_paths(run, baseline, [paths[index] for index in np.sort(order[count:])])
-    episodes = _returns_and_lengths([*held_out, *trained])
+    held_out = _own_paths(run, data, [paths[index] for index in np.sort(order[:count])])
+    trained = _own_paths(run, data, [paths[index] for index in np.sort(order[count:])])
+    episodes = _share(run, _finished_episodes([paths])[0])
 
     def epoch(number: int) -> None:
         record_episodes(run.logger, episodes, run.group)
-        baseline.fit(trained)
+        _fit_paths(run, baseline, trained, data)
 
     if not count:
         run.execute(epoch, settings["epochs"], {"baseline": baseline})
         return "No episodes were held out, so the model has no score."
 
-    scoring = HeldOutEpisodes(baseline, held_out, run.group)
+    discount = settings["discount"] if data.bootstrapped else None
+    scoring = HeldOutEpisodes(baseline, held_out, run.group, discount)
     # With no patience it never stops the run, but it still keeps the best model.
     stopping = EarlyStopping(baseline, settings["patience"] or sys.maxsize)
     objects = {"baseline": baseline, "early_stopping": stopping}
@@ -142,22 +152,55 @@ def _fit_one_batch(run: Run, baseline: Any, paths: list[Any]) -> str:
     )
     if not math.isnan(figures["ValidationR2"]):
         words += f", and an R² of {figures['ValidationR2']:.3g}"
-    if isinstance(baseline, Critic) and not all(path["terminated"] for path in paths):
-        words += ". At a time-out, those returns end in the critic's own value"
+    if data.bootstrapped and not all(path["terminated"] for path in paths):
+        owner = "critic" if isinstance(baseline, Critic) else "baseline"
+        words += f". At a time-out, those returns end in the {owner}'s own value"
     return words + "."
 
 
-def _own_paths(run: Run, baseline: Any, paths: list[Any]) -> list[Any]:
-    """Return this rank's share of the paths, with what the baseline needs of them."""
-    own = paths[run.group.rank :: run.group.size]
-    if not isinstance(baseline, Critic):  # A critic makes its own targets from the rewards.
+def _share(run: Run, items: list[Any]) -> list[Any]:
+    return items[run.group.rank :: run.group.size]
+
+
+def _own_paths(run: Run, data: Data, paths: list[Any]) -> list[Any]:
+    """Return this rank's share of the paths, with what does not change from fit to fit."""
+    own = _share(run, paths)
+    if not data.bootstrapped:
         add_returns(own, run.options.settings["discount"])
         return own
     for path in own:
-        if "final_observation" not in path:  # The last one stands in, as it does in the fit.
+        if "final_observation" not in path:  # The last one stands in, as it does in a critic's fit.
             path["final_observation"] = map_nested(lambda array: array[-1], path["observations"])
     return own
 
 
-def _returns_and_lengths(paths: list[Any]) -> list[tuple[float, int]]:
-    return [(float(path["rewards"].sum(dtype=float)), len(path["rewards"])) for path in paths]
+def _fit_paths(run: Run, baseline: Any, paths: list[Any], data: Data) -> None:
+    if data.bootstrapped and not isinstance(baseline, Critic):  # A critic makes its own targets.
+        add_advantages(paths, baseline, run.options.settings["discount"])
+    baseline.fit(paths)
+
+
+def _finished_episodes(iterations: list[list[Any]]) -> list[list[tuple[float, int]]]:
+    """Return the return and the length of the episodes that ended in each iteration.
+
+    A recorder's path that was cut goes on in the next one of its environment.
+    """
+    finished: list[list[tuple[float, int]]] = []
+    unfinished: dict[int | None, tuple[float, int]] = {}
+    for paths in iterations:
+        finished.append([])
+        for path in paths:
+            env = int(path["grid"][1]) if "grid" in path else None
+            total, length = unfinished.pop(env, (0.0, 0))
+            first_step = 0 if env is None else path.get("steps", [0])[0]
+            if first_step != length:  # It does not go on from that path.
+                total, length = (math.nan, int(first_step)) if first_step else (0.0, 0)
+            episode = (
+                total + float(path["rewards"].sum(dtype=float)),
+                length + len(path["rewards"]),
+            )
+            if path.get("cut", False):
+                unfinished[env] = episode
+            else:
+                finished[-1].append(episode)
+    return finished

@@ -15,8 +15,7 @@ from typing import Any, NamedTuple
 
 from .. import checks
 from ..errors import NonFiniteWarning, WorkerError, warn
-from ..parallel.group import ALONE
-from ..policy_gradient.settings import run_settings
+from ..policy_gradient.settings import is_std_chosen, run_settings
 from ..policy_gradient.train import train, trainable_settings
 from ..storage.atomic import atomic_write
 from ..training.checkpoints import steps_in
@@ -47,9 +46,9 @@ def train_seeds(
     """
     if holds_a_run(out) or ((out / SEEDS_FILE).exists() and not given["resume"]):
         raise ValueError(f"{out} already holds a run; choose another --out, or pass --resume")
-    settings = run_settings({**given, "seed": 0}, saved, given["workers"], ALONE)
+    settings = run_settings({**given, "seed": 0}, saved, None)
     del settings["seed"]
-    settings = trainable_settings(settings, std_given=given["init_std"] is not None)
+    settings = trainable_settings(settings, is_std_chosen(given, saved))
     if saved:
         require_same_settings(out, saved, settings)
     earlier = [checks.integer(f"each seed in {SEEDS_FILE}", s, 0) for s in saved.get("seeds", [])]

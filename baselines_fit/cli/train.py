@@ -5,12 +5,16 @@ from typing import Any
 
 from .. import checks
 from ..policy_gradient.algorithms import ALGORITHMS
-from ..policy_gradient.settings import DEFAULT_ALGO, DEFAULT_BASELINE, DEFAULT_ITERATIONS
+from ..policy_gradient.settings import DEFAULT_ITERATIONS, DEFAULTS
 from ..policy_gradient.train import train
 from . import runs, seeds, values
 
 # `train` itself takes these from the resumed run or from the algorithm, if they are not given.
 _PASSED_ON = (
+    "algo",
+    "baseline",
+    "iterations",
+    "total_steps",
     "steps",
     "envs",
     "gae_lambda",
@@ -27,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("env", metavar="ENV", help="a Gymnasium id, such as CartPole-v1 or module:id")
     values.add_pairs(parser, "--env-arg", "an argument of the environment")
-    add("--algo", choices=ALGORITHMS, help=f"default: {DEFAULT_ALGO}")
+    add("--algo", choices=ALGORITHMS, help=f"default: {DEFAULTS['algo']}")
     length = parser.add_mutually_exclusive_group()
     length.add_argument(
         "--iterations", type=int, metavar="N", help=f"default: {DEFAULT_ITERATIONS}"
@@ -55,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="such as 0-4 or 1,5; a run for each in DIR",
     )
     add("--jobs", type=int, metavar="N", help="the seeds to run at once; default: 1")
-    runs.add_writing_flags(parser, DEFAULT_BASELINE)
+    runs.add_writing_flags(parser, DEFAULTS["baseline"])
 
 
 def _defaults(name: str) -> str:
@@ -91,13 +95,7 @@ def _train_one(options: argparse.Namespace) -> None:
 
 def _arguments(options: argparse.Namespace, saved: dict[str, Any] | None = None) -> dict[str, Any]:
     """Return the arguments of `train` that the flags give. ``saved`` is as for `runs.resolved`."""
-    defaults = {"algo": DEFAULT_ALGO, "baseline": DEFAULT_BASELINE, "discount": 0.99}
-    settings = runs.resolved(options, {**defaults, "iterations": None, "total_steps": None}, saved)
-    # The run's length is in one unit: the one that was given, or else the one that it began with.
-    if options.iterations is not None:
-        settings["total_steps"] = None
-    elif settings["total_steps"] is not None:
-        settings["iterations"] = None
+    settings = runs.resolved(options, {"discount": DEFAULTS["discount"]}, saved)
     given = {name: getattr(options, name) for name in _PASSED_ON}
     if given["hidden_sizes"] is not None:
         given["hidden_sizes"] = [width for part in given["hidden_sizes"] for width in part]

@@ -3,6 +3,7 @@
 A `Model` shows its users a few methods, and keeps the rest here for the library's own packages.
 """
 
+import copy
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -79,9 +80,11 @@ class Core(Generic[SomeLearner]):
     def state(self) -> State:
         # It is drawn on first use, so that loading a file allocates only what the file holds.
         if self._state is None:
-            rng = np.random.default_rng(self.options.seed)
-            return self.commit(self.learner.initial_state(rng))
+            return self.commit(self.new_state())
         return self._state
+
+    def new_state(self) -> State:
+        return self.learner.initial_state(np.random.default_rng(self.options.seed))
 
     def commit(self, state: State) -> State:
         """Replace the state whole, and give it back as it is now held."""
@@ -89,6 +92,13 @@ class Core(Generic[SomeLearner]):
         for follow in self.followers:
             follow(self._state)
         return self._state
+
+    def at(self, state: State) -> "Core[SomeLearner]":
+        """Give a core that predicts from an earlier state. This one does not change."""
+        twin = copy.copy(self)
+        twin.followers = []
+        twin.commit(state)
+        return twin
 
     def change_optimizer(self, optimizer: Any) -> None:
         """Give a regressor's learner another optimiser. One of the same kind keeps the state."""

@@ -9,7 +9,7 @@ from .. import checks
 from ..checks import Array
 from ..errors import NonFiniteWarning, warn
 from .nested import map_nested
-from .path import Path, entry, is_terminated, listed, rewards_of, steps_of
+from .path import Path, entry, is_terminated, listed, require_one_episode, rewards_of, steps_of
 from .returns import discounted, discounted_by_head
 
 
@@ -87,7 +87,8 @@ def add_advantages(
 
     A path that did not terminate ends in the value of its ``final_observation``. Advantages that
     a non-finite number reaches are 0 and not valid, with a warning; such returns stay NaN, so a
-    fit leaves them out. Fit a `Critic` before this call, and any other baseline after it.
+    fit leaves them out. Paths that the baseline has just been fitted to get its values from
+    before that fit, so the order of the two calls does not matter.
 
     Args:
         paths: A list of dicts with ``observations`` and ``rewards``, or one such dict.
@@ -102,13 +103,23 @@ def add_advantages(
         raise TypeError(f"baseline must have a predict method, got {baseline!r}")
     settings = getattr(baseline, "advantage_settings", usual_settings)
     discount, gae_lambda = settings(discount, gae_lambda)
+    if hasattr(baseline, "before_fitting"):
+        baseline = baseline.before_fitting(paths)
+    write_advantages(paths, baseline, discount, gae_lambda, lambda_returns)
+
+
+def write_advantages(
+    paths: list[Path], baseline: Any, discount: Any, gae_lambda: float, lambda_returns: bool = False
+) -> None:
+    """Do as `add_advantages`, with checked settings and the baseline's values as they are now."""
     if not paths:
         return
-
     heads = np.size(discount)
     discounts = np.reshape(discount, heads)
     steps = _joined_steps(paths, baseline, heads)
     with np.errstate(all="ignore"):
+        if hasattr(baseline, "believed_rewards"):
+            steps = steps._replace(rewards=baseline.believed_rewards(steps.rewards))
         deltas = discounts * steps.next_values + steps.rewards - steps.values
         advantages = discounted_by_head(deltas, discounts * gae_lambda, steps.ends)
         if lambda_returns:
@@ -168,6 +179,7 @@ def _warn_of_invalid(steps: _Steps, valid: Array) -> None:
 
 def _with_final_step(path: Path, name: str, length: int) -> Path:
     """Return the path, one step longer if the value of its final observation is needed."""
+    require_one_episode(path, name)
     if is_terminated(path, name) or length == 0:
         return path
     final = entry(path, "final_observation", name)

@@ -6,47 +6,48 @@ from typing import Any
 import numpy as np
 
 from .. import checks
-from ..errors import warn
 from .nested import map_nested
+from .wrappers import find_wrapper
 
 _MODES = ("NextStep", "SameStep", "Disabled")
 # These are the keys of Gymnasium, of its releases before 1.0, and of Stable-Baselines3.
 _FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
 
 
-def mode_of(envs: Any, given: Any) -> str:
-    """Return one of Gymnasium's modes, or "StableBaselines" for a VecEnv, whose steps differ."""
+def mode_of(envs: Any, given: Any) -> str | None:
+    """Return one of Gymnasium's modes, or "StableBaselines" for a VecEnv, whose steps differ.
+
+    It is None for a simulator that declares no mode.
+    """
     if not (hasattr(envs, "num_envs") or hasattr(envs, "step")):
         raise TypeError(f"envs must be a Gymnasium environment or a VecEnv, got {envs!r}")
-    mode = None if given is None else _checked(given)
-    if hasattr(envs, "step_wait") and not hasattr(envs, "single_observation_space"):
+    mode = checked_mode(given)
+    if _is_vec_env(envs):
         if mode not in (None, "SameStep"):
             raise ValueError(f"autoreset_mode must be 'SameStep' for a VecEnv, got {given!r}")
         return "StableBaselines"
-    return mode or _declared_mode(envs)
+    return mode or declared_mode(envs) or (None if hasattr(envs, "num_envs") else "Disabled")
 
 
-def _checked(mode: Any) -> str:
+def checked_mode(mode: Any) -> str | None:
+    if mode is None:
+        return None
     return checks.choice("autoreset_mode", getattr(mode, "value", mode), _MODES)
 
 
-def _declared_mode(envs: Any) -> str:
+def declared_mode(envs: Any) -> str | None:
+    """Return the mode that a vector environment or an Autoreset wrapper has. Others have none."""
+    if _is_vec_env(envs):
+        return "SameStep"
     if not hasattr(envs, "num_envs"):
-        wrapper = envs
-        while wrapper is not None and type(wrapper).__name__ != "Autoreset":
-            wrapper = getattr(wrapper, "env", None)
-        return "Disabled" if wrapper is None else "NextStep"
+        return "NextStep" if find_wrapper(envs, "Autoreset") else None
     # The attribute comes first, since vector environments of one class can share their metadata.
     mode = getattr(getattr(envs, "unwrapped", envs), "autoreset_mode", None)
-    mode = mode or (getattr(envs, "metadata", None) or {}).get("autoreset_mode")
-    if mode is None:
-        warn(
-            "these environments do not declare when they reset, so the recorder assumes that it "
-            "is on the step after an episode's last; if step itself resets them, pass "
-            'autoreset_mode="SameStep", and otherwise "NextStep" or "Disabled"'
-        )
-        return "NextStep"
-    return _checked(mode)
+    return checked_mode(mode or (getattr(envs, "metadata", None) or {}).get("autoreset_mode"))
+
+
+def _is_vec_env(envs: Any) -> bool:
+    return hasattr(envs, "step_wait") and not hasattr(envs, "single_observation_space")
 
 
 def final_observation(info: Any, env: int | None, like: Any) -> Any:
@@ -62,6 +63,11 @@ def final_observation(info: Any, env: int | None, like: Any) -> Any:
     if final is None:
         return None
     return map_nested(lambda _, part: np.array(checks.numeric("final_obs", part)), like, final)
+
+
+def has_final_observation(info: Any) -> bool:
+    infos = info if isinstance(info, list | tuple) else [info]
+    return any(_final_entry(each) is not None for each in infos)
 
 
 def _final_entry(info: Any) -> Any:

@@ -69,7 +69,26 @@ def steps_of(path: Path, name: str, length: int) -> Array:
 def is_terminated(path: Path, name: str) -> bool:
     """Return whether the path ends in a terminal state, as it does unless it says otherwise.
 
-    Its ``terminated`` may be one flag, or one for each step.
+    It says so by ``terminated``, or without that by ``cut`` or ``truncated``. Each may be one flag,
+    or one for each step.
     """
-    flags = checks.numeric(f"{name}['terminated']", path.get("terminated", True))
-    return bool(flags.size == 0 or flags.flat[-1])
+    if "terminated" in path:
+        flags = _flags(path, "terminated", name)
+        return bool(flags.size == 0 or flags[-1])
+    return not any(_flags(path, key, name)[-1:].any() for key in ("cut", "truncated"))
+
+
+def require_one_episode(path: Path, name: str) -> None:
+    """Raise if an episode ends inside the path, since sums of its rewards would run past that."""
+    for key in ("terminated", "truncated"):
+        flags = _flags(path, key, name)
+        # Flags that are all set are the path's own flag, repeated.
+        if flags.size > 1 and flags[:-1].any() and not flags.all():
+            raise ValueError(
+                f"{name}[{key!r}] is set at step {flags.astype(bool).argmax()}, before the path's "
+                "last; give each episode a path of its own"
+            )
+
+
+def _flags(path: Path, key: str, name: str) -> Array:
+    return checks.numeric(f"{name}[{key!r}]", path.get(key, False)).ravel()

@@ -8,8 +8,7 @@ import numpy as np
 from .. import checks
 from ..checks import Array
 from ..errors import warn
-from .autoreset import final_observation, mode_of
-from .grid import to_grid as to_grid  # Programs and pickles may look for it in this module.
+from .autoreset import final_observation, has_final_observation, mode_of
 from .nested import map_nested
 from .path import Path
 
@@ -23,6 +22,10 @@ _OWN_KEYS = {
     "cut",
     "grid",
 }
+
+
+# In these modes a step that ends an episode gives its final observation. None is not yet known.
+_SHOWING_FINALS = ("NextStep", "Disabled", None)
 
 
 class _Piece(NamedTuple):
@@ -69,6 +72,7 @@ class PathRecorder:
     """
 
     _warned_of_finals = False
+    _always_paid = True  # This is of the steps before the mode is known.
 
     def __init__(self, envs: Any, *, autoreset_mode: Any = None) -> None:
         self._mode = mode_of(envs, autoreset_mode)
@@ -131,24 +135,30 @@ class PathRecorder:
             )
         result = self._unpacked(step)
         self._check_extras(extras)
+        mode = self._mode or self._mode_shown_by(result)
         row = {"observations": self._current}
         for key, value in {"actions": actions, "rewards": result.rewards, **extras}.items():
             row[key] = self._copied(key, value)
         following = self._copied("observations", result.observations)
         finals = {
-            env: self._final(env, following, result.info)
+            env: self._final(env, following, result.info, mode)
             for env in result.ended_envs
             if env not in self._ended
         }
 
         # Nothing is kept until here, so a step that is refused leaves no trace.
+        if mode is None:
+            self._always_paid = self._always_paid and bool(
+                np.delete(row["rewards"], list(finals), 0).all()
+            )
         self._rows.append(row)
         for env in self._ended:  # This step only reset it, and ignored its action.
             self._starts[env] = len(self._rows)
         for env, final in finals.items():
             self._close(env, final, terminated=bool(result.terminated[env]), cut=False)
             self._first_steps[env] = 0
-        self._ended = set(finals) if self._mode in ("NextStep", "Disabled") else set()
+        self._mode = mode
+        self._ended = set(finals) if mode in _SHOWING_FINALS else set()
         self._current = following
 
     def take(self) -> list[Path]:
@@ -169,6 +179,21 @@ class PathRecorder:
         self._starts = [0] * self._count
         grid = map_nested(lambda *steps: np.array(steps), *rows)
         return [_path(grid, piece, (len(rows), self._count)) for piece in pieces]
+
+    def _mode_shown_by(self, step: _Step) -> str | None:
+        """Find the mode of a simulator that declares none, from its first end and the next step."""
+        if not self._ended:
+            return "SameStep" if step.ended_envs and has_final_observation(step.info) else None
+        envs = sorted(self._ended)
+        rewards = self._copied("rewards", step.rewards)[envs]
+        # A step that only resets pays nothing, which shows only where the other steps pay.
+        if rewards.any() or not self._always_paid:
+            raise ValueError(
+                "these environments do not declare when they reset, and their steps do not show "
+                'it; pass autoreset_mode="SameStep" if the step that ends an episode resets it, '
+                'and otherwise "NextStep" or "Disabled"'
+            )
+        return "NextStep"
 
     def _restarts(self, env: int, new_observations: Any, mask: Any) -> bool:
         """Return whether a reset begins a new episode in this environment."""
@@ -217,9 +242,9 @@ class PathRecorder:
         dones = np.logical_or(terminated, self._copied("truncated", truncated))
         return _Step(observations, rewards, terminated, np.flatnonzero(dones).tolist(), info)
 
-    def _final(self, env: int, following: Any, info: Any) -> Any:
+    def _final(self, env: int, following: Any, info: Any, mode: str | None) -> Any:
         """Return the observation that ended an environment's episode."""
-        if self._mode in ("NextStep", "Disabled"):
+        if mode in _SHOWING_FINALS:
             return _of_env(following, env)
         last = _of_env(self._current, env)
         final = final_observation(info, None if self._single else env, last)

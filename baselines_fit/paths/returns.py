@@ -7,8 +7,7 @@ import numpy as np
 
 from .. import checks
 from ..checks import Array, frozen
-from ..errors import warn
-from .path import listed, series
+from .path import listed, require_one_episode, series
 
 
 def discounted(
@@ -42,7 +41,7 @@ def add_returns(paths: Any, discount: float = 0.99) -> None:
     """Write each path's discounted ``returns``, in place.
 
     ``returns[t] = rewards[t] + discount * returns[t + 1]``, and nothing follows the last step.
-    Paths that a `PathRecorder` cut therefore get a warning; `add_advantages` bootstraps those.
+    Paths that are marked ``cut`` are therefore refused; `add_advantages` bootstraps those.
 
     Args:
         paths: A list of dicts with ``rewards``, or one such dict.
@@ -51,12 +50,13 @@ def add_returns(paths: Any, discount: float = 0.99) -> None:
     paths = listed(paths)
     discount = checks.fraction("discount", discount)
     all_rewards = [series(path, "rewards", f"paths[{number}]") for number, path in enumerate(paths)]
-    cut = [number for number, path in enumerate(paths) if path.get("cut", False)]
-    if cut:
-        warn(
-            f"{len(cut)} of {len(paths)} paths, first paths[{cut[0]}], were cut before their "
-            "episodes ended, so their returns lack the rest; add_advantages bootstraps them"
-        )
+    for number, path in enumerate(paths):
+        require_one_episode(path, f"paths[{number}]")
+        if path.get("cut", False):
+            raise ValueError(
+                f"paths[{number}] was cut before its episode ended, so its returns would lack the "
+                "rest; add_advantages bootstraps them"
+            )
     for path, rewards in zip(paths, all_rewards, strict=True):
         path["returns"] = discounted(rewards, discount)
 

@@ -11,8 +11,12 @@ import numpy as np
 
 from ..checks import Array
 from ..networks.gaussian import HALF_LOG_2PI, log_density
+from ..paths.wrappers import find_wrapper
 
-_LARGEST_BOUND = 1e6  # A Box that is wider stands for an unbounded one.
+_WIDE = 1e6  # A policy without ``wide_actions`` takes an action with such a bound in its own units.
+# Bounds of ± the first, or any bound past the second, are how people write that there is none.
+_NO_BOUNDS = 1e9
+_NO_BOUND = 1e30
 
 
 def describe_actions(space: Any) -> dict[str, Any]:
@@ -86,20 +90,28 @@ class CategoricalActions:
 
 
 class GaussianActions:
-    """A Gaussian policy. An action is kept unclipped, in units in which the bounds are ±1."""
+    """A Gaussian policy. An action is kept unclipped, as its distance from ``centre`` in ``unit``.
 
-    def __init__(self, low: Any, high: Any, dtype: str) -> None:
+    That puts the bounds at ±1. A part that lacks a bound has the unit that is given, and starts at
+    0 or one unit inside its other bound. With None, wide and open parts are not scaled at all.
+    """
+
+    def __init__(self, low: Any, high: Any, dtype: str, open_unit: float | None) -> None:
         self.shape = np.shape(low)
         self.dtype = dtype
         self.low = np.ravel(low)
         self.high = np.ravel(high)
         self.width = math.prod(self.shape)
-        # An unbounded action is kept in the environment's own units.
-        bounded = np.maximum(np.abs(self.low), np.abs(self.high)) < _LARGEST_BOUND
-        low = np.where(bounded, self.low, -1)
-        high = np.where(bounded, self.high, 1)
+        if open_unit is None:
+            unscaled = np.maximum(np.abs(self.low), np.abs(self.high)) >= _WIDE
+            start, open_unit = 0.0, 1.0
+        else:
+            unscaled = open_parts(self.low, self.high)
+            start = np.clip(0, self.low + open_unit, self.high - open_unit)
+        low = np.where(unscaled, start - open_unit, self.low)
+        high = np.where(unscaled, start + open_unit, self.high)
         self.centre = (high + low) / 2
-        self.half_range = (high - low) / 2
+        self.unit = (high - low) / 2
 
     def noise(self, rng: np.random.Generator, rows: int) -> Array:
         return rng.standard_normal((rows, self.width))
@@ -108,7 +120,7 @@ class GaussianActions:
         return mean + np.exp(log_std) * noise
 
     def for_environment(self, actions: Array) -> Array:
-        scaled = self.centre + self.half_range * actions
+        scaled = self.centre + self.unit * actions
         # On arrays this small, np.clip takes several times as long.
         clipped = np.minimum(np.maximum(scaled, self.low), self.high)
         return clipped.astype(self.dtype).reshape(len(actions), *self.shape)
@@ -127,5 +139,25 @@ class GaussianActions:
 Actions = CategoricalActions | GaussianActions
 
 
-def actions_for(space: dict[str, Any]) -> Actions:
-    return CategoricalActions(**space) if "choices" in space else GaussianActions(**space)
+def actions_for(space: dict[str, Any], open_unit: float | None) -> Actions:
+    if "choices" in space:
+        return CategoricalActions(**space)
+    return GaussianActions(**space, open_unit=open_unit)
+
+
+def action_space_of(env: Any) -> Any:
+    """Return the environment's action space, with the bounds that a ClipAction wrapper hides."""
+    clipper = find_wrapper(env, "ClipAction")
+    is_hidden = clipper is not None and clipper.action_space is env.action_space
+    return action_space_of(clipper.env) if is_hidden else env.action_space
+
+
+def open_parts(low: Any, high: Any) -> Array:
+    """Whether each part of an action lacks a bound, so that its scale is unknown."""
+    low, high = np.ravel(low), np.ravel(high)
+    return (np.minimum(-low, high) >= _NO_BOUNDS) | (np.maximum(-low, high) >= _NO_BOUND)
+
+
+def is_wide(space: dict[str, Any]) -> bool:
+    """Whether a bound is so wide that a policy without ``wide_actions`` ignores it."""
+    return "low" in space and bool((np.abs([space["low"], space["high"]]) >= _WIDE).any())

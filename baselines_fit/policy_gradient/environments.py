@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from ..paths.wrappers import layers_of
+
 _NOT_DYNAMICS = ("seed", "render_mode")
 
 
@@ -65,17 +67,6 @@ def _made(env: Any, env_kwargs: Mapping[str, Any]) -> Any:
         ) from None
 
 
-def reported_return(info: Any, reward_sum: float) -> float:
-    """Return an episode's return in the environment's own units, given its last step's info.
-
-    Gymnasium's RecordEpisodeStatistics sees the rewards before an outer wrapper rescales them.
-    """
-    statistics = info.get("episode") if isinstance(info, Mapping) else None
-    if isinstance(statistics, Mapping) and np.size(statistics.get("r", ())) == 1:
-        return float(np.sum(statistics["r"]))
-    return reward_sum
-
-
 def describe_environment(env: Any) -> dict[str, Any]:
     """Its id or class, time limit, wrappers and plain arguments, as JSON.
 
@@ -89,14 +80,12 @@ def describe_environment(env: Any) -> dict[str, Any]:
     arguments = _plain({**getattr(spec, "kwargs", {}), **kept})
 
     wrappers = []
-    wrapper = env
-    while wrapper is not inner and hasattr(wrapper, "env"):
+    for wrapper in list(layers_of(env))[:-1]:
         wrappers.append(type(wrapper).__name__)
         # A TimeLimit shows its limit in the spec, but only if the environment has one.
         limit = vars(wrapper).get("_max_episode_steps")
         if limit is not None:
             arguments.setdefault("max_episode_steps", int(limit))
-        wrapper = wrapper.env
     return {"id": getattr(spec, "id", type(inner).__name__), **arguments, "wrappers": wrappers}
 
 

@@ -6,26 +6,30 @@ from typing import Any
 
 import numpy as np
 
+from ..checks import Array
+from ..fitting.learner import State
 from ..fitting.model import core_of
+from ..fitting.standardizing import INPUT_CLIP
 from ..networks.convolution import ConvNet
-from ..paths.spaces import Space
+from ..paths.spaces import Space, width_of
 from ..storage.atomic import atomic_write
 from ..storage.files import PathLike, as_path
 from .actions import CategoricalActions, GaussianActions
-from .learner import INPUT_CLIP
 from .policy import Policy, require_policy
 
 # These are old enough for any runtime that is still maintained.
 _OPSET = 17
 _IR_VERSION = 8
 _BATCH = "batch"
+_MOST_ROUNDING = 1e-4  # In standard deviations: a step of float32 at the mean of an input.
 
 
 def export(policy: Policy, file: PathLike) -> None:
     """Write the policy as ONNX, with its normalisation and the scaling of its actions inside.
 
     The input ``observations`` is a batch: float32 for a Box or MultiBinary space, and int64 for a
-    discrete one. A Dict or Tuple space has an input for each part, such as ``observations/goal``.
+    discrete one. It is float64 if the policy was trained on numbers that float32 cannot tell apart,
+    such as Unix times. A Dict or Tuple space has an input for each part, as ``observations/goal``.
     The output ``actions`` is what `Policy.act` gives for that batch. This needs the extra "onnx".
     """
     require_policy(policy)
@@ -34,10 +38,11 @@ def export(policy: Policy, file: PathLike) -> None:
     core = core_of(policy)
     state = core.state
 
-    parts = list(_flat_parts(graph, core.settings["env_spec"], "observations"))
+    parts = list(_flat_parts(graph, core.settings["env_spec"], "observations", _too_fine(state)))
+    # An input's mean may be far larger than its spread, so it is taken away in float64.
     x = graph.add("Concat", *parts, axis=1)
-    x = graph.add("Sub", x, np.float32(state["x_mean"]))
-    x = graph.add("Div", x, np.float32(state["x_std"]))
+    x = graph.add("Div", graph.add("Sub", x, state["x_mean"]), state["x_std"])
+    x = graph.add("Cast", x, to=graph.type_of("float32"))
     x = graph.add("Clip", x, np.float32(-INPUT_CLIP), np.float32(INPUT_CLIP))
 
     network = core.learner.network
@@ -116,10 +121,18 @@ class _Graph:
         return name
 
 
-def _flat_parts(graph: _Graph, space: Space, name: str) -> Iterator[str]:
-    """Add the space's inputs, and yield each as flat rows, in the order of `spaces.flatten`."""
+def _too_fine(state: State) -> Array:
+    """Whether each input would lose what the policy reads in it, if it were rounded to float32."""
+    rounding = np.finfo(np.float32).eps
+    was_finer = state["x_rounding"] < rounding
+    return was_finer & (rounding * np.abs(state["x_mean"][0]) > _MOST_ROUNDING * state["x_std"][0])
+
+
+def _flat_parts(graph: _Graph, space: Space, name: str, too_fine: Array) -> Iterator[str]:
+    """Add the space's inputs, and yield each as float64 rows, in the order of `spaces.flatten`."""
     if "box" in space:
-        yield graph.add("Flatten", graph.input(name, "float32", space["box"]), axis=1)
+        given = graph.input(name, "float64" if too_fine.any() else "float32", space["box"])
+        yield graph.add("Cast", graph.add("Flatten", given, axis=1), to=graph.type_of("float64"))
     elif "discrete" in space:
         given = graph.add("Flatten", graph.input(name, "int64", space.get("shape", ())), axis=1)
         # Each number is repeated for every column of its one-hot block, and compared with that.
@@ -128,11 +141,12 @@ def _flat_parts(graph: _Graph, space: Space, name: str) -> Iterator[str]:
         blocks = [start + np.arange(n) for start, n in zip(space["start"], sizes, strict=True)]
         repeated = graph.add("Gather", given, owners, axis=1)
         matches = graph.add("Equal", repeated, np.concatenate(blocks))
-        yield graph.add("Cast", matches, to=graph.type_of("float32"))
+        yield graph.add("Cast", matches, to=graph.type_of("float64"))
     else:
         parts = space["dict"].items() if "dict" in space else enumerate(space["tuple"])
         for key, part in parts:
-            yield from _flat_parts(graph, part, f"{name}/{key}")
+            own, too_fine = np.split(too_fine, [width_of(part)])
+            yield from _flat_parts(graph, part, f"{name}/{key}", own)
 
 
 def _convolutions(graph: _Graph, x: str, tower: ConvNet, layers: list[Any]) -> str:
@@ -153,10 +167,6 @@ def _likeliest_choices(graph: _Graph, logits: str, actions: CategoricalActions) 
 
 
 def _scaled_means(graph: _Graph, means: str, actions: GaussianActions) -> str:
-    x = graph.add("Mul", means, np.float32(actions.half_range))
-    x = graph.add("Add", x, np.float32(actions.centre))
-    # A float64 space may have bounds that float32 would round outwards, so this clips in its type.
-    wide = "float64" if actions.dtype == "float64" else "float32"
-    x = graph.add("Cast", x, to=graph.type_of(wide))
-    x = graph.add("Max", x, actions.low.astype(wide))
-    return graph.add("Min", x, actions.high.astype(wide))
+    x = graph.add("Cast", means, to=graph.type_of("float64"))
+    x = graph.add("Add", graph.add("Mul", x, actions.unit), actions.centre)
+    return graph.add("Min", graph.add("Max", x, actions.low), actions.high)

@@ -15,15 +15,14 @@ from ..engines.inputs import block_inputs
 from ..engines.losses import Surrogate
 from ..fitting.learner import Context, Learner, Portion, State, Step
 from ..fitting.optimization import constants_of
-from ..fitting.rewriting import input_moments, preserve_outputs
 from ..fitting.rows import Rows
+from ..fitting.standardizing import INPUT_CLIP, initial_statistics, with_inputs_seen
 from ..networks.network import Network
 from ..optimizers.objective import Objective, old_outputs
 from ..parallel.group import Group
-from ..stats.moments import Moments, merged, moments_of
-from ..stats.normalization import identity, input_scale, normalize_into, target_scale
+from ..stats.moments import moments_of
+from ..stats.normalization import identity, normalize_into, target_scale
 
-INPUT_CLIP = 10.0
 _LAST_LAYER_SCALE = 0.01  # A new policy acts alike in every state.
 
 
@@ -117,8 +116,8 @@ class PolicyLearner(Learner):
         return {
             "params": params,
             **identity(network.inputs, network.outputs)._asdict(),
-            "x_var": np.zeros((1, network.inputs)),
-            "x_count": np.zeros(()),
+            **initial_statistics(network.inputs),
+            "x_rounding": np.zeros(()),  # It tells an export the dtype of the observations.
             **self.initial_entries(),
         }
 
@@ -129,22 +128,9 @@ class PolicyLearner(Learner):
         return self.engine.predictor(state["params"], constants_of(state), INPUT_CLIP, threads)
 
     def begin(self, state: State, rows: Rows, context: Context) -> State:
-        """Add the group's observations to the running statistics, without changing the policy."""
-        seen = Moments(state["x_mean"], state["x_var"], float(state["x_count"]))
-        observed, _ = rows.moments(context.group)
-        moments = merged(seen, input_moments(self.network, observed))
-        new = {
-            **state,
-            "x_mean": moments.mean,
-            "x_std": input_scale(moments.mean, moments.var, rows.epsilon),
-            "x_var": moments.var,
-            "x_count": np.array(moments.weight),
-        }
-        if seen.weight:  # The first weights were drawn for standardised inputs, so they stay.
-            new["params"] = preserve_outputs(
-                self.network, state["params"], constants_of(state), constants_of(new)
-            )
-        return new
+        state = {**state, "x_rounding": np.array(rows.epsilon)}
+        observations = rows.take(rows.xs)
+        return with_inputs_seen(state, self.network, observations, rows.epsilon, context.group)
 
     def train(self, state: State, portion: Portion, context: Context) -> Step:
         block = self._block(state, Samples.from_rows(portion.rows), context)

@@ -58,7 +58,9 @@ class Policy(Model):
         entropy: float | None = None,
         learning_rate: float | None = None,
         step_size: float | None = None,
-        convolutions: bool = False,  # Files of the first release lack it, and have none.
+        # A stored policy that lacks one of these two was made without it.
+        convolutions: bool = False,
+        open_unit: float | None = None,
         seed: int | None = None,
         group: Group | None = None,
         logger: Any = None,
@@ -68,7 +70,7 @@ class Policy(Model):
         arguments["env_spec"] = spaces.describe(env_spec)
         arguments["action_space"] = describe_actions(action_space)
         self._features = Features(arguments["env_spec"])
-        self.actions = actions_for(arguments["action_space"])
+        self.actions = actions_for(arguments["action_space"], open_unit)
         own = algorithm_settings(algo, {name: arguments[name] for name in POLICY_SETTINGS}, {})
         if own["init_std"] == "auto":
             # The noise as a whole is then no longer than 1, however many parts an action has.
@@ -92,26 +94,16 @@ class Policy(Model):
             arguments,
         )
 
-    def act(
-        self,
-        observations: Any = None,
-        rng: np.random.Generator | None = None,
-        *,
-        observation: Any = None,
-    ) -> Any:
+    def act(self, observations: Any, rng: np.random.Generator | None = None) -> Any:
         """Return what an environment's ``step`` takes, for one observation or for a batch.
 
         A batch has any leading axes, and so have its actions. An action is the most likely one,
-        or with a NumPy generator as ``rng`` one that is drawn. ``observation`` is another name for
-        the first argument.
+        or with a NumPy generator as ``rng`` one that is drawn.
         """
-        if (observations is None) == (observation is None):
-            raise TypeError("act takes its observations once, as its first argument")
-        given = observation if observations is None else observations
-        rows, leading = spaces.flatten_leading(self._space, given, "observations")
+        rows, leading = spaces.flatten_leading(self._space, observations, "observations")
         mean, log_std, bad_rows = self._core.predict(rows, with_std=True)
         if bad_rows:
-            raise ValueError(f"an observation must be finite, got {given!r}")
+            raise ValueError(f"an observation must be finite, got {observations!r}")
         noise = 0.0 if rng is None else self.actions.noise(rng, len(rows))
         actions = self.actions.for_environment(self.actions.draw(mean, log_std, noise))
         if leading:

@@ -13,8 +13,9 @@ from ..paths.path import Path
 from ..randomness import generator_state, restored_generator
 from ..storage.migrations import migrated_state, versioned_state
 from ..storage.state_dicts import prefixed, under
-from .environments import reported_return
 from .policy import Policy
+from .scoring import Scorekeeper, reward_of
+from .seeding import seed_globals, seed_spaces, separate_spaces
 
 _MAX_REPLAYED_STEPS = 100_000
 
@@ -35,6 +36,7 @@ class _Episode:
         self.reward_sum = 0.0
         self.length = 0
         self.actions: list[Array] = []  # It has an array for each earlier batch.
+        seed_spaces(env, seed)
         self.observation = env.reset(seed=seed)[0]
 
     def fingerprint(self) -> Array:
@@ -61,6 +63,8 @@ class Sampler:
     def __init__(self, envs: Sequence[Any], policy: Policy, rng: np.random.Generator) -> None:
         self._policy = policy
         self._rng = rng
+        separate_spaces(envs)
+        self._scorekeepers = [Scorekeeper(env) for env in envs]
         self._episodes = [self._new_episode(env) for env in envs]
 
     def collect(self, steps: int) -> tuple[list[Path], list[tuple[float, int]]]:
@@ -78,6 +82,7 @@ class Sampler:
         observations = []
         pieces = []
         finished = []
+        seed_globals([number for episode in episodes for number in (episode.seed, episode.length)])
 
         for time in range(times):
             observations.append(policy.stacked([episode.observation for episode in episodes]))
@@ -85,17 +90,20 @@ class Sampler:
             commands = self._commands(actions[time, : steps - time * envs])
             for number, command in enumerate(commands):
                 episode = episodes[number]
-                episode.observation, reward, terminated, truncated, info = episode.env.step(command)
-                reward = float(reward)
+                episode.observation, reward, terminated, truncated, _ = episode.env.step(command)
+                reward = reward_of(reward)
                 rewards[number, time] = reward
                 episode.reward_sum += reward
                 episode.length += 1
                 # A simulation that gave a NaN would go on giving them, so its episode is ended.
                 if terminated or truncated or number in blind or not math.isfinite(reward):
                     pieces.append(self._piece(number, time + 1, bool(terminated), cut=False))
-                    if math.isfinite(episode.reward_sum):
-                        finished.append((reported_return(info, episode.reward_sum), episode.length))
+                    scorekeeper = self._scorekeepers[number]
+                    scorekeeper.end(episode.reward_sum, episode.length)
                     episodes[number] = self._new_episode(episode.env, start=time + 1)
+                    score = scorekeeper.score()
+                    if score is not None and math.isfinite(score[0]):
+                        finished.append(score)
 
         for number, episode in enumerate(episodes):
             stop = len(range(number, steps, envs))
@@ -158,7 +166,7 @@ class Sampler:
         episode.actions.append(actions)
         for command in self._commands(actions):
             episode.observation, reward, terminated, truncated, _ = env.step(command)
-            episode.reward_sum += float(reward)
+            episode.reward_sum += reward_of(reward)
             episode.length += 1
             if terminated or truncated:
                 return None

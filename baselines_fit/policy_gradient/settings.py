@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import checks
 from ..baselines.names import BASELINES
-from ..parallel.group import Group, gather_json, together
+from ..parallel.group import ALONE, Group, gather_json, together
 from ..randomness import resolved_seed
 from ..storage.files import PathLike, as_path
 from ..training.run import saved_settings
@@ -16,14 +16,7 @@ from .algorithms import algorithm_settings
 from .policy import POLICY_SETTINGS
 
 DEFAULT_ITERATIONS = 100
-
-
-class _Default(str):
-    """An argument's default, which can be told from the same text when a caller gives it."""
-
-
-DEFAULT_ALGO = _Default("trpo")
-DEFAULT_BASELINE = _Default("critic")
+DEFAULTS: dict[str, Any] = {"algo": "ppo", "baseline": "critic", "discount": 0.99, "workers": 1}
 
 
 def resumed_settings(out: PathLike | None, group: Group) -> dict[str, Any]:
@@ -38,16 +31,15 @@ def resumed_settings(out: PathLike | None, group: Group) -> dict[str, Any]:
 
 
 def run_settings(
-    given: Mapping[str, Any], saved: Mapping[str, Any], workers: int, group: Group
+    given: Mapping[str, Any], saved: Mapping[str, Any], group: Group | None
 ) -> dict[str, Any]:
     """Check the arguments. One that was left out is the saved setting, or else the default."""
 
     def given_or_saved(name: str) -> Any:
-        return saved.get(name) if given[name] is None else given[name]
+        return saved.get(name, DEFAULTS.get(name)) if given[name] is None else given[name]
 
-    algo = given["algo"]
-    if algo is DEFAULT_ALGO:
-        algo = saved.get("algo", algo)
+    algo = given_or_saved("algo")
+    workers = checks.integer("workers", given_or_saved("workers")) if group is None else group.size
     names = ("steps", "envs", "gae_lambda", *POLICY_SETTINGS)
     own = algorithm_settings(algo, {name: given[name] for name in names}, saved)
 
@@ -62,30 +54,33 @@ def run_settings(
         "command": "train",
         "env": _name(given["env"]),
         "env_kwargs": plain_mapping("env_kwargs", given_or_saved("env_kwargs")),
-        "algo": str(algo),
+        "algo": algo,
         "baseline": _baseline_name(given["baseline"], saved),
-        **_length(given, saved, algo, own["steps"]),
-        "discount": checks.fraction("discount", given["discount"]),
+        **_length(given, saved, own["steps"]),
+        "discount": checks.fraction("discount", given_or_saved("discount")),
         **own,
-        # It holds only on images. Runs of the first release had an MLP there, and keep it.
+        # These hold only where the spaces call for them. A run without them keeps its form.
         "convolutions": saved.get("convolutions", True),
+        "wide_actions": saved.get("wide_actions", True),
         "tags": _tags(given_or_saved("tags")),
-        "seed": int(gather_json(group, resolved_seed(given_or_saved("seed")))[0]),
+        "seed": int(gather_json(group or ALONE, resolved_seed(given_or_saved("seed")))[0]),
         "workers": workers,
     }
 
 
-def _length(
-    given: Mapping[str, Any], saved: Mapping[str, Any], algo: str, steps: int
-) -> dict[str, Any]:
+def is_std_chosen(given: Mapping[str, Any], saved: Mapping[str, Any]) -> bool:
+    """Whether ``init_std`` is more than a default. A run on open actions began only if it was."""
+    return given["init_std"] is not None or bool(saved.get("wide_actions"))
+
+
+def _length(given: Mapping[str, Any], saved: Mapping[str, Any], steps: int) -> dict[str, Any]:
     iterations = given["iterations"]
     total_steps = given["total_steps"]
     if iterations is not None and total_steps is not None:
         raise ValueError("give either iterations or total_steps, not both")
     if iterations is None and total_steps is None:
         total_steps = saved.get("total_steps")
-        # PPO's rate falls over the run's length. The others have always gone on to the default.
-        iterations = saved.get("iterations") if algo == "ppo" else None
+        iterations = saved.get("iterations")
     if total_steps is not None:
         total_steps = checks.integer("total_steps", total_steps)
         iterations = math.ceil(total_steps / steps)
@@ -98,12 +93,14 @@ def _name(value: Any) -> str:
 
 
 def _baseline_name(baseline: Any, saved: Mapping[str, Any]) -> str:
-    # A run whose baseline was a function is refused later, when its settings are compared.
-    if baseline is DEFAULT_BASELINE and str(saved.get("baseline")) in BASELINES:
-        return saved["baseline"]
     if callable(baseline):
         return _name(baseline)
-    return str(checks.choice("baseline", baseline, BASELINES))
+    if baseline is not None:
+        return checks.choice("baseline", baseline, BASELINES)
+    name = saved.get("baseline", DEFAULTS["baseline"])
+    if str(name) not in BASELINES:
+        raise ValueError(f"the run has baseline = {name!r}, which was a function; pass it again")
+    return name
 
 
 def _tags(tags: Any) -> dict[str, Any]:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import checks
 from ..baselines.critic.critic import Critic
 from ..baselines.names import BASELINES
 from ..fitting.model import core_of
@@ -21,12 +20,13 @@ from ..paths.advantages import add_advantages
 from ..paths.spaces import describe
 from ..storage.files import PathLike, as_path
 from ..training.run import Run, RunOptions, on_workers, open_run
-from .actions import CategoricalActions
+from .actions import CategoricalActions, action_space_of, describe_actions, is_wide, open_parts
 from .environments import describe_environment, opened_environments, try_arguments
 from .loading import CheckpointedPolicy
 from .policy import POLICY_SETTINGS, Policy
 from .sampler import Sampler
-from .settings import DEFAULT_ALGO, DEFAULT_BASELINE, resumed_settings, run_settings
+from .seeding import seeded_globals
+from .settings import is_std_chosen, resumed_settings, run_settings
 
 
 class Trained(NamedTuple):
@@ -41,14 +41,14 @@ def train(
     env: str | Callable[..., Any],
     out: PathLike | None = None,
     *,
-    algo: str = DEFAULT_ALGO,
+    algo: str | None = None,
     iterations: int | None = None,
     total_steps: int | None = None,
     steps: int | None = None,
     envs: int | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
-    baseline: str | Callable[..., Any] = DEFAULT_BASELINE,
-    discount: float = 0.99,
+    baseline: str | Callable[..., Any] | None = None,
+    discount: float | None = None,
     gae_lambda: float | None = None,
     hidden_sizes: Sequence[int] | None = None,
     learning_rate: float | None = None,
@@ -57,7 +57,7 @@ def train(
     init_std: float | None = None,
     tags: Mapping[str, Any] | Sequence[str] | None = None,
     seed: int | None = None,
-    workers: int = 1,
+    workers: int | None = None,
     group: Group | None = None,
     resume: bool = False,
     tensorboard: bool = False,
@@ -65,21 +65,22 @@ def train(
 ) -> Trained:
     """Train a policy on a Gymnasium environment, and return ``(policy, baseline, log)``.
 
-    A setting that is None is the algorithm's own default. One that the algorithm lacks is an error.
+    A setting that is None is that of the run which is resumed, or else the default. Giving one
+    that the algorithm lacks is an error.
 
     Args:
         env: A Gymnasium id, or a function that makes a new environment at each call.
         out: A directory for the log, the checkpoints, model.npz (the baseline) and policy.npz.
-        algo: "ppo", "trpo" or "vpg".
+        algo: "ppo", which is the default, "trpo" or "vpg".
         iterations: How many batches to sample and learn from. The default is 100.
         total_steps: The length of the run in steps, in place of ``iterations``. It is rounded up
             to whole batches.
         steps: The environment steps in a batch, counted over all workers.
         envs: The environments of each worker, which step behind one call of the policy.
         env_kwargs: Keyword arguments for ``gymnasium.make``, or for the function ``env``.
-        baseline: "critic", "value", "mlp", "conv", "linear" or "zero"; or a function like the
-            baselines' constructors.
-        discount: The γ of returns and advantages.
+        baseline: "critic", which is the default, "value", "mlp", "conv", "linear" or "zero"; or a
+            function like the baselines' constructors.
+        discount: The γ of returns and advantages. The default is 0.99.
         gae_lambda: The λ of the advantages.
         hidden_sizes: The widths of the policy's hidden layers.
         learning_rate: Adam's rate in VPG, and its greatest rate in PPO.
@@ -90,10 +91,9 @@ def train(
         tags: More settings to record, by which runs can be grouped. A list of names stands for
             settings that are True.
         seed: The same seed and number of workers give the same run.
-        workers: The processes to start.
+        workers: The processes to start. The default is 1.
         group: Ranks that are already running, such as an `MPIGroup`, in place of ``workers``.
-        resume: Whether to go on with the run in ``out``. It keeps its algorithm, its baseline and
-            the settings that are None. Only its length and its tags may change.
+        resume: Whether to go on with the run in ``out``. Only its length and its tags may change.
         tensorboard: Whether to write the log's numbers to ``out``/tensorboard too.
         progress: Whether to show a progress bar on a terminal.
 
@@ -102,14 +102,14 @@ def train(
     given = dict(locals())
     if out is None and (resume or tensorboard):
         raise ValueError("resume and tensorboard need out, the run's directory")
-    size = checks.integer("workers", workers) if group is None else group.size
     saved = resumed_settings(out, group or ALONE) if resume else {}
-    settings = run_settings(given, saved, size, group or ALONE)
+    settings = run_settings(given, saved, group)
     directory = None if out is None else as_path("out", out)
     options = RunOptions(directory, settings, resume, tensorboard, progress)
     make_baseline = baseline if callable(baseline) else BASELINES[settings["baseline"]]
     makers = Portable((env, make_baseline))
-    return on_workers(_train, workers, group, options, makers, init_std is not None)
+    to_start = settings["workers"] if group is None else workers or 1
+    return on_workers(_train, to_start, group, options, makers, is_std_chosen(given, saved))
 
 
 def _train(group: Group, options: RunOptions, makers: Portable, std_given: bool) -> Trained:
@@ -120,6 +120,7 @@ def _train(group: Group, options: RunOptions, makers: Portable, std_given: bool)
     *model_seeds, sampler_seed = np.random.SeedSequence(settings["seed"]).generate_state(3).tolist()
 
     with ExitStack() as stack:
+        stack.enter_context(seeded_globals([sampler_seed, group.rank]))
         opening = opened_environments(env, settings["envs"], settings["env_kwargs"])
         envs = together(group, lambda: stack.enter_context(opening))
         # What cannot be trained is refused before anything is written.
@@ -156,8 +157,21 @@ def _fitted_to(
 ) -> dict[str, Any]:
     """Build the models on trial, and return the settings that apply to this environment."""
     has_images = is_image(describe(env).get("box", ()))
-    settings = {**settings, "convolutions": settings["convolutions"] and has_images}
+    settings = {
+        **settings,
+        "convolutions": settings["convolutions"] and has_images,
+        "wide_actions": settings["wide_actions"] and is_wide(describe_actions(env.action_space)),
+    }
+    space = action_space_of(env)
+    is_open = settings["wide_actions"] and open_parts(space.low, space.high).any()
+    if is_open and not std_given:
+        raise ValueError(
+            f"the actions {space} lack a bound, so their scale is unknown; give the space finite "
+            "bounds, or set init_std (--init-std) to the size of a typical action"
+        )
     policy, _ = _models(env, settings, make_baseline, [0, 0])
+    if is_open:
+        return settings
     if not isinstance(policy.actions, CategoricalActions):
         return {**settings, "init_std": core_of(policy).settings["init_std"]}
     if std_given:
@@ -173,11 +187,14 @@ def _models(
     **of_this_process: Any,
 ) -> tuple[Policy, Any]:
     policy_seed, baseline_seed = seeds
-    own = {name: settings[name] for name in POLICY_SETTINGS}
-    own["convolutions"] = settings["convolutions"]
-    policy = Policy(
-        env, env.action_space, settings["algo"], **own, seed=policy_seed, **of_this_process
-    )
+    own = {name: settings[name] for name in (*POLICY_SETTINGS, "convolutions")}
+    space = env.action_space
+    if settings["wide_actions"]:
+        space = action_space_of(env)
+        own["open_unit"] = 1.0
+        if open_parts(space.low, space.high).any():
+            own |= {"open_unit": own["init_std"], "init_std": 1.0}
+    policy = Policy(env, space, settings["algo"], **own, seed=policy_seed, **of_this_process)
     discount = settings["discount"]
     gae_lambda = settings["gae_lambda"]
     if make_baseline is Critic:

@@ -8,7 +8,6 @@ import numpy as np
 from ..checks import Array, frozen
 from ..parallel.group import ALONE, Group
 
-_CLIPPED_VALUES = 2**18
 _NO_WEIGHTS = frozen(np.zeros(0))
 # Such a function gives the rows a chunk at a time. A chunk is some matrices whose columns lie side
 # by side, and the weights of their rows.
@@ -18,7 +17,7 @@ Chunks = Callable[[], Iterable[tuple[tuple[Array, ...], Array | None]]]
 class Moments(NamedTuple):
     mean: Array
     var: Array
-    weight: float
+    weight: Any  # It is one number, or one for each column.
 
 
 def kernel_ready(rows: Array) -> Array:
@@ -68,17 +67,6 @@ def pooled(own: Moments, group: Group) -> Moments:
 def moments_of(rows: Array, group: Group = ALONE) -> Moments:
     """Return the moments of the columns of all ranks' rows, which count equally."""
     return column_moments(lambda: [((rows,), None)], rows.shape[1], group)
-
-
-def moments_within(rows: Array, low: Array, high: Array, group: Group) -> Moments:
-    """Do as `moments_of` for rows that are clipped, a few at a time since they become float64."""
-    step = max(1, _CLIPPED_VALUES // rows.shape[1])
-
-    def chunks() -> Iterable[tuple[tuple[Array], None]]:
-        for start in range(0, len(rows), step):
-            yield (np.clip(rows[start : start + step], low, high),), None
-
-    return column_moments(chunks, rows.shape[1], group)
 
 
 def _sums_about(centre: Array, chunks: Chunks) -> Array:

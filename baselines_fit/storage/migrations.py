@@ -26,9 +26,41 @@ def _as_first_environment(state: Mapping[str, Any]) -> dict[str, Any]:
     return {name if name == "generator" else f"0.{name}": array for name, array in state.items()}
 
 
+def _with_guarded_inputs(state: Mapping[str, Any]) -> dict[str, Any]:
+    """All inputs counted all rows, and none was held back."""
+    zeros = np.zeros(np.shape(state.get("x_mean", ())))
+    weight = zeros + checks.numeric("state['x_count']", state.get("x_count", 0)).sum()
+    return {**state, "x_weight": weight, "x_surges": zeros, "x_narrow": np.stack([zeros] * 3)}
+
+
+def _with_ranges_of_rewards(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A critic knew only the rewards' magnitudes, and its values were never centred.
+
+    One that has been fitted counts as having seen a termination, so that it keeps its values.
+    """
+    entries = dict(state)
+    records, recent = (
+        np.atleast_2d(checks.numeric(f"state[{name!r}]", entries.pop(name, np.zeros((2, 1)))))
+        for name in ("record_rewards", "recent_rewards")
+    )
+    is_fitted = np.any(state.get("x_count", 0))
+    heads = records.shape[1]
+    return entries | {
+        "y_mean": np.zeros((1, heads)),
+        "rewards.records": np.concatenate([-records[::-1], records]),
+        "rewards.fits": np.array(float(is_fitted)),
+        "rewards.recent": np.stack([-recent, recent], axis=1),
+        "rewards.rare": np.zeros(heads),
+        "rewards.centred": np.zeros(heads, bool),
+        "rewards.terminate": np.array(is_fitted),
+    }
+
+
 # For each class, the functions that take its state from version 1 to 2, from 2 to 3, and so on.
 STATE_MIGRATIONS: dict[str, list[Callable[[Mapping[str, Any]], dict[str, Any]]]] = {
+    "Critic": [lambda state: _with_ranges_of_rewards(_with_guarded_inputs(state))],
     "LinearFeatureBaseline": [_with_any_step_allowed],
+    "Policy": [lambda state: {**_with_guarded_inputs(state), "x_rounding": np.zeros(())}],
     "Sampler": [_as_first_environment],
     "ValueBaseline": [_with_any_step_allowed],
 }
@@ -46,6 +78,7 @@ IMPLIED_SETTINGS: dict[str, dict[str, Any]] = {
         "env_kwargs": {},
         "hidden_sizes": [64, 64],
         "convolutions": False,
+        "wide_actions": False,
         "init_std": 1.0,
         "entropy": 0.0,
         "learning_rate": 0.01,
@@ -96,6 +129,25 @@ def migrated_state(kind: str, state: Mapping[str, Any]) -> dict[str, Any]:
     for migrate in STATE_MIGRATIONS.get(kind, [])[version - 1 :]:
         entries = migrate(entries)
     return entries
+
+
+def critic_state_of_flat(
+    flat: Array, weights: int, inputs: int, heads: int
+) -> dict[str, Any] | None:
+    """The entries in a critic's flat parameters of version 1, or None if they are not such."""
+    shapes = {
+        "params": (weights,),
+        **dict.fromkeys(("x_mean", "x_std", "x_var"), (1, inputs)),
+        "x_count": (),
+        "y_std": (1, heads),
+        "record_rewards": (2, heads),
+        "recent_rewards": (16, heads),
+    }
+    stops = np.cumsum([np.prod(shape, dtype=int) for shape in shapes.values()])
+    if flat.shape != (stops[-1],):
+        return None
+    parts = zip(shapes.items(), np.split(flat, stops[:-1]), strict=True)
+    return migrated_state("Critic", {name: part.reshape(shape) for (name, shape), part in parts})
 
 
 def migrated_settings(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from ..baselines.critic.critic import Critic
 from ..parallel.group import Group
-from ..paths.advantages import add_advantages
+from ..paths.advantages import write_advantages
 from ..paths.path import Path
 from ..stats.moments import moments_of
 from .loop import Hook, TrainingLoop
@@ -17,17 +16,20 @@ _LEAST_SPREAD = 1e-3
 class HeldOutEpisodes(Hook):
     """Records how well the values predict the discounted returns of this rank's held-out paths.
 
-    A critic's values go on past a time-out, so there its returns end in the last value. The paths
-    of any other baseline must have their ``returns`` already.
+    Given a ``discount``, a path that did not terminate ends in the baseline's last value. Without
+    one, the paths must have their ``returns`` already.
 
     ``ValidationLoss`` is the mean squared error. Unlike the explained variance, it shows values
     that are all off by the same amount.
     """
 
-    def __init__(self, baseline: Any, paths: list[Path], group: Group) -> None:
+    def __init__(
+        self, baseline: Any, paths: list[Path], group: Group, discount: float | None
+    ) -> None:
         self._baseline = baseline
         self._paths = paths
         self._group = group
+        self._discount = discount
 
     def on_epoch(self, loop: TrainingLoop) -> None:
         for name, value in self.figures().items():
@@ -51,8 +53,8 @@ class HeldOutEpisodes(Hook):
         }
 
     def _returns_and_values(self) -> tuple[Any, Any]:
-        if isinstance(self._baseline, Critic):
-            add_advantages(self._paths, self._baseline)
+        if self._discount is not None:
+            write_advantages(self._paths, self._baseline, self._discount, gae_lambda=1.0)
             values = [path["values"] for path in self._paths]
         else:
             values = [self._baseline.predict(path) for path in self._paths]

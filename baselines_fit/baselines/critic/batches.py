@@ -12,8 +12,10 @@ from ...checks import Array
 from ...fitting.rows import Rows, finite_rows, rounding_of
 from ...paths import spaces
 from ...paths.nested import map_nested, named_leaves, stacked
-from ...paths.path import Path, entry, is_terminated, listed, rewards_of
+from ...paths.path import Path, entry, is_terminated, listed, require_one_episode, rewards_of
 from ...paths.returns import discounted
+from .order import Timeline
+from .resets import LastEnds, last_ends, with_resets_found
 from .transitions import Transitions, joined
 
 
@@ -28,6 +30,7 @@ class Batch:
     # These two are nested as the caller has them, with one leading axis.
     observations: Any = None
     actions: Any = None
+    last_ends: LastEnds | None = None  # Paths have none, since they hold no resets.
 
     def _numbers(self) -> dict[str, Array]:
         steps = self.transitions
@@ -136,6 +139,8 @@ class BatchReader:
     space: spaces.Space
     heads: int
     propagates: bool
+    autoreset_mode: str | None
+    earlier_ends: LastEnds | None
 
     def grid_of(self, rewards: Array) -> Grid:
         last_axis = () if self.heads == 1 else (self.heads,)
@@ -163,7 +168,8 @@ class BatchReader:
         rewards = grid.rows("rewards", rewards).reshape(-1, self.heads)
         terminated = grid.flags("terminated", terminated)
         truncated = grid.flags("truncated", truncated)
-        valid = np.ones(len(rewards), bool) if valid is None else grid.flags("valid", valid)
+        finds_valid = valid is None
+        valid = np.ones(len(rewards), bool) if finds_valid else grid.flags("valid", valid)
 
         def as_rows(name: str, nested: Any) -> Any:
             return map_nested(lambda array: grid.rows(name, array), nested)
@@ -175,17 +181,29 @@ class BatchReader:
         if actions is not None:
             actions = as_rows("actions", stacked("actions", actions))
 
-        last_steps = np.zeros(grid.shape, bool)
-        last_steps[-1:] = True
-        ends = terminated | truncated | grid.rows("", last_steps)
+        flat = self._flat("observations", observations, valid)
+        try:
+            flat_following = self._flat("next_observations", following, valid)
+        except ValueError:  # What follows a termination need not lie in the space.
+            flat_following = self._flat("next_observations", following, valid & ~terminated)
+        timeline = Timeline(grid.shape, flat, flat_following, rewards, terminated, truncated, valid)
+        batch = self._batch_of(timeline, grid, finds_valid)
+        return replace(batch, observations=observations, actions=actions), grid
+
+    def _batch_of(self, given: Timeline, grid: Grid, finds_valid: bool) -> Batch:
+        if len(given.valid) == 0:
+            return Batch(self._no_steps(), given.valid, grid.place, self.propagates)
+        with np.errstate(all="ignore"):
+            given.require_steps_first()
+            found = with_resets_found(given, self.earlier_ends, self.autoreset_mode, finds_valid)
+        ends = given.terminated | given.truncated | given.breaks
+        ends[grid.shape[0] - 1 :: grid.shape[0]] = True
         transitions = _on_policy(
-            self._flat("observations", observations, valid),
-            self._flat("next_observations", following, valid & ~terminated),
-            rewards,
-            terminated,
-            ends,
+            found.observations, found.next_observations, found.rewards, found.terminated, ends
         )
-        return Batch(transitions, valid, grid.place, self.propagates, observations, actions), grid
+        return Batch(
+            transitions, found.valid, grid.place, self.propagates, last_ends=last_ends(given)
+        )
 
     def from_paths(self, paths: Any, with_actions: bool) -> Batch:
         named = {f"paths[{number}]": path for number, path in enumerate(listed(paths))}
@@ -232,6 +250,7 @@ class BatchReader:
             raise ValueError(
                 f"{name} has {len(rewards)} rewards, but {len(observations)} observations"
             )
+        require_one_episode(path, name)
         terminated = is_terminated(path, name)
         final = observations[-1:]
         if len(rewards) and not terminated and path.get("final_observation") is not None:

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
@@ -14,25 +13,28 @@ from ...fitting.core import Core, Widths
 from ...fitting.fit import Fit, Screened
 from ...fitting.learner import Context, State, shared_part
 from ...fitting.options import arguments_of, checked_options
+from ...fitting.parameters import flat_parameters
 from ...fitting.report import FitReport
 from ...fitting.rows import Rows
 from ...logs.logger import TabularLogger
 from ...networks.network import Network
 from ...networks.towers import tower_for
-from ...parallel.group import Group, together
+from ...parallel.group import ALONE, Group, together
 from ...paths import spaces
+from ...paths.autoreset import checked_mode, declared_mode
+from ...paths.path import Path, listed
 from ...stats.moments import moments_of
 from ...storage.files import PathLike
+from ...storage.migrations import critic_state_of_flat
 from ..baseline import Baseline
 from ..features import Features
 from ..figures import Extremes, batch_figures, max_abs
-from . import memory
+from ..rewards import believed
+from . import memory, scaling
 from .batches import Batch, BatchReader, Grid
 from .learner import CriticLearner
-from .sampling import CurrentPolicy, LogProb, require_same_form
-from .transitions import ROW_FLAGS, Transitions, joined
-
-MIN_FIT_ROWS = 256  # Smaller batches are gathered, since each fit goes over the whole memory.
+from .sampling import LogProb, current_policy
+from .transitions import ROW_FLAGS, Transitions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +43,9 @@ class _BatchRows(Rows):
 
     batch: Batch
     steps: Transitions  # The earlier steps that it joins, and then the batch's usable ones.
+    kept: Transitions | None  # What the memory is to hold afterwards, or None if it stays.
     due: bool  # Whether enough steps have gathered for a fit.
+    advantages: Array  # The fit writes the batch's here, before it learns from them.
 
     def screen(self) -> tuple[Array, Array]:
         return np.flatnonzero(self.batch.spoiled), np.zeros(0, np.int64)
@@ -51,12 +55,13 @@ class Critic(Baseline):
     """A value function that learns from rewards, for any trainer that bootstraps.
 
     Call `update` on each batch of a trainer's arrays to get its advantages; or, with paths, `fit`
-    and then `add_advantages`. Given the policy's ``log_prob``, it also learns from earlier batches.
+    and `add_advantages`. Given the policy's ``log_prob``, it also learns from earlier batches.
 
     ``env_spec`` is an environment, an observation space, a width or a shape. On images, small
     convolutions come before ``hidden_sizes``. With ``heads=k``, rewards, values and advantages have
     a last axis of ``k``, and ``discount`` may be ``k`` numbers. The log's keys begin with ``name``.
-    The other arguments are those of every baseline.
+    ``autoreset_mode`` is as for a `PathRecorder`, and by default the one that ``env_spec``
+    declares. The other arguments are those of every baseline.
     """
 
     _core: Core[CriticLearner]
@@ -69,6 +74,7 @@ class Critic(Baseline):
         gae_lambda: float = 0.9,
         heads: int = 1,
         hidden_sizes: Sequence[int] = (64, 64),
+        autoreset_mode: Any = None,
         name: str = "vf",
         seed: int | None = None,
         group: Group | None = None,
@@ -77,6 +83,8 @@ class Critic(Baseline):
         on_nonfinite: str = "drop",
     ) -> None:
         arguments = arguments_of(locals())
+        mode = checked_mode(autoreset_mode) or declared_mode(env_spec)
+        arguments["autoreset_mode"] = mode
         space = spaces.describe(env_spec)
         features = Features(space)
         heads = checks.integer("heads", heads)
@@ -119,11 +127,14 @@ class Critic(Baseline):
         actions: Any = None,
         log_prob: LogProb | None = None,
     ) -> Array:
-        """Fit a batch, and then give its advantages in the shape of ``rewards``.
+        """Give a batch's advantages in the shape of ``rewards``, and fit the batch.
+
+        The advantages are from the values before the fit, which would memorise their rewards.
 
         The arrays begin with the axes (steps, envs) or (steps,), and may be PyTorch tensors.
         ``next_observations[t]`` is what step ``t`` led to, before any reset. Rows that are not
-        ``valid``, and rows that a non-finite number reaches, take no part and get 0.
+        ``valid``, and rows that a non-finite number reaches, take no part and get 0. Without
+        ``valid``, the rows that only reset an environment are found from the arrays.
 
         ``log_prob(observations, actions)`` gives the log-probability of each row under the policy
         that took this batch's ``actions``, for NumPy arrays with one leading axis. With it the
@@ -138,19 +149,24 @@ class Critic(Baseline):
             )
 
         batch, grid = together(self._core.options.group, read)
-        self._fit_batch(batch, log_prob)
         advantages = np.zeros(batch.transitions.rewards.shape)
-        advantages[batch.usable] = self._evaluate(self._core.state, batch.usable_steps)[1]
+        self._fit_batch(batch, log_prob, advantages)
         return grid.arranged(self._without_single_head(advantages))
 
     def fit(self, paths: Any, *, log_prob: LogProb | None = None) -> FitReport:
-        """Fit the paths' ``rewards``; `add_advantages` comes afterwards.
+        """Fit the paths' ``rewards``, and then call `add_advantages`.
 
         A path that did not terminate ends in the value of its ``final_observation``. With
         ``log_prob``, which is as for `update`, the paths need ``actions``.
         """
-        read = partial(self._reader().from_paths, paths, with_actions=log_prob is not None)
-        return self._fit_batch(together(self._core.options.group, read), log_prob)
+
+        def read() -> tuple[list[Path], Batch]:
+            given = listed(paths)
+            return given, self._reader().from_paths(given, with_actions=log_prob is not None)
+
+        given, batch = together(self._core.options.group, read)
+        with self._fitting(given):
+            return self._fit_batch(batch, log_prob, np.zeros(batch.transitions.rewards.shape))
 
     def values(self, observations: Any) -> Array:
         """The value of each observation, in float64. They may have any leading axes, or none."""
@@ -172,6 +188,20 @@ class Critic(Baseline):
             return np.array(own), self.gae_lambda
         return np.array(own), checks.fraction("gae_lambda", gae_lambda)
 
+    def believed_rewards(self, rewards: Array) -> Array:
+        """For `add_advantages`: a batch's rewards, with any absurd ones clipped."""
+        return believed(self._core.state, rewards, ALONE)
+
+    def set_param_values(self, flat: Any, trainable: bool = False) -> None:
+        """Replace the parameters with a finite vector like that of `get_param_values`."""
+        flat = checks.numeric("flat", flat)
+        network = self._core.learner.network
+        sizes = (network.trainable, network.inputs, network.outputs)
+        stored = None if trainable else critic_state_of_flat(flat, *sizes)
+        if stored is not None:
+            flat = flat_parameters(self._core.learner, {**self._core.state, **stored}, False)
+        super().set_param_values(flat, trainable)
+
     def force_compile(self) -> None:
         """Compile now, so that workers started afterwards need not. The critic does not change."""
         for dtype in (np.float32, np.float64):
@@ -184,72 +214,63 @@ class Critic(Baseline):
     def _space(self) -> spaces.Space:
         return self._core.settings["env_spec"]
 
+    def _can_score(self, state: State) -> bool:
+        return scaling.has_seen_signal(self._core.state)
+
     def _reader(self) -> BatchReader:
         propagates = self.gae_lambda * max(self._core.learner.discounts) > 0
-        return BatchReader(self._space, self.heads, propagates)
+        mode = self._core.settings["autoreset_mode"]
+        ends = memory.recalled_ends(self._core.state)
+        return BatchReader(self._space, self.heads, propagates, mode, ends)
 
-    def _capacity(self) -> int:
-        return memory.capacity(self._features.width, self._core.options.group.size)
-
-    def _fit_batch(self, batch: Batch, log_prob: LogProb | None) -> FitReport:
-        gathered = memory.count(self._core.state, memory.GATHERED, log_prob is not None)
+    def _fit_batch(self, batch: Batch, log_prob: LogProb | None, advantages: Array) -> FitReport:
+        gathered = memory.count(self._core.state, memory.GATHERED)
         own = [gathered + len(batch.usable_steps), self._core.state["x_count"]]
         waiting, seen = self._core.options.group.allreduce(np.array(own, np.float64))
         # The first batch is fitted however small it is, so that the values have their scale.
-        due = bool(waiting >= (MIN_FIT_ROWS if seen else 1))
+        due = bool(waiting >= (memory.MIN_FIT_ROWS if seen else 1))
 
         def prepare() -> Rows:
-            steps = self._with_earlier_steps(batch, log_prob, due)
-            return _BatchRows(**vars(batch.as_rows()), batch=batch, steps=steps, due=due)
+            capacity = memory.capacity(self._features.width, self._core.options.group.size)
+            policy = current_policy(log_prob, batch, self._space)
+            steps, kept = memory.with_batch(self._core.state, batch, policy, capacity, due)
+            rows = vars(batch.as_rows())
+            return _BatchRows(
+                **rows, batch=batch, steps=steps, kept=kept, due=due, advantages=advantages
+            )
 
         return self._fit(prepare, log=True)
-
-    def _with_earlier_steps(self, batch: Batch, log_prob: LogProb | None, due: bool) -> Transitions:
-        """The gathered steps and the batch's. If a fit is due, the fitted ones come first."""
-        if not (log_prob is None or callable(log_prob)):
-            raise TypeError(
-                "log_prob must be a function of observations and actions, "
-                f"got {type(log_prob).__name__}"
-            )
-        stores = (memory.FITTED, memory.GATHERED) if due else (memory.GATHERED,)
-        earlier = [
-            memory.recalled(self._core.state, store)
-            for store in stores
-            if memory.count(self._core.state, store, log_prob is not None)
-        ]
-        if log_prob is None:
-            return joined([*earlier, batch.usable_steps])
-        if batch.actions is None:
-            # This rank has no paths to show the form that log_prob takes, so it forgets its steps.
-            return batch.transitions
-        policy = CurrentPolicy(log_prob, batch, self._space)
-        fresh = policy.sampled(kept_rows=max(self._capacity(), MIN_FIT_ROWS))
-        for steps in earlier:
-            require_same_form(steps, fresh)
-        if due:
-            earlier = [policy.corrected(steps) for steps in earlier]
-        return joined([*earlier, fresh])
 
     def _train(
         self, fit: Fit, state: State, screened: Screened
     ) -> tuple[State | None, dict[str, float]]:
         rows = cast(_BatchRows, screened.good)
-        steps = rows.steps
+        batch = rows.batch
         shared = shared_part(state)
-        entries = self._figures(shared, rows.batch, fit.context)
+        steps = batch.usable_steps
+        values, advantages = self._evaluate(shared, steps)
+        # The log has the true rewards, so that an absurd one shows there.
+        entries = self._figures(steps, values, advantages, fit.context)
+        rewards = believed(shared, steps.rewards, fit.context.group)
+        if (rewards != steps.rewards).any():
+            _, advantages = self._evaluate(shared, replace(steps, rewards=rewards))
+        rows.advantages[batch.usable] = advantages
         if not fit.admit(shared, screened):
             return None, entries
 
-        unchanged = {**shared, **memory.entries_of(state, memory.FITTED)}
+        own = {**memory.entries_of(state, memory.FITTED), **memory.stored_ends(batch.last_ends)}
         if not rows.due:
-            kept = unchanged if steps.sampling else shared
-            return {**kept, **memory.stored(steps, memory.GATHERED)}, entries
-        fitted = fit.run(shared, Screened(steps.as_rows(rows.epsilon), screened.bad[:0]))
+            return {**shared, **own, **memory.stored(rows.steps, memory.GATHERED)}, entries
+        fitted = fit.run(shared, Screened(rows.steps.as_rows(rows.epsilon), screened.bad[:0]))
         if fitted is None:
             # Gathered steps go with their batch, or one of them could fail every later fit.
-            return unchanged, entries
-        remembered = steps.last(self._capacity() if steps.sampling else 0)
-        return {**fitted, **memory.stored(remembered, memory.FITTED)}, entries
+            return {**shared, **own}, entries
+        if not scaling.has_seen_signal(fitted):
+            # There is nothing to memorise, and the newest values lead best to unvisited states.
+            rows.advantages[batch.usable] = self._evaluate(fitted, steps)[1]
+        if rows.kept is not None:
+            own = {**memory.stored(rows.kept, memory.FITTED), **memory.stored_ends(batch.last_ends)}
+        return {**fitted, **own}, entries
 
     def _log(self, entries: Mapping[str, float]) -> None:
         # A call that only gathers has no losses, and must not overwrite those of the last fit.
@@ -262,14 +283,13 @@ class Critic(Baseline):
         observations, successors = steps.distinct_observations()
         values = self._core.learner.predictor(state, self._core.threads)(observations, False).mean
         discounts = np.array(self._core.learner.discounts)
-        with np.errstate(all="ignore"):
-            advantages = steps.advantages(values, successors, discounts, self.gae_lambda)
+        advantages = steps.advantages(values, successors, discounts, self.gae_lambda)
         return values[: len(steps)], advantages
 
-    def _figures(self, state: State, batch: Batch, context: Context) -> dict[str, float]:
+    def _figures(
+        self, steps: Transitions, values: Array, advantages: Array, context: Context
+    ) -> dict[str, float]:
         """How well the values predicted the batch's λ-returns. Later heads' keys have a number."""
-        steps = batch.usable_steps
-        values, advantages = self._evaluate(state, steps)
         largest_input = max_abs(steps.observations)
         entries: dict[str, float] = {}
         for head, discount in enumerate(self._core.learner.discounts):

@@ -11,19 +11,20 @@ from ...engines.base import AdamState, Block, Engine, InputScaling, Minibatches,
 from ...engines.choice import build_engine
 from ...engines.inputs import block_inputs, block_predictor
 from ...engines.losses import NegativeLogLikelihood
-from ...fitting.learner import Context, Learner, Portion, State, Step, shared_part
-from ...fitting.optimization import OPTIMIZER_PREFIX
+from ...fitting.learner import Context, Learner, Portion, State, Step
+from ...fitting.optimization import OPTIMIZER_PREFIX, constants_of
 from ...fitting.rows import Rows
+from ...fitting.standardizing import INPUT_CLIP, initial_statistics, with_inputs_seen
 from ...networks.gaussian import HALF_LOG_2PI
 from ...networks.network import Network
 from ...optimizers.adam import AdamOptimizer, step_schedule
 from ...optimizers.minibatches import edges_of
 from ...stats.moments import moments_of
 from ...storage.state_dicts import prefixed, under
+from ..rewards import clipped, spread_of
 from . import scaling
 from .transitions import Transitions
 
-INPUT_CLIP = 10.0
 LEARNING_RATE = 3e-3  # It falls to 0 across the sweeps.
 SWEEPS = 4
 DRAWS_PER_ROW = 6  # A sweep draws this many rows for each new one.
@@ -52,7 +53,8 @@ class CriticLearner(Learner):
         adam = AdamOptimizer().initial_state(network.trainable, "float32")
         return {
             "params": params,
-            **scaling.initial_state(network.inputs, network.outputs),
+            **initial_statistics(network.inputs),
+            **scaling.initial_state(network.outputs),
             **prefixed(OPTIMIZER_PREFIX, adam),
         }
 
@@ -62,27 +64,27 @@ class CriticLearner(Learner):
             return {"params": self.network.trainable}
         sizes = {
             name: array.size
-            for name, array in shared_part(state).items()
+            for name, array in self.initial_state(None).items()
             if not name.startswith(OPTIMIZER_PREFIX)
         }
         return sizes | {"params": self.network.trainable}
 
     def predictor(self, state: State, threads: int) -> Predictor:
-        constants = scaling.constants_of(state)
-        return self.engine.predictor(state["params"], constants, INPUT_CLIP, threads)
+        return self.engine.predictor(state["params"], constants_of(state), INPUT_CLIP, threads)
 
     def begin(self, state: State, rows: Rows, context: Context) -> State:
         steps = Transitions.from_rows(rows)
-        state = scaling.with_inputs_seen(
-            state, self.network, steps.observations[steps.new], rows.epsilon, context.group
-        )
-        return scaling.with_rewards_seen(
-            state, self.network, steps.rewards[steps.new], np.array(self.discounts), context.group
-        )
+        group = context.group
+        observations = steps.observations[steps.new]
+        state = with_inputs_seen(state, self.network, observations, rows.epsilon, group)
+        spread = spread_of(steps.rewards[steps.new], group)
+        terminates = bool(group.allreduce(int(steps.terminated.any())))
+        discounts = np.array(self.discounts)
+        return scaling.with_rewards_seen(state, self.network, spread, terminates, discounts)
 
     def train(self, state: State, portion: Portion, context: Context) -> Step:
         steps = Transitions.from_rows(portion.rows)
-        steps = replace(steps, rewards=scaling.clipped_rewards(state, steps.rewards))
+        steps = replace(steps, rewards=clipped(state, steps.rewards))
         observations, successors = steps.distinct_observations()
         standardizing = InputScaling(state["x_mean"], state["x_std"], INPUT_CLIP)
         inputs, x_scaling = block_inputs(self.network, observations, standardizing)
@@ -91,7 +93,7 @@ class CriticLearner(Learner):
         def values_of(x: Array, state: State) -> Array:
             params = state["params"]
             predict = block_predictor(self.engine, self.network, params, x_scaling, context.threads)
-            return predict(x, False).mean * state["y_std"]
+            return predict(x, False).mean * state["y_std"] + state["y_mean"]
 
         start = state
         values_before = values_of(inputs, state)
@@ -105,7 +107,7 @@ class CriticLearner(Learner):
             targets = values[: len(steps)] + advantages
             moments = moments_of(targets, context.group)
             state = scaling.with_targets_scaled(state, self.network, moments, start)
-            y = (targets / state["y_std"]).astype(np.float32)
+            y = ((targets - state["y_mean"]) / state["y_std"]).astype(np.float32)
             block = Block(x=inputs[: len(steps)], y=y, scaling=x_scaling)
             state = self._sweep(state, block, sweep, new_rows, portion.counts, context)
 

@@ -13,11 +13,15 @@ import numpy as np
 from ... import checks
 from ...fitting.learner import OWN_PREFIX, State
 from ...storage.state_dicts import checked_state, prefixed, under
-from .sampling import LOG_PROBS
-from .transitions import Transitions
+from .batches import Batch
+from .resets import LastEnds
+from .sampling import LOG_PROBS, CurrentPolicy, is_same_form
+from .transitions import Transitions, joined
 
 FITTED = OWN_PREFIX + "fitted."
 GATHERED = OWN_PREFIX + "gathered."
+ENDS = OWN_PREFIX + "ends."  # The next batch may begin with the resets that these call for.
+MIN_FIT_ROWS = 256  # Smaller batches are gathered, since each fit goes over the whole memory.
 MAX_ROWS = 8192  # This is for the whole group.
 MAX_VALUES = 2**22  # Wide observations, such as images, get fewer rows.
 _SAMPLING = "sampling."
@@ -26,6 +30,27 @@ _SAMPLING = "sampling."
 def capacity(width: int, ranks: int) -> int:
     """How many fitted steps one rank keeps."""
     return max(1, min(MAX_ROWS // ranks, MAX_VALUES // width))
+
+
+def with_batch(
+    state: State, batch: Batch, policy: CurrentPolicy | None, capacity: int, due: bool
+) -> tuple[Transitions, Transitions | None]:
+    """Return the steps to fit or to gather, and those to remember after a fit.
+
+    Without a policy the fitted steps cannot be used, and they stay as they are for a later call.
+    """
+    gathered = [recalled(state, GATHERED)] if count(state, GATHERED) else []
+    if policy is None:
+        return joined([*gathered, batch.usable_steps]), None
+    fresh = policy.sampled(kept_rows=max(capacity, MIN_FIT_ROWS))
+    fitted = [recalled(state, FITTED)] if due and count(state, FITTED) else []
+    known = [steps for steps in fitted + gathered if is_same_form(steps, fresh)]
+    if not due:
+        return joined([*gathered, fresh]), None
+    remembered = joined([*map(policy.corrected, known), fresh])
+    # Gathered steps that the policy cannot be asked about are recent, and are fitted this once.
+    unknown = [steps for steps in gathered if not is_same_form(steps, fresh)]
+    return joined([*unknown, remembered]), remembered.last(capacity)
 
 
 def entries_of(state: State, store: str) -> State:
@@ -50,11 +75,17 @@ def stored(steps: Transitions, store: str) -> State:
     return prefixed(store, {name: array.copy() for name, array in arrays.items()})
 
 
-def count(state: State, store: str, with_sampling: bool) -> int:
-    """The steps that a call can use: those that were stored with a policy only if it has one."""
-    if (store + _SAMPLING + LOG_PROBS in state) != with_sampling:
-        return 0
+def count(state: State, store: str) -> int:
     return len(state.get(store + "rewards", ()))
+
+
+def stored_ends(ends: LastEnds | None) -> State:
+    return prefixed(ENDS, ends._asdict()) if ends is not None and ends.envs.any() else {}
+
+
+def recalled_ends(state: State) -> LastEnds | None:
+    arrays = under(ENDS, state)
+    return LastEnds(**arrays) if arrays else None
 
 
 def recalled(state: State, store: str) -> Transitions:
@@ -81,6 +112,11 @@ def checked_memory(entries: Mapping[str, Any], width: int, heads: int) -> State:
     for store in (FITTED, GATHERED):
         if given := under(store, arrays):
             template |= prefixed(store, _template(given, width, heads))
+    if ends := under(ENDS, arrays):
+        envs = ends.get("envs", np.zeros(0))
+        dtype = ends.get("observations", envs).dtype
+        template[ENDS + "envs"] = np.empty(envs.size, bool)
+        template[ENDS + "observations"] = np.empty((np.count_nonzero(envs), width), dtype)
     return checked_state(arrays, template)
 
 

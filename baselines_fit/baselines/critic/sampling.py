@@ -77,14 +77,29 @@ class CurrentPolicy:
         return answer
 
 
-def require_same_form(earlier: Transitions, fresh: Transitions) -> None:
-    for argument in ("observations", "actions"):
-        before, now = (
-            {name: a.shape[1:] for name, a in steps.sampling.items() if name.startswith(argument)}
-            for steps in (earlier, fresh)
+def current_policy(log_prob: Any, batch: Batch, space: spaces.Space) -> CurrentPolicy | None:
+    """A rank without paths has no policy to ask, since nothing shows the form that it takes."""
+    if not (log_prob is None or callable(log_prob)):
+        raise TypeError(
+            "log_prob must be a function of observations and actions, "
+            f"got {type(log_prob).__name__}"
         )
-        if before != now:
+    if log_prob is None or batch.actions is None:
+        return None
+    return CurrentPolicy(log_prob, batch, space)
+
+
+def is_same_form(earlier: Transitions, fresh: Transitions) -> bool:
+    """Whether the policy can be asked about the earlier steps as it is about the fresh ones.
+
+    Steps with other parts, such as a mask, are another policy's. A changed shape is a mistake.
+    """
+    if earlier.sampling.keys() != fresh.sampling.keys():
+        return False
+    for name, array in fresh.sampling.items():
+        if array.shape[1:] != earlier.sampling[name].shape[1:]:
             raise ValueError(
-                f"{argument} must keep the form that the critic remembers, in which a step has "
-                f"the shapes {before}, got {now}; a call without log_prob clears the memory"
+                f"{name} must keep the form that the critic remembers, in which a step has the "
+                f"shape {earlier.sampling[name].shape[1:]}, got {array.shape[1:]}"
             )
+    return True

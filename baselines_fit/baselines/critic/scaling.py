@@ -1,115 +1,125 @@
-"""The constants that a critic's inputs and targets are scaled by, and its guards against outliers.
+"""The constants that a critic's targets are scaled by, and the restarts of its heads.
 
-When a constant changes, the first or the last layer is rewritten so that the values stay put.
-Targets are bootstrapped from the values, so a jump in them would be learned as a fact.
+When a constant changes, the last layer is rewritten so that the values stay put. Targets are
+bootstrapped from the values, so a jump in them would be learned as a fact.
 """
 
 import numpy as np
 
 from ...checks import Array
 from ...fitting.learner import State
-from ...fitting.rewriting import first_layer_columns, input_moments, preserve_outputs
+from ...fitting.optimization import constants_of
+from ...fitting.rewriting import preserve_outputs
 from ...networks.network import Network
-from ...parallel.group import Group, gather
-from ...stats.moments import Moments, merged, moments_within
-from ...stats.normalization import Normalization, input_scale
+from ...stats.moments import Moments
+from ..rewards import Spread, believed_width, clipped, initial_records, width_between, with_records
 
 _LEAST_SCALE = 1e-30  # A new critic starts here, so that its first targets set the scale.
 _MEAN_SHARE = 0.2
+_FOLLOWING = 0.05  # In each sweep a centre goes this share of the way to the targets' mean.
 _MOST_SHRINKAGE = 0.7
 _REWARD_SHARE = 0.05
-_INPUT_OUTLIER = 100.0  # In standard deviations.
-_MOST_INPUT_WEIGHT = 1.0  # A root mean square above this would saturate the tanh units.
 _REWARD_WINDOW = 16  # In fits.
-_REWARD_OUTLIER = 100.0
+_RARE = 100.0  # In interquartile ranges of the batch.
 _RUNAWAY = 100.0
 _LONGEST_HORIZON = 1e4  # It stands in for 1 / (1 - γ) at a discount of 1.
 
 
-def initial_state(inputs: int, heads: int) -> State:
+def initial_state(heads: int) -> State:
     return {
-        "x_mean": np.zeros((1, inputs)),
-        "x_std": np.ones((1, inputs)),
-        "x_var": np.zeros((1, inputs)),
-        "x_count": np.zeros(()),
+        "y_mean": np.zeros((1, heads)),
         "y_std": np.full((1, heads), _LEAST_SCALE),
-        # Each fit's largest reward counts here: in the two greatest ever, and among the latest.
-        "record_rewards": np.zeros((2, heads)),
-        "recent_rewards": np.zeros((_REWARD_WINDOW, heads)),
+        **initial_records(heads),
+        "rewards.recent": np.zeros((_REWARD_WINDOW, 2, heads)),  # The latest fits' extremes.
+        "rewards.rare": np.zeros(heads),  # The size of a rare reward that has recurred.
+        "rewards.centred": np.zeros(heads, bool),
+        "rewards.terminate": np.zeros((), bool),
     }
-
-
-def constants_of(state: State) -> Normalization:
-    """Targets are scaled and not centred: values that start at 0 lead a policy to explore."""
-    y_std = state["y_std"]
-    return Normalization(state["x_mean"], state["x_std"], np.zeros_like(y_std), y_std)
-
-
-def with_inputs_seen(
-    state: State, network: Network, observations: Array, epsilon: float, group: Group
-) -> State:
-    """Add the group's observations to the running statistics."""
-    seen = Moments(state["x_mean"], state["x_var"], float(state["x_count"]))
-    # The statistics never forget, so one absurd row must not be able to swamp them.
-    reach = _INPUT_OUTLIER * np.where(seen.var > 0, state["x_std"], np.inf)
-    observed = moments_within(observations, seen.mean - reach, seen.mean + reach, group)
-    mean, var, count = merged(seen, input_moments(network, observed))
-    std = input_scale(mean, var, epsilon)
-    updated = {**state, "x_mean": mean, "x_std": std, "x_var": var, "x_count": np.array(count)}
-    if seen.weight == 0:  # The first weights were drawn for standardised inputs, so they stay.
-        return updated
-
-    # Following an input that had hardly varied until now would multiply its weights beyond use.
-    weights = network.split(state["params"].astype(np.float64))[0]
-    most_growth = np.ones(network.inputs)
-    sizes = np.sqrt(np.square(weights).mean(axis=1))
-    most_growth[first_layer_columns(network)] = np.maximum(_MOST_INPUT_WEIGHT / sizes, 1)
-    old = constants_of(state)._replace(x_std=np.maximum(state["x_std"], std / most_growth))
-    params = preserve_outputs(network, state["params"], old, constants_of(updated))
-    return {**updated, "params": params}
 
 
 def with_targets_scaled(state: State, network: Network, targets: Moments, before: State) -> State:
     """Follow the targets' scale, which may shrink only so far below that ``before`` the fit."""
-    wanted = np.sqrt(np.square(_MEAN_SHARE * targets.mean) + targets.var)
+    # Values that are on their way somewhere need larger steps than their spread would give.
+    distance = targets.mean - state["y_mean"]
+    wanted = np.sqrt(np.square(_MEAN_SHARE * distance) + targets.var)
     least = np.maximum(_MOST_SHRINKAGE * before["y_std"], _LEAST_SCALE)
     # Between two sparse rewards the targets vanish, and following them would erase the network.
-    least = np.maximum(least, _REWARD_SHARE * state["recent_rewards"].max(axis=0))
-    updated = {**state, "y_std": np.maximum(wanted, least)}
+    least = np.maximum(least, _REWARD_SHARE * _reward_scale(state))
+    updated = {
+        **state,
+        "y_mean": state["y_mean"] + _FOLLOWING * distance * state["rewards.centred"],
+        "y_std": np.maximum(wanted, least),
+    }
     params = preserve_outputs(network, state["params"], constants_of(state), constants_of(updated))
     return {**updated, "params": params}
 
 
-def clipped_rewards(state: State, rewards: Array) -> Array:
-    """One absurd reward would spoil the values for many fits. A size that recurs is believed."""
-    second_greatest = state["record_rewards"][0]
-    limit = np.where(second_greatest > 0, _REWARD_OUTLIER * second_greatest, np.inf)
-    return np.clip(rewards, -limit, limit)
+def has_seen_signal(state: State) -> bool:
+    """Whether any step has differed from the others, by its reward or by a termination."""
+    least, *_, greatest = state["rewards.records"]
+    return bool(state["rewards.terminate"] or width_between(least, greatest).any())
+
+
+def _reward_scale(state: State) -> Array:
+    least, greatest = clipped(state, state["rewards.recent"]).swapaxes(0, 1)
+    recent = (greatest - least).max(axis=0)
+    believed = believed_width(state)
+    recent = np.where(believed > 0, np.minimum(recent, believed), recent)
+    return np.maximum(recent, state["rewards.rare"])
 
 
 def with_rewards_seen(
-    state: State, network: Network, rewards: Array, discounts: Array, group: Group
+    state: State, network: Network, spread: Spread, terminates: bool, discounts: Array
 ) -> State:
-    """Note the size of the group's new rewards, and restart any head that is far beyond them.
+    """Note a fit's new rewards, and start any head afresh whose values are of no use.
 
-    No true value exceeds max |reward| / (1 - γ). Bootstrapping alone would take hundreds of fits
-    to bring the values back from 1e20.
+    Where no episode terminates, a constant in every reward adds a constant to every value, which
+    must not drown the rest. So once its rewards vary, a head starts from the value of the median
+    reward. Until then its values stay near 0, which draws a policy to unvisited states if each step
+    costs the same.
+
+    No true value exceeds max |reward| / (1 - γ). A head that is far beyond that starts afresh too,
+    since bootstrapping alone would take hundreds of fits to bring it back from 1e20.
     """
-    largest = gather(group, np.abs(rewards).max(axis=0, initial=0)).max(axis=0)
-    records = np.sort(np.vstack([state["record_rewards"], largest]), axis=0)[1:]
-    state = {**state, "record_rewards": records}
-    advanced = np.vstack([state["recent_rewards"][1:], clipped_rewards(state, largest)])
-    # Rewards that are all 0 say nothing about the scale.
-    recent = np.where(largest > 0, advanced, state["recent_rewards"])
+    state = _with_extremes(with_records(state, spread), spread)
+    terminates = bool(terminates or state["rewards.terminate"])
+    least, *_, greatest = state["rewards.records"]
+    may_centre = (width_between(least, greatest) > 0) & (discounts < 1) & (not terminates)
+    first_centring = may_centre & ~state["rewards.centred"]
 
     horizons = 1 / np.maximum(1 - discounts, 1 / _LONGEST_HORIZON)
-    runaway = state["y_std"][0] > _RUNAWAY * recent.max(axis=0) * horizons
+    recent = np.abs(clipped(state, state["rewards.recent"])).max(axis=(0, 1))
+    bound = np.maximum(recent, state["rewards.rare"]) * horizons
+    size = np.maximum(state["y_std"], np.abs(state["y_mean"]))[0]
+    afresh = first_centring | (size > _RUNAWAY * bound)
+
     params = state["params"].copy()
     weights, bias = last_layer(network, params)
-    weights[:, runaway] = 0
-    bias[runaway] = 0
-    y_std = np.where(runaway, _LEAST_SCALE, state["y_std"])
-    return {**state, "params": params, "y_std": y_std, "recent_rewards": recent}
+    weights[:, afresh] = 0
+    bias[afresh] = 0
+    start = np.where(may_centre, clipped(state, spread.median) * horizons, 0)
+    return {
+        **state,
+        "params": params,
+        "y_mean": np.where(afresh, start, state["y_mean"]),
+        "y_std": np.where(afresh, _LEAST_SCALE, state["y_std"]),
+        "rewards.centred": state["rewards.centred"] | first_centring,
+        "rewards.terminate": np.array(terminates),
+    }
+
+
+def _with_extremes(state: State, spread: Spread) -> State:
+    extremes = np.array([[spread.least, spread.greatest]])
+    advanced = np.concatenate([state["rewards.recent"][1:], extremes])
+    # Rewards that are all 0 say nothing about the scale.
+    recent = np.where(extremes.any(axis=1), advanced, state["rewards.recent"])
+
+    # A rare reward may stay away for longer than any window, so its size is kept for good.
+    width = spread.greatest - spread.least
+    stands_out = width > _RARE * (spread.upper_quartile - spread.quartile)
+    has_recurred = width <= 2 * believed_width(state)
+    rare = np.maximum(state["rewards.rare"], np.where(stands_out & has_recurred, width, 0))
+    return {**state, "rewards.recent": recent, "rewards.rare": rare}
 
 
 def last_layer(network: Network, params: Array) -> list[Array]:

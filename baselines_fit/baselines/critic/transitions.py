@@ -98,7 +98,8 @@ def _combined(combine: Callable[..., Array], *parts: Transitions) -> Transitions
     """Apply a function to the corresponding arrays of the parts."""
     names = ("observations", "next_observations", "rewards", *ROW_FLAGS)
     arrays = {name: combine(*(getattr(part, name) for part in parts)) for name in names}
-    sampling = {
-        name: combine(*(part.sampling[name] for part in parts)) for name in parts[0].sampling
-    }
+    # Steps can be asked about again only if all of them were sampled in one form.
+    is_one_form = all(part.sampling.keys() == parts[0].sampling.keys() for part in parts)
+    shared = parts[0].sampling if is_one_form else ()
+    sampling = {name: combine(*(part.sampling[name] for part in parts)) for name in shared}
     return Transitions(**arrays, sampling=sampling)

@@ -1,38 +1,35 @@
-"""Gives Stable-Baselines3's on-policy algorithms a baseline's advantages in place of their own."""
+"""The callback, and what it keeps with a model."""
 
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path as FilePath
 from typing import Any
 
 import numpy as np
+import torch
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.vec_env import VecTransposeImage, unwrap_vec_wrapper
 
-from .baselines.baseline import Baseline
-from .baselines.critic.critic import Critic
-from .checks import Array
-from .fitting.model import core_of
-from .fitting.saving import model_arrays, model_from
-from .paths.advantages import add_advantages
-from .paths.path import Path
-from .paths.recorder import PathRecorder, to_grid
-from .paths.spaces import box_shapes, describe
-
-try:
-    import torch
-    from stable_baselines3.common.callbacks import BaseCallback
-    from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
-    from stable_baselines3.common.vec_env import VecTransposeImage, unwrap_vec_wrapper
-except ImportError as error:
-    raise ImportError(
-        "BaselineCallback needs Stable-Baselines3: pip install stable-baselines3"
-    ) from error
-
-__all__ = ["BaselineCallback"]
+from ..baselines.baseline import Baseline
+from ..baselines.critic.critic import Critic
+from ..checks import Array
+from ..fitting.model import core_of
+from ..fitting.saving import model_arrays, model_from
+from ..paths.advantages import add_advantages
+from ..paths.grid import to_grid
+from ..paths.path import Path
+from ..paths.spaces import box_shapes, describe
+from ..storage.state_dicts import prefixed, under
+from .hooks import AfterTheOthers, train_once_without_value_loss
+from .recording import Recording
+from .units import Units, normalization_of
 
 # A2C's rollouts are five steps long, and each fit renormalises; so short ones are fitted together.
 _MIN_FIT_ROWS = 256
 _ATTRIBUTE = "baselines_fit_state"  # `model.save` stores a model's attributes, and so this one.
+_UNITS = "units."
+_HAS_UNITS = "has_units"
 
 
 class _ModelsLogger:
@@ -49,30 +46,27 @@ class _ModelsLogger:
         self.logger.record(key, value)
 
 
-@dataclass
-class _Recording:
-    """One baseline's view of the model's environments."""
-
-    baseline: Any  # It is held so that its id, under which this is kept, is not used again.
-    recorder: PathRecorder | None = None
-    last_observations: Any = None
-    unfitted: list[Path] = field(default_factory=list)
-
-
 class _ModelState:
     """What callbacks keep with the model, so that a new callback goes on where the last stopped."""
 
-    def __init__(self, saved: Mapping[str, Array]) -> None:
+    def __init__(self, saved: Mapping[str, Array], normalizer: Any) -> None:
         self.logger = _ModelsLogger()
         self.critic: Critic | None = None
+        self.units = under(_UNITS, saved)  # These are the critic's. Without any, they are raw.
         if saved:
             source = FilePath("the critic that was saved with this model")
             self.critic = model_from(source, saved, {"logger": self.logger})
-        self.recordings: dict[int, _Recording] = {}
+        if saved and _HAS_UNITS not in saved:
+            # It was stored in the normaliser's units, and stays in those that it has at this time.
+            self.units = normalization_of(normalizer)
+        self.recordings: dict[int, Recording] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A plain dict of arrays, so that a saved model still loads where this library is absent.
-        return dict, ({} if self.critic is None else model_arrays(self.critic),)
+        if self.critic is None:
+            return dict, ({},)
+        units = {_HAS_UNITS: np.array(True), **prefixed(_UNITS, self.units)}
+        return dict, ({**model_arrays(self.critic), **units},)
 
 
 class BaselineCallback(BaseCallback):
@@ -83,7 +77,8 @@ class BaselineCallback(BaseCallback):
     with the model, and logs to the model's logger. It is ``baseline`` once training has begun.
 
     A baseline that you pass stays yours to save, and logs to its own logger. Either way the
-    algorithm's own value network still trains, unused.
+    algorithm's own value loss is left out of its updates. Under ``VecNormalize`` a `Critic` works
+    in the environment's own units.
     """
 
     def __init__(self, baseline: Any = None) -> None:
@@ -93,7 +88,11 @@ class BaselineCallback(BaseCallback):
             raise TypeError(f"baseline must have fit and predict methods, got {baseline!r}")
         self.baseline = baseline
         self._models_critic: Critic | None = None
-        self._recording = _Recording(baseline)
+        self._recording = Recording(baseline)
+        self._last_callback = AfterTheOthers(self._after_step, self._after_rollout)
+        self._is_last = True
+        self._paths: list[Path] = []
+        self._rewards = np.zeros(0)
 
     @property
     def _state(self) -> _ModelState:
@@ -108,17 +107,16 @@ class BaselineCallback(BaseCallback):
             )
         stored = getattr(model, _ATTRIBUTE, {})
         if not isinstance(stored, _ModelState):
-            setattr(model, _ATTRIBUTE, _ModelState(stored))
+            setattr(model, _ATTRIBUTE, _ModelState(stored, model.get_vec_normalize_env()))
         state = self._state
         state.logger.logger = model.logger
         given = None if self.baseline is self._models_critic else self.baseline
         self._choose_critic()
-        recording = self._recording = state.recordings.setdefault(id(given), _Recording(given))
-        # A `learn` that did not reset the environments goes on counting their steps.
-        observations = model._last_obs  # noqa: SLF001  Stable-Baselines3 has no public name for it.
-        if recording.recorder is None or recording.last_observations is not observations:
-            recording.recorder = PathRecorder(self.training_env)
-            recording.recorder.reset(observations)
+        self._recording = state.recordings.setdefault(id(given), Recording(given))
+        self._is_last = not self._last_callback.join(self.locals.get("callback"))
+
+    def _on_training_end(self) -> None:
+        self._last_callback.leave()
 
     def _choose_critic(self) -> None:
         """Use the model's critic unless a baseline was given, whose discount must agree."""
@@ -144,36 +142,63 @@ class BaselineCallback(BaseCallback):
             critic.load_state_dict(old.state_dict())
         return critic
 
+    def _units(self) -> Units:
+        """A baseline that is fitted to returns keeps no steps, and stays in the model's units."""
+        normalizer = self.model.get_vec_normalize_env()
+        of_critic = self._state.units if self.baseline is self._models_critic else {}
+        return Units(normalizer if isinstance(self.baseline, Critic) else None, of_critic)
+
     def _on_rollout_start(self) -> None:
-        self._paths()  # This throws away what an interrupted rollout left.
+        self._recording.begin(self.model, self._units())
 
     def _on_step(self) -> bool:
-        # The recorder copies the rewards now; next, the algorithm adds its own bootstrap to them.
-        results = [self.locals[name] for name in ("new_obs", "rewards", "dones", "infos")]
-        actions = self.locals["actions"]
-        masks = self.locals.get("action_masks")
-        extras = {} if masks is None else {"action_masks": masks}
-        recording = self._recording
-        if recording.recorder is not None:
-            recording.recorder.add(actions, *results, **extras)
-        recording.last_observations = self.locals["new_obs"]
+        self._recording.add(self.locals, self._units())
+        if self._is_last:
+            self._after_step()
         return True
 
+    def _after_step(self) -> None:
+        self._recording.note_rewards(self.locals)
+
     def _on_rollout_end(self) -> None:
-        paths = self._paths()
-        model = self.model
         self._choose_critic()  # A schedule may have changed gamma.
+        self._paths = self._recording.take()
+        for path in self._paths:
+            for key in ("observations", "final_observation"):
+                path[key] = self._as_the_baseline_expects(path[key])
+        self._fill_buffer(self._recording.rewards(self.model.rollout_buffer))
+
+    def on_rollout_end(self) -> None:
+        super().on_rollout_end()
+        if self._is_last:
+            self._after_rollout()
+
+    def _after_rollout(self) -> None:
+        rewards = self._recording.rewards(self.model.rollout_buffer)
+        if not np.array_equal(rewards, self._rewards, equal_nan=True):
+            self._fill_buffer(rewards)
+        paths, self._paths = self._paths, []
         if isinstance(self.baseline, Critic):
             self._fit_critic(paths)
+        else:
+            self._fit_to_returns(paths)
+        train_once_without_value_loss(self.model)
+
+    def _fill_buffer(self, rewards: Array) -> None:
+        model = self.model
+        paths = self._paths
+        self._rewards = rewards
+        for path in paths:
+            start, env, *_ = path["grid"]
+            path["rewards"] = rewards[start : start + len(path["rewards"]), env]
         add_advantages(paths, self.baseline, model.gamma, model.gae_lambda, lambda_returns=True)
 
         buffer = model.rollout_buffer
+        unit = self._units().reward
         values, valid = to_grid(paths, "values")
-        buffer.values[:] = np.where(valid, values, 0)
-        buffer.advantages[:] = to_grid(paths, "advantages")[0]
+        buffer.values[:] = np.where(valid, values, 0) / unit
+        buffer.advantages[:] = to_grid(paths, "advantages")[0] / unit
         buffer.returns[:] = buffer.values + buffer.advantages
-        if not isinstance(self.baseline, Critic):
-            self._fit_to_returns(paths)
 
     def _fit_to_returns(self, paths: list[Path]) -> None:
         recording = self._recording
@@ -201,16 +226,8 @@ class BaselineCallback(BaseCallback):
         if taken.ndim > 2:  # The policy's distribution is over flat actions.
             taken = taken.flatten(1)
         with torch.no_grad():
-            inputs = policy.obs_to_tensor(observations)[0]
+            inputs = policy.obs_to_tensor(self._units().for_model(observations))[0]
             return policy.evaluate_actions(inputs, taken, **tensors)[1]
-
-    def _paths(self) -> list[Path]:
-        recorder = self._recording.recorder
-        paths = recorder.take() if recorder else []
-        for path in paths:
-            for key in ("observations", "final_observation"):
-                path[key] = self._as_the_baseline_expects(path[key])
-        return paths
 
     def _as_the_baseline_expects(self, observations: Any) -> Any:
         """Undo the move of an image's channels, unless the baseline was made for the moved ones."""

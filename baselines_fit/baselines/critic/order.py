@@ -1,0 +1,133 @@
+"""Reads from a trainer's arrays which steps follow each other.
+
+A step's next observation is the following step's observation, unless an episode ended between them.
+A noisy wrapper makes the two differ a little, and then they need only be close.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ...checks import Array
+
+# A distance is a mean square. These two are in medians of that between consecutive steps.
+_CLOSE = 10.0
+_APART = 100.0
+_MOST_NOISE = 0.05  # In variances. Two unrelated observations are 2 apart.
+_BETTER_FIT = 0.1
+_LEAST_PAIRS = 24  # Fewer could fit another order by chance, and so could fewer breaks.
+_LEAST_BREAKS = 8
+_SAMPLE_VALUES = 2**16
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """A trainer's steps, with each environment's laid end to end. Observations are flat."""
+
+    shape: tuple[int, ...]  # It is (steps, envs) or (steps,).
+    observations: Array
+    next_observations: Array
+    rewards: Array
+    terminated: Array
+    truncated: Array
+    valid: Array
+
+    @cached_property
+    def ended(self) -> Array:
+        return self.valid & (self.terminated | self.truncated)
+
+    @cached_property
+    def has_successor(self) -> Array:
+        """Whether each row and the following one are valid steps of one environment."""
+        both = self.valid & np.roll(self.valid, -1)
+        both[self.shape[0] - 1 :: self.shape[0]] = False
+        return both
+
+    @cached_property
+    def breaks(self) -> Array:
+        """Whether each step has no end flag, and yet did not lead to the following row."""
+        breaks = np.zeros(len(self.valid), bool)
+        rows, distances = self._mismatches
+        breaks[rows] = distances > _APART * self._noise
+        return breaks
+
+    def sample_of(self, rows: Array) -> Array:
+        """Some evenly spaced ones of these row numbers."""
+        count = np.clip(_SAMPLE_VALUES // self.observations.shape[1], 32, 256)
+        return rows[:: max(1, len(rows) // count)]
+
+    def are_same(self, first: Array, second: Array) -> Array:
+        """Whether two observations of each row are one, as far as the noise lets it be seen."""
+        if 0 < self._noise < _MOST_NOISE:
+            return self._distances(first, second) <= _CLOSE * self._noise
+        return np.asarray((first == second).all(axis=1))
+
+    def require_steps_first(self) -> None:
+        """Raise if the steps follow each other far better in an order other than the given one."""
+        broken, distances = self._mismatches
+        if len(broken) < _LEAST_BREAKS:
+            return
+        given = np.zeros(len(self.valid))
+        given[broken] = distances
+        # Where each row lies in the caller's arrays, and which row lies at each such place.
+        rows_at = np.arange(len(given)).reshape(self.shape[::-1]).T.ravel()
+        places = np.argsort(rows_at)
+
+        def fits_better(lag: int, rows: Array, least_pairs: int = 0) -> bool:
+            rows = rows[places[rows] + lag < len(places)]
+            found = self._gaps(rows, rows_at[places[rows] + lag])
+            is_enough = len(rows) >= least_pairs and np.count_nonzero(given[rows]) >= _LEAST_BREAKS
+            return bool(is_enough and found.sum() < _BETTER_FIT * given[rows].sum())
+
+        sample = self.sample_of(broken)
+        for lag in _divisors(len(given)):
+            if fits_better(lag, sample) and fits_better(lag, self._plain_rows, _LEAST_PAIRS):
+                mistake = "flattened" if len(self.shape) == 1 else "transposed or reshaped"
+                raise ValueError(
+                    f"the arrays of shape {self.shape} seem to have been {mistake}: in their "
+                    f"order in memory, next_observations[i] is observations[i + {lag}]; give them "
+                    "the axes (steps, envs), with time first"
+                )
+
+    @cached_property
+    def _plain_rows(self) -> Array:
+        return np.flatnonzero(self.has_successor & ~self.ended)
+
+    @cached_property
+    def _mismatches(self) -> tuple[Array, Array]:
+        """The plain rows that did not lead exactly to the following one, and their distances."""
+        differs = (self.next_observations[:-1] != self.observations[1:]).any(axis=1)
+        rows = self._plain_rows[differs[self._plain_rows]]
+        # A caller who has no next observations gives each step's own, which say nothing.
+        if len(rows) == 0 or np.array_equal(self.next_observations, self.observations):
+            return rows[:0], np.zeros(0)
+        return rows, self._gaps(rows, rows + 1)
+
+    @cached_property
+    def _noise(self) -> float:
+        rows, distances = self._mismatches
+        return float(np.median(distances)) if 2 * len(rows) > len(self._plain_rows) else 0.0
+
+    def _gaps(self, rows: Array, successors: Array) -> Array:
+        step = max(1, _SAMPLE_VALUES // self.observations.shape[1])
+        parts = (slice(start, start + step) for start in range(0, len(rows), step))
+        pairs = ((self.next_observations[rows[p]], self.observations[successors[p]]) for p in parts)
+        return np.concatenate([np.zeros(0), *(self._distances(*pair) for pair in pairs)])
+
+    def _distances(self, first: Array, second: Array) -> Array:
+        """The mean square of the standardised differences. A row that is not finite gets 0."""
+        differences = np.subtract(first, second, dtype=np.float64) / self._scale
+        return np.nan_to_num(np.square(differences).mean(axis=1), posinf=0)
+
+    @cached_property
+    def _scale(self) -> Array:
+        sample = self.observations[self.sample_of(np.flatnonzero(self.valid))]
+        std = np.nan_to_num(sample.astype(np.float64), posinf=0, neginf=0).std(axis=0)
+        return np.where(std > 0, std, 1)
+
+
+def _divisors(number: int) -> list[int]:
+    small = [k for k in range(1, math.isqrt(number) + 1) if number % k == 0]
+    return sorted({*small, *(number // k for k in small)} - {number})

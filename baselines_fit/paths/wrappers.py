@@ -1,0 +1,22 @@
+"""Looks through a Gymnasium environment's wrappers, without importing Gymnasium."""
+
+from collections.abc import Iterator
+from typing import Any
+
+
+def layers_of(env: Any) -> Iterator[Any]:
+    """Yield the wrappers from the outside in, and then the environment that they wrap."""
+    inner = getattr(env, "unwrapped", env)
+    yield env
+    while env is not inner and hasattr(env, "env"):
+        env = env.env
+        yield env
+
+
+def is_a(value: Any, *class_names: str) -> bool:
+    return any(kind.__name__ in class_names for kind in type(value).__mro__)
+
+
+def find_wrapper(env: Any, *class_names: str) -> Any:
+    """Return the outermost wrapper of one of these classes, or None."""
+    return next((layer for layer in layers_of(env) if is_a(layer, *class_names)), None)
