@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.installed
 	rm -rf runs/demo
 	$(BIN)/baselines-fit fit examples/cartpole.npz --out runs/demo/recorded
-	$(BIN)/baselines-fit train CartPole-v1 --algo ppo --total-steps 30000 --out runs/demo/cartpole
+	$(BIN)/baselines-fit train CartPole-v1 --total-steps 30000 --out runs/demo/cartpole
 	$(BIN)/baselines-fit evaluate runs/demo/cartpole
 	$(BIN)/baselines-fit show runs/demo/cartpole
 	$(BIN)/baselines-fit plot runs/demo/cartpole -o runs/demo/cartpole.png
@@ -38,5 +38,5 @@ $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
 
 # Minari's collector, which writes a data set for one test, needs JAX.
 $(VENV)/.installed-sb3: $(VENV)/.installed-dev
-	$(BIN)/python -m pip install --quiet --editable ".[sb3]" "minari[create]"
+	$(BIN)/python -m pip install --quiet --editable ".[mujoco,sb3]" "minari[create]"
 	touch $@

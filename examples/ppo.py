@@ -40,9 +40,9 @@ class Policy(nn.Module):
         space = envs.single_action_space
         self.discrete = isinstance(space, gym.spaces.Discrete)
         outputs = int(space.n) if self.discrete else space.shape[0]
+        inputs = gym.spaces.flatdim(envs.single_observation_space)
         self.network = nn.Sequential(
-            nn.Flatten(),
-            nn.Linear(gym.spaces.flatdim(envs.single_observation_space), 64),
+            nn.Linear(inputs, 64),
             nn.Tanh(),
             nn.Linear(64, 64),
             nn.Tanh(),
@@ -50,9 +50,20 @@ class Policy(nn.Module):
         )
         self.network[-1].weight.data *= 0.01
         self.log_std = nn.Parameter(torch.full((outputs,), -0.5))
+        # The policy standardises its own inputs. Under a wrapper whose statistics drift, the steps
+        # that the critic remembers would be in old units.
+        self.register_buffer("mean", torch.zeros(inputs))
+        self.register_buffer("std", torch.ones(inputs))
+
+    def follow(self, observations: torch.Tensor, share: float) -> None:
+        """Move the statistics towards those of a batch, less its outliers."""
+        rows = observations.flatten(1)
+        rows = rows.clamp(rows.quantile(0.01, dim=0), rows.quantile(0.99, dim=0))
+        self.mean.lerp_(rows.mean(0), share)
+        self.std.lerp_(torch.where(rows.std(0) > 0, rows.std(0), self.std), share)
 
     def forward(self, observations: torch.Tensor) -> Distribution:
-        outputs = self.network(observations)
+        outputs = self.network(((observations.flatten(1) - self.mean) / self.std).clamp(-10, 10))
         if self.discrete:
             return Categorical(logits=outputs)
         return Independent(Normal(outputs, self.log_std.exp()), 1)
@@ -70,9 +81,8 @@ def main() -> None:
 
     envs = gym.make_vec(args.env, args.num_envs, vectorization_mode="sync")
     envs = gym.wrappers.vector.RecordEpisodeStatistics(envs)
-    envs = gym.wrappers.vector.NormalizeObservation(envs)
     if isinstance(envs.single_action_space, gym.spaces.Box):
-        envs = gym.wrappers.vector.ClipAction(envs)
+        envs = gym.wrappers.vector.ClipAction(gym.wrappers.vector.RescaleAction(envs, -1, 1))
     policy = Policy(envs)
     optimizer = torch.optim.Adam(policy.parameters(), args.learning_rate, eps=1e-5)
     log = bf.TabularLogger(args.out)
@@ -87,10 +97,8 @@ def main() -> None:
     rewards = np.zeros(shape)
     terminated = np.zeros(shape, bool)
     truncated = np.zeros(shape, bool)
-    valid = np.zeros(shape, bool)
 
     observation = torch.as_tensor(envs.reset(seed=args.seed)[0], dtype=torch.float32)
-    ended = np.zeros(args.num_envs, bool)
     batch_size = args.num_steps * args.num_envs
     iterations = max(1, args.total_steps // batch_size)
     for iteration in range(iterations):
@@ -102,8 +110,6 @@ def main() -> None:
             observations[step] = observation
             actions[step] = action
             log_probs[step] = distribution.log_prob(action)
-            # Gymnasium spends the step after an episode's last on its reset.
-            valid[step] = ~ended
             following, rewards[step], terminated[step], truncated[step], info = envs.step(
                 action.numpy()
             )
@@ -113,23 +119,21 @@ def main() -> None:
             if ended.any():
                 returns.extend(info["episode"]["r"][ended])
 
-        # Critic: it fits, and then gives the advantages. This comes before the policy changes.
+        # Critic: it gives the advantages and fits. This comes before the policy changes.
         advantages = critic.update(
             observations,
             rewards,
             next_observations,
             terminated,
             truncated,
-            valid=valid,
             actions=actions,
             log_prob=policy.log_prob,
         )
 
-        kept = torch.as_tensor(valid)
-        batch_observations = observations[kept]
-        batch_actions = actions[kept]
-        batch_log_probs = log_probs[kept]
-        batch_advantages = torch.as_tensor(advantages[valid], dtype=torch.float32)
+        batch_observations = observations.flatten(0, 1)
+        batch_actions = actions.flatten(0, 1)
+        batch_log_probs = log_probs.flatten()
+        batch_advantages = torch.as_tensor(advantages, dtype=torch.float32).flatten()
         batch_advantages -= batch_advantages.mean()
         batch_advantages /= batch_advantages.std() + 1e-8
 
@@ -144,6 +148,8 @@ def main() -> None:
                 (-gain.mean()).backward()
                 nn.utils.clip_grad_norm_(policy.parameters(), 0.5)
                 optimizer.step()
+
+        policy.follow(batch_observations, share=max(1 / (iteration + 1), 0.05))
 
         total_steps = (iteration + 1) * batch_size
         average_return = np.mean(returns) if returns else np.nan

@@ -126,6 +126,76 @@ class Spike(gym.Wrapper):
         return observation, -1e6 if self.steps_left == 0 else reward, *rest
 
 
+class Toy(gym.Env):
+    """Ten steps, in which the best action is 0.5 x₀ + 0.4 x₁ of two uniform numbers.
+
+    Each function may change a thing, given the steps that all copies with this ``clock`` have
+    taken: ``state`` the numbers themselves, ``seen`` their observation, and ``paid`` the reward.
+    """
+
+    observation_space = spaces.Box(-np.inf, np.inf, (2,))
+    action_space = spaces.Box(-1, 1, (1,))
+
+    def __init__(self, clock=None, **changes):
+        self.clock = clock or [0]
+        self.changes = changes
+
+    def changed(self, name, value):
+        return self.changes[name](self.clock[0], value) if name in self.changes else value
+
+    def observe(self):
+        self.x = self.changed("state", self.np_random.uniform(-1, 1, 2))
+        return np.float32(self.changed("seen", self.x))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.clock[0] += 1
+        self.time += 1
+        reward = self.changed("paid", -(float(action[0] - self.x @ [0.5, 0.4]) ** 2))
+        return self.observe(), reward, False, self.time == 10, {}
+
+
+class Goal(gym.Env):
+    """A point in a square, which gets 1 more for each of its 50 steps that ends near the goal."""
+
+    observation_space = spaces.Box(-1, 1, (4,))
+    action_space = spaces.Box(-1, 1, (2,))
+
+    def __init__(self, elsewhere=0.0):
+        self.elsewhere = elsewhere
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.points = self.np_random.uniform(-1, 1, (2, 2))
+        self.time = 0
+        return np.float32(self.points.ravel()), {}
+
+    def step(self, action):
+        point, goal = self.points
+        point[:] = np.clip(point + 0.1 * action, -1, 1)
+        self.time += 1
+        reward = self.elsewhere + float(np.linalg.norm(point - goal) < 0.15)
+        return np.float32(self.points.ravel()), reward, False, self.time == 50, {}
+
+
+class Coin(gym.Env):
+    """One step, which pays ±1 by the action. Its 64 inputs are noise."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (64,))
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.np_random.standard_normal(64, np.float32), {}
+
+    def step(self, action):
+        return self.np_random.standard_normal(64, np.float32), 2.0 * action - 1, True, False, {}
+
+
 class Fragile(Counting):
     """A reset fails if the folder ``trap`` has a file that is named after its seed."""
 

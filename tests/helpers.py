@@ -46,6 +46,11 @@ def r_squared(predicted, actual):
     return 1 - np.mean(np.square(predicted - actual)) / np.var(actual)
 
 
+def slope(advantages, signal):
+    """The share of a signal in the rewards that reaches the advantages."""
+    return np.polyfit(np.ravel(signal), np.ravel(advantages), 1)[0]
+
+
 def score(baseline, paths):
     predicted = np.concatenate([baseline.predict(path) for path in paths])
     return r_squared(predicted, np.concatenate([path["returns"] for path in paths]))

@@ -25,15 +25,16 @@ def trained(updates=2, steps=128, **arguments):
     return critic, batches
 
 
-def test_the_advantages_are_gae_from_the_values_after_the_fit():
+def test_the_advantages_are_gae_from_the_values_before_the_fit():
     rng = np.random.default_rng(0)
     observations, following = rng.normal(size=(2, 50, 6, 3))
     following[:20] = observations[1:21]
     rewards = rng.normal(size=(50, 6))
     terminated, truncated = rng.random((2, 50, 6)) < 0.1
     critic = bf.Critic(3, discount=0.9, gae_lambda=0.7, seed=0)
-    found = critic.update(observations, rewards, following, terminated, truncated)
+    critic.update(observations, rewards, following, terminated, truncated)
     values = [critic.values(observations), critic.values(following)]
+    found = critic.update(observations, rewards, following, terminated, truncated)
     assert values[0].std() > 0.05
     expected = bf.gae(rewards, *values, terminated, truncated, 0.9, 0.7)
     np.testing.assert_allclose(found, expected, atol=1e-5)
@@ -274,12 +275,29 @@ def test_the_memory_is_bounded_and_is_a_copy():
     assert size(critic) == full
     assert critic.fit(as_paths(batch), log_prob=batch["log_prob"]).rows == 8192 + 1024
     assert critic.fit(as_paths(batch)).rows == 1024
-    assert size(critic) == size(bf.Critic(1))
 
     wide = bf.Critic(2**16, hidden_sizes=(), seed=0)
     batch = remembered(arrays(np.zeros((81, 1, 2**16), np.uint8), np.ones((80, 1))))
     wide.update(**batch)
     assert len(wide.state_dict()["own.fitted.rewards"]) == 64
+
+
+@pytest.mark.parametrize("steps", [128, 5], ids=["fitted", "gathered"])
+def test_a_call_without_log_prob_leaves_the_memory(steps):
+    critic, batches = trained(3)
+    critic.update(**next(drifting(steps, seed=1)))
+    batch = next(batches)
+    rows = critic.fit(as_paths(batch), log_prob=batch["log_prob"]).rows
+    assert rows == 4 * 1024 + (40 if steps == 5 else 0)
+    assert len(critic.state_dict()["own.fitted.rewards"]) == 4 * 1024
+
+
+def test_actions_with_other_parts_begin_a_new_memory():
+    critic, batches = trained(3)
+    batch = next(batches)
+    masked = {"actions": {"taken": batch["actions"], "mask": batch["actions"]}}
+    critic.update(**{**batch, **masked, "log_prob": lambda o, a: a["taken"]})
+    assert len(critic.state_dict()["own.fitted.rewards"]) == 1024
 
 
 def test_small_batches_are_gathered():
@@ -379,7 +397,7 @@ def learn_in_a_group(group, folder):
         critic.update(**batch)
     assert "on rank 1, rewards has nan at step 0 of environment 0" in str(caught[0].message)
 
-    # Rank 1 now has no paths and no memory, which must not be filled in from rank 0's.
+    # Rank 1 now has no paths, and a shorter memory that must not be filled in from rank 0's.
     critic.fit(
         [] if group.rank else as_paths(share_of(next(batches), own)), log_prob=batch["log_prob"]
     )

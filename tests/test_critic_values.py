@@ -4,7 +4,8 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from trainers import arrays, constant, drifting, drifting_error, remembered
+from helpers import Row
+from trainers import arrays, as_paths, constant, drifting, drifting_error, remembered
 
 import baselines_fit as bf
 
@@ -83,6 +84,62 @@ def test_a_goal_that_is_reached_in_one_batch_of_twenty(cost):
     assert critic.values([5, 5]) > 50  # It is 100, and is known from 32 steps of 31,232.
 
 
+@WITH_AND_WITHOUT_MEMORY
+@pytest.mark.parametrize("noise", [0, 1e-4])
+def test_a_rare_bonus_keeps_its_value_through_long_gaps(noise, given):
+    """It comes in one step of 2,000 on average, and then stays away for 40 batches."""
+    critic = bf.Critic(2, seed=0)
+    rng = np.random.default_rng(0)
+    found = []
+    for number in range(160):
+        states = np.stack([rng.normal(size=(33, 8)), np.zeros((33, 8))], axis=2)
+        batch = arrays(states, -1e-3 + noise * rng.normal(size=(32, 8)))
+        if number < 120 and number % 8 == 3:
+            states[10, 2, 1] = 1
+            batch["rewards"][10, 2] = 1000
+            batch["terminated"][10, 2] = True
+        critic.update(**given(batch), valid=np.ones((32, 8)))
+        found.append(critic.values([0, 1]))
+    np.testing.assert_allclose(found[100:], 1000, rtol=0.25)
+
+
+@pytest.mark.parametrize("offset", [-1000, 1, 1e5])
+def test_a_constant_in_every_reward_only_shifts_the_values(offset):
+    plain, shifted = bf.Critic(1, seed=0), bf.Critic(1, seed=0)
+    for batch in islice(drifting(), 10):
+        expected = plain.update(**batch)
+        found = shifted.update(**{**batch, "rewards": batch["rewards"] + offset})
+    np.testing.assert_allclose(found, expected, atol=0.01)
+    x = np.linspace(-2, 2, 9)[:, None]
+    np.testing.assert_allclose(shifted.values(x) - 100 * offset, plain.values(x), atol=0.01)
+
+
+def test_values_stay_near_0_while_all_rewards_are_equal():
+    critic = bf.Critic(3, seed=0)
+    batch = next(constant(128, 8))
+    critic.update(**{**batch, "rewards": -batch["rewards"]})
+    assert -50 < critic.values(batch["observations"]).mean() < 0
+
+
+@pytest.mark.parametrize("when", [0, 5])
+@pytest.mark.parametrize("kind", [bf.Critic, bf.ValueBaseline])
+def test_an_absurd_reward_does_not_reach_the_advantages(kind, when):
+    log = Row()
+    baseline = kind(1, seed=0, logger=log)
+    for number, batch in enumerate(islice(drifting(), when + 1)):
+        if number == when:
+            batch["rewards"][60, 3] = -1e9
+        paths = as_paths(batch)
+        bf.add_advantages(paths, baseline)
+        if kind is bf.Critic:
+            expected = np.stack([path["advantages"] for path in paths], axis=1)
+            np.testing.assert_allclose(baseline.update(**batch), expected, atol=1e-3)
+        else:
+            baseline.fit(paths)
+    assert -1000 < paths[3]["advantages"][60] < -100
+    assert log["vf_ValueBound"] == pytest.approx(1e11)  # The log shows what came.
+
+
 def mean_slope(change):
     """The learned dV/dx in the last 20 of 50 updates, with a second input that is of no use."""
     critic = bf.Critic(2, seed=0)
@@ -95,10 +152,11 @@ def mean_slope(change):
     return np.mean(slopes[30:])
 
 
+@pytest.mark.parametrize("when", [0, 15])
 @pytest.mark.parametrize("rows", [(5, 0), slice(None)], ids=["one row", "a whole batch"])
-def test_absurd_observations(rows):
+def test_absurd_observations(rows, when):
     def spoil(number, observations):
-        if number == 15:
+        if number == when:
             observations[rows] *= 1e12
         return observations
 

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from environments import Counting, Matching, Structured
+from environments import Counting, Matching, Structured, Toy
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space, iterate
 from helpers import assert_same_state, python
@@ -69,9 +69,8 @@ def test_sampled_actions_have_the_policys_distribution():
     assert np.unique(actions, axis=0, return_counts=True)[1] == pytest.approx([1000] * 6, rel=0.1)
 
 
-def test_act_keeps_its_first_name_and_refuses_bad_rows():
+def test_act_refuses_bad_rows():
     policy = random_policy(*SPACES[0])
-    np.testing.assert_equal(policy.act(observation=np.ones(3)), policy.act(observations=[1, 1, 1]))
     with pytest.raises(ValueError, match="finite"):
         policy.act([[0, 0, 0], [0, np.nan, 0]])
     with pytest.raises(ValueError, match=r"end with the axes \(3,\)"):
@@ -81,7 +80,7 @@ def test_act_keeps_its_first_name_and_refuses_bad_rows():
 def exported_actions(file, batch):
     onnx.checker.check_model(file, full_check=True)
     session = onnxruntime.InferenceSession(file)
-    dtypes = {"tensor(float)": np.float32, "tensor(int64)": np.int64}
+    dtypes = {"tensor(float)": np.float32, "tensor(double)": np.float64, "tensor(int64)": np.int64}
     leaves = named_leaves(batch, "observations")
     inputs = {
         each.name: leaves[each.name].astype(dtypes[each.type]) for each in session.get_inputs()
@@ -97,6 +96,30 @@ def test_onnx_gives_the_same_actions(observed, taken, tmp_path):
     actions = exported_actions(tmp_path / "policy.onnx", batch)
     np.testing.assert_allclose(actions, policy.act(batch), rtol=1e-4, atol=1e-4, strict=True)
     assert all(taken.contains(np.asarray(action)) for action in actions)
+
+
+class Stamped(Toy):
+    """One part of its observation is a Unix time, which says what to do."""
+
+    observation_space = spaces.Dict(
+        time=spaces.Box(0, np.inf, (1,), np.float64), x=spaces.Box(-1, 1, (1,), np.float64)
+    )
+
+    def observe(self):
+        x = super().observe().astype(np.float64)
+        return {"time": 1.7e9 + 100 * x[:1], "x": x[1:]}
+
+
+def test_onnx_takes_float64_only_where_float32_would_not_do(tmp_path):
+    policy = bf.train(Stamped, iterations=5, seed=0).policy
+    bf.export(policy, tmp_path / "policy.onnx")
+    x = np.random.default_rng(0).uniform(-1, 1, (50, 2))
+    batch = {"time": 1.7e9 + 100 * x[:, :1], "x": x[:, 1:]}
+    assert policy.act(batch).std() > 0.1
+    found = exported_actions(tmp_path / "policy.onnx", batch)
+    np.testing.assert_allclose(found, policy.act(batch), atol=1e-4)
+    inputs = onnxruntime.InferenceSession(tmp_path / "policy.onnx").get_inputs()
+    assert [each.type for each in inputs] == ["tensor(double)", "tensor(float)"]
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,5 @@
 from functools import partial
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -63,7 +64,7 @@ def test_takes_from_a_vector_environment(mode, tmp_path):
     assert recorder.take() == []
     bf.write_rollouts(tmp_path / "r.npz", [paths])
     np.testing.assert_equal(bf.read_rollouts(tmp_path / "r.npz"), [paths])
-    with pytest.warns(UserWarning, match="were cut"):
+    with pytest.raises(ValueError, match="was cut .* add_advantages bootstraps"):
         bf.add_returns(paths)
 
 
@@ -160,10 +161,23 @@ def test_a_simulator_that_declares_no_mode(mode, key):
     for path in simulated(Simulator(lambda final: {key: final}), autoreset_mode=mode):
         assert path["observations"].ravel().tolist() == [0, 1, 2]
         assert path["final_observation"].tolist() == [3]
-    with pytest.warns(UserWarning, match='autoreset_mode="SameStep"'):
-        bf.PathRecorder(Simulator(dict))
+    undeclared = simulated(Simulator(lambda final: {key: final}))
+    assert [path["final_observation"].tolist() for path in undeclared] == [[3]] * len(undeclared)
+    with pytest.raises(ValueError, match='do not show it; pass autoreset_mode="SameStep"'):
+        simulated(Simulator(lambda final: {}))
     with pytest.raises(ValueError, match="autoreset_mode must be one of"):
         bf.PathRecorder(Simulator(dict), autoreset_mode="same")
+
+
+def test_a_simulator_that_shows_that_it_resets_on_the_next_step():
+    envs = vector(Counting, AutoresetMode.NEXT_STEP)
+    recorder = bf.PathRecorder(SimpleNamespace(num_envs=envs.num_envs))
+    recorder.reset(envs.reset()[0])
+    for _ in range(20):
+        actions = np.zeros(envs.num_envs, int)
+        recorder.add(actions, *envs.step(actions))
+    for path in recorder.take():
+        assert_true_to_the_environment(path)
 
 
 def test_final_observations_as_a_dict_of_batched_arrays():

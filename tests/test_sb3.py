@@ -1,5 +1,6 @@
 """Against Stable-Baselines3 itself, where it is installed."""
 
+import copy
 import subprocess
 import sys
 from functools import partial
@@ -148,8 +149,10 @@ def test_each_algorithm_gets_the_critics_advantages(algorithm, policy, remembers
     assert (critic.discount, critic.gae_lambda) == (0.5, 0.8)
     np.testing.assert_allclose(critic.values([[4, 2], [4, 3]]), [3 + 0.5 * 4, 4], atol=0.4)
     assert np.abs(buffer.advantages).mean() < 0.4
+    before = copy.copy(critic)
+    model.learn(256, callback, reset_num_timesteps=False)
     np.testing.assert_allclose(
-        buffer.values.ravel(), critic.values(buffer.observations).ravel(), 1e-5
+        buffer.values.ravel(), before.values(buffer.observations).ravel(), 1e-5
     )
     state = critic.state_dict()
     assert ("own.fitted.rewards" in state) == remembers

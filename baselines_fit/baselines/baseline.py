@@ -184,7 +184,7 @@ class Baseline(Model):
         )
 
         target, value, observation = largest
-        reward = 0.0 if discount is None else rows.largest_reward()
+        reward = 0.0 if discount is None else max_abs(rows.finite_rewards())
         extremes = Extremes(target, value, observation, reward)
         figures = batch_figures(moments, extremes, discount, context.group)
         if moments.weight:

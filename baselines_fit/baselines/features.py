@@ -22,15 +22,14 @@ class PathRows(Rows):
     paths: Sequence[Path] = ()
     bootstrapped: bool = False
 
-    def largest_reward(self) -> float:
-        """The largest magnitude among the finite rewards."""
+    def finite_rewards(self) -> Array:
         parts = [
             checks.numeric("rewards", p["rewards"])
             for p in self.paths
             if p.get("rewards") is not None
         ]
-        rewards = np.concatenate([[0.0], *parts], axis=None)
-        return float(np.abs(rewards[np.isfinite(rewards)]).max())
+        rewards = np.concatenate([np.zeros(0), *parts], axis=None)
+        return rewards[np.isfinite(rewards)]
 
 
 @cache

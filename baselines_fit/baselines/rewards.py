@@ -10,9 +10,10 @@ import numpy as np
 
 from ..checks import Array
 from ..fitting.learner import State
-from ..parallel.group import Group, gather
+from ..parallel.group import ALONE, Group, gather
 
 _OUTLIER = 100.0  # In widths of the believed range.
+_MOST_TRIMMED = 10  # A size that more steps of the first batch have is no accident.
 _ROUNDING = 4 * float(np.finfo(np.float32).eps)
 
 
@@ -20,7 +21,7 @@ class Spread(NamedTuple):
     """Quantiles of a batch's rewards, with a number for each head."""
 
     least: Array
-    low: Array  # This is the first percentile, or in a small batch the second least.
+    low: Array  # This is the least but for a few, and `high` is likewise.
     quartile: Array
     median: Array
     upper_quartile: Array
@@ -32,7 +33,7 @@ def spread_of(rewards: Array, group: Group) -> Spread:
     """Give the quantiles of finite rewards. The inner ones are medians over the ranks."""
     own = np.full((len(Spread._fields), rewards.shape[1]), np.nan)
     if rows := len(rewards):
-        trimmed = min(1 + rows // 100, (rows - 1) // 2)
+        trimmed = min(1 + rows // 100, _MOST_TRIMMED, (rows - 1) // 2)
         places = [0, trimmed, rows // 4, rows // 2, -1 - rows // 4, -1 - trimmed, -1]
         own = np.sort(rewards, axis=0)[places]
     if group.size == 1:
@@ -52,6 +53,8 @@ def initial_records(heads: int) -> State:
 def with_records(state: State, spread: Spread) -> State:
     """Add a fit's extremes. The first batch is judged by the bulk of its own rewards."""
     records = state["rewards.records"]
+    if np.isnan(spread.least).any():  # There are no rewards.
+        return state
     if state["rewards.fits"] == 0:
         lows = np.array([spread.least, spread.low])
         highs = np.array([spread.high, spread.greatest])
@@ -65,7 +68,7 @@ def with_records(state: State, spread: Spread) -> State:
     }
 
 
-def believed(state: State, rewards: Array, group: Group) -> Array:
+def believed(state: State, rewards: Array, group: Group = ALONE) -> Array:
     """Give a new batch's rewards as they will be once a fit has seen them."""
     finite = rewards[np.isfinite(rewards).all(axis=1)]
     return clipped(with_records(state, spread_of(finite, group)), rewards)

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from .. import checks
 from ..checks import Array
 from ..engines.base import Prediction, Predictor
+from ..fitting.fit import Fit, Screened
 from ..fitting.learner import Context, Learner, Portion, State, Step
 from ..fitting.optimization import OPTIMIZER_PREFIX, optimize
 from ..fitting.options import arguments_of, checked_options
@@ -22,8 +23,9 @@ from ..regressors.gaussian_learner import GaussianLearner
 from ..storage.files import PathLike
 from . import blend
 from .baseline import Baseline
-from .features import Features
+from .features import Features, PathRows
 from .least_squares import predict_in_chunks
+from .rewards import believed, initial_records, spread_of, width_between, with_records
 from .ridge import CLIP, Ridge
 from .steps import UNLIMITED, step_range, with_steps_within
 
@@ -34,6 +36,7 @@ FLOP_PER_ROW = 300_000  # Wide inputs get fewer epochs, which also keeps them fr
 MINIBATCH_ROWS = (32, 256)
 STEPS_PER_EPOCH = 16
 MAX_STEPS_PER_EPOCH = 64  # In a group each step is an exchange, so their number is bounded.
+_LEAST_STEPS = 100  # Fewer errors do not show a level.
 FIRST_LAYER_SCALE = 0.3  # The network starts nearly linear, and bends only as the data asks.
 
 
@@ -49,11 +52,17 @@ class ValueLearner(Learner):
         if rng is not None:
             self.mlp.network.split(state["params"])[0] *= FIRST_LAYER_SCALE
         steps = {"step_range": np.array(UNLIMITED)}
-        return {**state, **self.ridge.initial_state(), **blend.initial_state(), **steps}
+        return {
+            **state,
+            **self.ridge.initial_state(),
+            **blend.initial_state(),
+            **steps,
+            **initial_records(1),
+        }
 
     def param_sizes(self, state: State, trainable: bool) -> dict[str, int]:
         """They are all that predictions depend on. The last step stands for the steps' range."""
-        left_out = (OPTIMIZER_PREFIX, "ridge.equations", "step_range")
+        left_out = (OPTIMIZER_PREFIX, "ridge.equations", "step_range", "rewards.")
         sizes = {name: a.size for name, a in state.items() if not name.startswith(left_out)}
         return sizes | self.mlp.param_sizes(state, trainable)
 
@@ -130,6 +139,32 @@ class ValueBaseline(Baseline):
         mlp = GaussianLearner(network, "fused", "float32", AdamOptimizer(), None, clip_inputs=CLIP)
         learner = ValueLearner(mlp, Ridge(features.width, features.uses_step))
         super().__init__(learner, features, checked_options(arguments), arguments)
+
+    def believed_rewards(self, rewards: Array) -> Array:
+        """For `add_advantages`: a batch's rewards, with any absurd ones clipped."""
+        return believed(self._core.state, rewards)
+
+    def level_error(self, rewards: Array, deltas: Array, discount: float) -> float:
+        """For `add_advantages`: what all values lack, in a batch in which no episode terminates.
+
+        Bootstrapped returns take hundreds of fits to bring in a constant in every reward, and until
+        then it drowns the rest. Equal rewards are left alone, since low values then lead a policy
+        to unvisited states.
+        """
+        deltas = deltas[np.isfinite(deltas)]
+        if discount == 1 or len(deltas) < _LEAST_STEPS or not self._core.state["rewards.fits"]:
+            return 0.0
+        varies = width_between(np.nanmin(rewards), np.nanmax(rewards)) > 0
+        is_drowned = abs(deltas.mean()) > deltas.std()
+        return float(deltas.mean() / (1 - discount)) if varies and is_drowned else 0.0
+
+    def _train(
+        self, fit: Fit, state: State, screened: Screened
+    ) -> tuple[State | None, dict[str, float]]:
+        fitted, figures = super()._train(fit, state, screened)
+        rewards = cast(PathRows, screened.good).finite_rewards()[:, None]
+        spread = spread_of(rewards, fit.context.group)
+        return None if fitted is None else with_records(fitted, spread), figures
 
     def set_param_values(self, flat: Any, trainable: bool = False) -> None:
         """Replace the parameters with a vector like that of `get_param_values`."""

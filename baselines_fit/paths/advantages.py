@@ -118,9 +118,8 @@ def write_advantages(
     discounts = np.reshape(discount, heads)
     steps = _joined_steps(paths, baseline, heads)
     with np.errstate(all="ignore"):
-        if hasattr(baseline, "believed_rewards"):
-            steps = steps._replace(rewards=baseline.believed_rewards(steps.rewards))
-        deltas = discounts * steps.next_values + steps.rewards - steps.values
+        steps = _corrected(steps, baseline, discounts)
+        deltas = steps.deltas(discounts)
         advantages = discounted_by_head(deltas, discounts * gae_lambda, steps.ends)
         if lambda_returns:
             returns = steps.values + advantages
@@ -149,6 +148,20 @@ class _Steps(NamedTuple):
     next_values: Array
     ends: Array  # It marks the last step of each path.
     path_rows: list[slice]
+    any_terminated: bool
+
+    def deltas(self, discounts: Array) -> Array:
+        return discounts * self.next_values + self.rewards - self.values
+
+
+def _corrected(steps: _Steps, baseline: Any, discounts: Array) -> _Steps:
+    """Let a baseline that can do so clip absurd rewards, and shift values that all lie too low."""
+    if hasattr(baseline, "believed_rewards"):
+        steps = steps._replace(rewards=baseline.believed_rewards(steps.rewards))
+    if hasattr(baseline, "level_error") and not steps.any_terminated:
+        shift = baseline.level_error(steps.rewards, steps.deltas(discounts), discounts.item())
+        steps = steps._replace(values=steps.values + shift, next_values=steps.next_values + shift)
+    return steps
 
 
 def _joined_steps(paths: list[Path], baseline: Any, heads: int) -> _Steps:
@@ -161,7 +174,10 @@ def _joined_steps(paths: list[Path], baseline: Any, heads: int) -> _Steps:
     ends = np.zeros(len(values), bool)
     ends[stops[stops > 0] - 1] = True
     path_rows = [slice(stop - length, stop) for stop, length in zip(stops, lengths, strict=True)]
-    return _Steps(np.concatenate(rewards).astype(np.float64), values, next_values, ends, path_rows)
+    joined = np.concatenate(rewards).astype(np.float64)
+    return _Steps(
+        joined, values, next_values, ends, path_rows, any(map(is_terminated, paths, names))
+    )
 
 
 def _warn_of_invalid(steps: _Steps, valid: Array) -> None:

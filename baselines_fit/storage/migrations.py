@@ -33,6 +33,10 @@ def _with_guarded_inputs(state: Mapping[str, Any]) -> dict[str, Any]:
     return {**state, "x_weight": weight, "x_surges": zeros, "x_narrow": np.stack([zeros] * 3)}
 
 
+def _with_no_rewards_seen(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {**state, "rewards.records": np.zeros((4, 1)), "rewards.fits": np.zeros(())}
+
+
 def _with_ranges_of_rewards(state: Mapping[str, Any]) -> dict[str, Any]:
     """A critic knew only the rewards' magnitudes, and its values were never centred.
 
@@ -62,7 +66,7 @@ STATE_MIGRATIONS: dict[str, list[Callable[[Mapping[str, Any]], dict[str, Any]]]]
     "LinearFeatureBaseline": [_with_any_step_allowed],
     "Policy": [lambda state: {**_with_guarded_inputs(state), "x_rounding": np.zeros(())}],
     "Sampler": [_as_first_environment],
-    "ValueBaseline": [_with_any_step_allowed],
+    "ValueBaseline": [_with_any_step_allowed, _with_no_rewards_seen],
 }
 
 # For each command, what a run that does not record a setting ran with. These never follow the

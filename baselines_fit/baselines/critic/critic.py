@@ -19,7 +19,7 @@ from ...fitting.rows import Rows
 from ...logs.logger import TabularLogger
 from ...networks.network import Network
 from ...networks.towers import tower_for
-from ...parallel.group import ALONE, Group, together
+from ...parallel.group import Group, together
 from ...paths import spaces
 from ...paths.autoreset import checked_mode, declared_mode
 from ...paths.path import Path, listed
@@ -190,7 +190,7 @@ class Critic(Baseline):
 
     def believed_rewards(self, rewards: Array) -> Array:
         """For `add_advantages`: a batch's rewards, with any absurd ones clipped."""
-        return believed(self._core.state, rewards, ALONE)
+        return believed(self._core.state, rewards)
 
     def set_param_values(self, flat: Any, trainable: bool = False) -> None:
         """Replace the parameters with a finite vector like that of `get_param_values`."""

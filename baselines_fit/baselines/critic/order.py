@@ -12,7 +12,7 @@ import numpy as np
 
 from ...checks import Array
 
-# A distance is a mean square. These two are in medians of that between consecutive steps.
+# A distance is a mean square. These two are in units of that between consecutive steps.
 _CLOSE = 10.0
 _APART = 100.0
 _MOST_NOISE = 0.05  # In variances. Two unrelated observations are 2 apart.
@@ -60,8 +60,13 @@ class Timeline:
 
     def are_same(self, first: Array, second: Array) -> Array:
         """Whether two observations of each row are one, as far as the noise lets it be seen."""
-        if 0 < self._noise < _MOST_NOISE:
-            return self._distances(first, second) <= _CLOSE * self._noise
+        if self._noise > 0:
+            rows = self.sample_of(self._plain_rows)
+            noise = self._squares(self.next_observations[rows], self.observations[rows + 1]).mean(0)
+            telling = noise < _MOST_NOISE
+            if telling.any():
+                distances = self._squares(first, second)[:, telling].mean(axis=1)
+                return distances <= _CLOSE * noise[telling].mean()
         return np.asarray((first == second).all(axis=1))
 
     def require_steps_first(self) -> None:
@@ -114,12 +119,12 @@ class Timeline:
         step = max(1, _SAMPLE_VALUES // self.observations.shape[1])
         parts = (slice(start, start + step) for start in range(0, len(rows), step))
         pairs = ((self.next_observations[rows[p]], self.observations[successors[p]]) for p in parts)
-        return np.concatenate([np.zeros(0), *(self._distances(*pair) for pair in pairs)])
+        return np.concatenate([np.zeros(0), *(self._squares(*pair).mean(axis=1) for pair in pairs)])
 
-    def _distances(self, first: Array, second: Array) -> Array:
-        """The mean square of the standardised differences. A row that is not finite gets 0."""
+    def _squares(self, first: Array, second: Array) -> Array:
+        """The squares of the standardised differences, or 0 for a number that is not finite."""
         differences = np.subtract(first, second, dtype=np.float64) / self._scale
-        return np.nan_to_num(np.square(differences).mean(axis=1), posinf=0)
+        return np.nan_to_num(np.square(differences), posinf=0)
 
     @cached_property
     def _scale(self) -> Array:

@@ -22,6 +22,8 @@ _JUMP = 10.0  # In mean squares of an ordinary step's change.
 _MOST_PER_INPUT = 1e3  # An input that seldom changes must not outweigh all the others.
 _COMPARABLE = 0.25
 _SELDOM = 0.1
+_ALIKE = 0.2  # The next observations' share of the variance. After ordinary steps it is a half.
+_LEAST_ALIKE = 4
 _LEAST_ENDS = 2  # One odd end is no reason to stop a run.
 
 
@@ -63,37 +65,54 @@ def with_resets_found(
     at = np.flatnonzero(timeline.ended)
     found = _evidence(timeline, at, after)
 
-    could_be_resets = mode in (None, "NextStep") and not timeline.ended[after].any()
-    are_resets = could_be_resets and _resets_after(found, mode)
-    # A wrapper outside the vector environment may pay the rows that only reset, but that is rare.
-    is_certain = are_resets and found.unpaid_after
-    if not is_certain and len(at) >= _LEAST_ENDS and _flags_are_late(found, mode):
+    if len(at) >= _LEAST_ENDS and _flags_are_late(found, mode):
         raise _late_flags()
-    if are_resets:
-        return _without(timeline, after) if may_drop else timeline
-    if found.jump_at or mode in ("SameStep", "Disabled"):
+    if mode in (None, "NextStep") and not timeline.ended[after].any():
+        if _resets_after(found, mode):
+            return _without(timeline, after) if may_drop else timeline
+        if found.unpaid_after and not found.jump_at and not _forget_their_states(timeline, at):
+            # Nothing tells these rows from first steps. After a time limit, one that is kept
+            # wrongly spoils the values; after a termination, it is worse to lose a first step.
+            in_doubt = after[~timeline.terminated[after - 1] & (after % timeline.shape[0] > 0)]
+            return _without(timeline, in_doubt) if may_drop else timeline
+    if found.jump_at or mode in ("SameStep", "Disabled") or _forget_their_states(timeline, at):
         # The final observation is lost, and the one before it is the nearest that there is.
-        following = timeline.next_observations.astype(
-            np.result_type(timeline.next_observations, timeline.observations)
-        )
+        dtype = np.result_type(timeline.next_observations, timeline.observations)
+        following = timeline.next_observations.astype(dtype)
         following[at] = timeline.observations[at]
         return replace(timeline, next_observations=following)
     return timeline
 
 
 def _resets_after(found: _Evidence, mode: str | None) -> bool:
+    """A wrapper outside the vector environment may pay the rows that only reset."""
     if mode == "NextStep":
         return found.unpaid_after or found.jump_after or not found.jump_at
-    if found.jump_at:
-        return found.jump_after and found.unpaid_after and found.seldom_unpaid
-    return found.jump_after or (found.unpaid_after and not found.jump_before)
+    alone_unpaid = found.unpaid_after and found.seldom_unpaid
+    return (
+        (found.jump_after and alone_unpaid) if found.jump_at else (found.jump_after or alone_unpaid)
+    )
 
 
 def _flags_are_late(found: _Evidence, mode: str | None) -> bool:
     if found.jump_before and not found.jump_after:
-        return True
-    flags_on_resets = found.unpaid_at and found.seldom_unpaid and not found.unpaid_after
-    return flags_on_resets and mode in (None, "NextStep")
+        return not (found.unpaid_after and (found.seldom_unpaid or mode == "NextStep"))
+    if not found.unpaid_at or mode not in (None, "NextStep"):
+        return False
+    if found.seldom_unpaid:
+        return not found.unpaid_after
+    return mode == "NextStep" and found.jump_at and not found.jump_after
+
+
+def _forget_their_states(timeline: Timeline, rows: Array) -> bool:
+    """Whether these rows lead from many places to nearly one, as resets do in most tasks."""
+    rows = timeline.sample_of(rows[~timeline.terminated[rows]])
+    if len(rows) < _LEAST_ALIKE:
+        return False
+    before = timeline.observations[rows].var(axis=0, dtype=np.float64)
+    after = timeline.next_observations[rows].var(axis=0, dtype=np.float64)
+    varies = before + after > 0
+    return bool(varies.any() and np.mean(after[varies] / (before + after)[varies]) < _ALIKE)
 
 
 def _require_flags_on_their_steps(timeline: Timeline) -> None:
@@ -160,7 +179,7 @@ def _evidence(timeline: Timeline, at: Array, after: Array) -> _Evidence:
 
 def _jumps(timeline: Timeline, ordinary: Array, candidates: list[Array]) -> list[bool]:
     """Whether the observations change far more in each set of rows than in ordinary ones."""
-    if len(ordinary) == 0:
+    if len(ordinary) < 2:
         return [False] * len(candidates)
 
     def squared_changes(rows: Array) -> Array:
@@ -168,16 +187,18 @@ def _jumps(timeline: Timeline, ordinary: Array, candidates: list[Array]) -> list
         change = np.subtract(following, timeline.observations[rows], dtype=np.float64)
         return np.nan_to_num(np.square(change), posinf=0)
 
-    usual = squared_changes(ordinary).mean(axis=0)
+    usual = squared_changes(ordinary[::2]).mean(axis=0)
 
-    def size(rows: Array) -> float:
+    def sizes_of(rows: Array) -> Array:
         # The ratio is NaN for an input that changes in neither.
         ratios = np.minimum(squared_changes(timeline.sample_of(rows)) / usual, _MOST_PER_INPUT)
-        per_row = np.nansum(ratios, axis=1) / max(1, np.count_nonzero(usual))
-        return float(np.median(per_row)) if len(rows) else 0.0
+        return np.nansum(ratios, axis=1) / max(1, np.count_nonzero(usual))
 
-    sizes = [size(rows) for rows in candidates]
-    return [each > max(_JUMP, _COMPARABLE * max(sizes)) for each in sizes]
+    # Where ordinary steps often move an input for the first time, that is no sign of a reset.
+    others = np.sort(sizes_of(ordinary[1::2]))
+    least = max(_JUMP, 2 * others[int(0.95 * len(others))])
+    sizes = [float(np.median(sizes_of(rows))) if len(rows) else 0.0 for rows in candidates]
+    return [each > max(least, _COMPARABLE * max(sizes)) for each in sizes]
 
 
 def _without(timeline: Timeline, rows: Array) -> Timeline:
