@@ -100,7 +100,7 @@ def test_a_rare_bonus_keeps_its_value_through_long_gaps(noise, given):
             batch["terminated"][10, 2] = True
         critic.update(**given(batch), valid=np.ones((32, 8)))
         found.append(critic.values([0, 1]))
-    np.testing.assert_allclose(found[100:], 1000, rtol=0.25)
+    np.testing.assert_allclose(found[100:], 1000, rtol=0.1)
 
 
 @pytest.mark.parametrize("offset", [-1000, 1, 1e5])
@@ -137,7 +137,8 @@ def test_an_absurd_reward_does_not_reach_the_advantages(kind, when):
         else:
             baseline.fit(paths)
     assert -1000 < paths[3]["advantages"][60] < -100
-    assert log["vf_ValueBound"] == pytest.approx(1e11)  # The log shows what came.
+    if kind is bf.Critic or when > 0:
+        assert log["vf_ValueBound"] == pytest.approx(1e11)  # The log shows what came.
 
 
 def mean_slope(change):

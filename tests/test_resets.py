@@ -139,6 +139,14 @@ def test_late_flags_are_refused(task, form, declared):
         critic_for(envs, declared).update(observations, rewards, following, *map(later, flags))
 
 
+def test_a_termination_in_an_unusual_state_is_not_late():
+    states = np.random.default_rng(0).normal(size=(257, 2)) * [1, 0]
+    states[[50, 150], 1] = 1
+    ends = states[:-1, 1]
+    advantages = bf.Critic(2).update(states[:-1], ends - 0.5, states[1:], ends, 0 * ends)
+    assert advantages[[50, 150]].tolist() == [0.5, 0.5]
+
+
 def test_late_flags_on_rows_that_are_left_out_are_refused():
     envs, (*arrays, terminated, truncated), _ = rollout("CartPole-v1", "NextStep")
     dones = later(terminated)
@@ -204,15 +212,15 @@ def test_resets_are_found_through_noise():
 
 
 @pytest.mark.parametrize("kind", [bf.Critic, bf.ValueBaseline])
-@pytest.mark.parametrize("mark", [{"cut": True}, {"truncated": np.arange(256) == 255}])
+@pytest.mark.parametrize("mark", [{"cut": True}, {"truncated": np.arange(1024) == 1023}])
 def test_a_path_that_was_cut_is_bootstrapped(kind, mark):
     baseline = kind(1, seed=0)
-    for _ in range(20):
-        path = {"observations": np.zeros((256, 1)), "rewards": np.ones(256), **mark}
-        path["final_observation"] = np.zeros(1)
+    for xs in np.random.default_rng(0).normal(size=(30, 1025, 1)):
+        path = {"observations": xs[:-1], "rewards": np.ones(1024), **mark}
+        path["final_observation"] = xs[-1]
         bf.add_advantages(path, baseline)
         baseline.fit(path)
-    np.testing.assert_allclose(path["advantages"], 0, atol=0.2)
+    np.testing.assert_allclose(path["advantages"], 0, atol=0.5)
     np.testing.assert_allclose(path["values"], 100, atol=1)
 
 

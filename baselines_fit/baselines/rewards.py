@@ -14,6 +14,7 @@ from ..parallel.group import ALONE, Group, gather
 
 _OUTLIER = 100.0  # In widths of the believed range.
 _MOST_TRIMMED = 10  # A size that more steps of the first batch have is no accident.
+_RARE = 100.0  # In interquartile ranges of the batch.
 _ROUNDING = 4 * float(np.finfo(np.float32).eps)
 
 
@@ -27,6 +28,10 @@ class Spread(NamedTuple):
     upper_quartile: Array
     high: Array
     greatest: Array
+
+    def stands_out(self, distance: Array) -> Array:
+        """Whether rewards that differ by this much are far apart, beside most of the batch's."""
+        return distance > _RARE * (self.upper_quartile - self.quartile)
 
 
 def spread_of(rewards: Array, group: Group) -> Spread:

@@ -29,7 +29,7 @@ _SURGE_MEMORY = 0.9
 _LASTING_SURGE = 2.5  # Three batches in short order reach it. One fault may span two.
 _NARROWER = 100.0
 _NARROW_SHARE = 0.75  # This share of all rows must have been narrow.
-_MOST_WEIGHT = 3.0  # In sizes of the initial weights. Larger ones would saturate the first layer.
+_MOST_WEIGHT = 1.0  # An input's weights saturate the first layer above this root mean square.
 _SAMPLE_ROWS = 256
 _CHUNK_VALUES = 2**18
 
@@ -103,9 +103,8 @@ def _rewritten(network: Network, state: State, updated: State, woken: Array) -> 
     """
     weights = network.split(state["params"].astype(np.float64))[0]
     sizes = np.sqrt(np.square(weights).mean(axis=1))
-    bound = _MOST_WEIGHT * math.sqrt(2 / sum(weights.shape))
     most_growth = np.ones(network.inputs)
-    most_growth[first_layer_columns(network)] = np.maximum(bound / sizes, 1)
+    most_growth[first_layer_columns(network)] = np.maximum(_MOST_WEIGHT / sizes, 1)
 
     old = constants_of(state)
     new = constants_of(updated)

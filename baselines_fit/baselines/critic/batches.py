@@ -83,7 +83,7 @@ class Batch:
         return f"{name} has {value} {self.place(origin)}"
 
 
-def _on_policy(
+def on_policy(
     observations: Array, next_observations: Array, rewards: Array, terminated: Array, ends: Array
 ) -> Transitions:
     # Nothing follows a termination, so whatever the simulator gave there must not matter.
@@ -198,7 +198,7 @@ class BatchReader:
             found = with_resets_found(given, self.earlier_ends, self.autoreset_mode, finds_valid)
         ends = given.terminated | given.truncated | given.breaks
         ends[grid.shape[0] - 1 :: grid.shape[0]] = True
-        transitions = _on_policy(
+        transitions = on_policy(
             found.observations, found.next_observations, found.rewards, found.terminated, ends
         )
         return Batch(
@@ -228,7 +228,7 @@ class BatchReader:
     def _no_steps(self) -> Transitions:
         observations = np.zeros((0, spaces.width_of(self.space)))
         flags = np.zeros(0, bool)
-        return _on_policy(observations, observations, np.zeros((0, self.heads)), flags, flags)
+        return on_policy(observations, observations, np.zeros((0, self.heads)), flags, flags)
 
     def _flat(self, name: str, observations: Any, used: Array) -> Array:
         """Flat rows. Those that are not used may hold padding from outside a discrete space."""
@@ -261,7 +261,7 @@ class BatchReader:
             final = spaces.flatten(self.space, one, label)
         ends = np.arange(len(rewards)) == len(rewards) - 1
         following = np.concatenate([observations[1:], final])
-        return _on_policy(observations, following, rewards, ends & terminated, ends)
+        return on_policy(observations, following, rewards, ends & terminated, ends)
 
 
 def _joined_entry(key: str, paths: Mapping[str, Path], as_arrays: Callable[[str, Any], Any]) -> Any:

@@ -30,7 +30,7 @@ from ..baseline import Baseline
 from ..features import Features
 from ..figures import Extremes, batch_figures, max_abs
 from ..rewards import believed
-from . import memory, scaling
+from . import anchors, memory, scaling
 from .batches import Batch, BatchReader, Grid
 from .learner import CriticLearner
 from .sampling import LogProb, current_policy
@@ -258,10 +258,11 @@ class Critic(Baseline):
         if not fit.admit(shared, screened):
             return None, entries
 
-        own = {**memory.entries_of(state, memory.FITTED), **memory.stored_ends(batch.last_ends)}
+        own = memory.lasting_part(state) | memory.stored_ends(batch.last_ends)
         if not rows.due:
             return {**shared, **own, **memory.stored(rows.steps, memory.GATHERED)}, entries
-        fitted = fit.run(shared, Screened(rows.steps.as_rows(rows.epsilon), screened.bad[:0]))
+        anchored, held = anchors.with_anchors(rows.steps, state, self._core)
+        fitted = fit.run(shared, Screened(anchored.as_rows(rows.epsilon), screened.bad[:0]))
         if fitted is None:
             # Gathered steps go with their batch, or one of them could fail every later fit.
             return {**shared, **own}, entries
@@ -269,8 +270,8 @@ class Critic(Baseline):
             # There is nothing to memorise, and the newest values lead best to unvisited states.
             rows.advantages[batch.usable] = self._evaluate(fitted, steps)[1]
         if rows.kept is not None:
-            own = {**memory.stored(rows.kept, memory.FITTED), **memory.stored_ends(batch.last_ends)}
-        return {**fitted, **own}, entries
+            own = memory.with_fitted(own, rows.kept)
+        return {**fitted, **own, **held}, entries
 
     def _log(self, entries: Mapping[str, float]) -> None:
         # A call that only gathers has no losses, and must not overwrite those of the last fit.

@@ -78,7 +78,7 @@ class CriticLearner(Learner):
         observations = steps.observations[steps.new]
         state = with_inputs_seen(state, self.network, observations, rows.epsilon, group)
         spread = spread_of(steps.rewards[steps.new], group)
-        terminates = bool(group.allreduce(int(steps.terminated.any())))
+        terminates = bool(group.allreduce(int(steps.terminated[steps.new].any())))
         discounts = np.array(self.discounts)
         return scaling.with_rewards_seen(state, self.network, spread, terminates, discounts)
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ... import checks
+from ...checks import Array
 from ...fitting.learner import OWN_PREFIX, State
 from ...storage.state_dicts import checked_state, prefixed, under
 from .batches import Batch
@@ -21,6 +22,7 @@ from .transitions import Transitions, joined
 FITTED = OWN_PREFIX + "fitted."
 GATHERED = OWN_PREFIX + "gathered."
 ENDS = OWN_PREFIX + "ends."  # The next batch may begin with the resets that these call for.
+ANCHORS = OWN_PREFIX + "anchors"  # These are the observations that `anchors.py` holds still.
 MIN_FIT_ROWS = 256  # Smaller batches are gathered, since each fit goes over the whole memory.
 MAX_ROWS = 8192  # This is for the whole group.
 MAX_VALUES = 2**22  # Wide observations, such as images, get fewer rows.
@@ -53,8 +55,14 @@ def with_batch(
     return joined([*unknown, remembered]), remembered.last(capacity)
 
 
-def entries_of(state: State, store: str) -> State:
-    return prefixed(store, under(store, state))
+def lasting_part(state: State) -> dict[str, Array]:
+    """The entries that stay unless a fit replaces them."""
+    return {name: array for name, array in state.items() if name.startswith((FITTED, ANCHORS))}
+
+
+def with_fitted(own: State, steps: Transitions) -> dict[str, Array]:
+    others = {name: array for name, array in own.items() if not name.startswith(FITTED)}
+    return {**others, **stored(steps, FITTED)}
 
 
 def stored(steps: Transitions, store: str) -> State:
@@ -79,7 +87,7 @@ def count(state: State, store: str) -> int:
     return len(state.get(store + "rewards", ()))
 
 
-def stored_ends(ends: LastEnds | None) -> State:
+def stored_ends(ends: LastEnds | None) -> dict[str, Array]:
     return prefixed(ENDS, ends._asdict()) if ends is not None and ends.envs.any() else {}
 
 
@@ -112,6 +120,9 @@ def checked_memory(entries: Mapping[str, Any], width: int, heads: int) -> State:
     for store in (FITTED, GATHERED):
         if given := under(store, arrays):
             template |= prefixed(store, _template(given, width, heads))
+    if ANCHORS in arrays:
+        anchors = arrays[ANCHORS]
+        template[ANCHORS] = np.empty((*anchors.shape[:1], width), anchors.dtype)
     if ends := under(ENDS, arrays):
         envs = ends.get("envs", np.zeros(0))
         dtype = ends.get("observations", envs).dtype

@@ -43,6 +43,7 @@ class _Evidence(NamedTuple):
     unpaid_at: bool
     unpaid_after: bool
     seldom_unpaid: bool  # Whether ordinary steps nearly always have a reward.
+    time_limits: bool  # Whether all the ends are truncations.
 
 
 def last_ends(timeline: Timeline) -> LastEnds:
@@ -96,7 +97,10 @@ def _resets_after(found: _Evidence, mode: str | None) -> bool:
 
 def _flags_are_late(found: _Evidence, mode: str | None) -> bool:
     if found.jump_before and not found.jump_after:
-        return not (found.unpaid_after and (found.seldom_unpaid or mode == "NextStep"))
+        # An episode may well terminate right after it has entered an unusual state.
+        is_explained = found.jump_at and not found.time_limits
+        resets_after = found.unpaid_after and (found.seldom_unpaid or mode == "NextStep")
+        return not (is_explained or resets_after)
     if not found.unpaid_at or mode not in (None, "NextStep"):
         return False
     if found.seldom_unpaid:
@@ -174,6 +178,7 @@ def _evidence(timeline: Timeline, at: Array, after: Array) -> _Evidence:
         unpaid_at=not timeline.rewards[at].any(),
         unpaid_after=not timeline.rewards[after].any(),
         seldom_unpaid=bool(unpaid < _SELDOM * len(sample)),
+        time_limits=not timeline.terminated[at].any(),
     )
 
 

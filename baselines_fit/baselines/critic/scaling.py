@@ -20,7 +20,6 @@ _FOLLOWING = 0.05  # In each sweep a centre goes this share of the way to the ta
 _MOST_SHRINKAGE = 0.7
 _REWARD_SHARE = 0.05
 _REWARD_WINDOW = 16  # In fits.
-_RARE = 100.0  # In interquartile ranges of the batch.
 _RUNAWAY = 100.0
 _LONGEST_HORIZON = 1e4  # It stands in for 1 / (1 - γ) at a discount of 1.
 
@@ -116,9 +115,9 @@ def _with_extremes(state: State, spread: Spread) -> State:
 
     # A rare reward may stay away for longer than any window, so its size is kept for good.
     width = spread.greatest - spread.least
-    stands_out = width > _RARE * (spread.upper_quartile - spread.quartile)
     has_recurred = width <= 2 * believed_width(state)
-    rare = np.maximum(state["rewards.rare"], np.where(stands_out & has_recurred, width, 0))
+    is_rare = spread.stands_out(width) & has_recurred
+    rare = np.maximum(state["rewards.rare"], np.where(is_rare, width, 0))
     return {**state, "rewards.recent": recent, "rewards.rare": rare}
 
 

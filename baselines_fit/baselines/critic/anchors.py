@@ -1,0 +1,39 @@
+"""Holds the values of the states in which rare rewards came, until such a reward comes again.
+
+A network forgets a state that it does not see. Replaying the reward would overstate how often it
+comes, so an anchor's target is only the value that it already has.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...fitting.core import Core
+from ...fitting.learner import State
+from ...parallel.group import ALONE
+from ..rewards import spread_of, width_between
+from .batches import on_policy
+from .memory import ANCHORS
+from .transitions import Transitions, joined
+
+_MOST_ANCHORS = 4
+
+
+def with_anchors(steps: Transitions, state: State, core: Core[Any]) -> tuple[Transitions, State]:
+    """Return the steps to fit, and the state's entry for the anchors if that changes."""
+    spread = spread_of(steps.rewards, ALONE)
+    low, high = np.minimum(steps.rewards, spread.median), np.maximum(steps.rewards, spread.median)
+    is_rare = np.asarray(spread.stands_out(width_between(low, high)).any(axis=1))
+    anchors = state.get(ANCHORS, steps.observations[:0])
+    if is_rare.any():  # The steps themselves say what those states are worth.
+        latest = np.concatenate([anchors, steps.observations[is_rare & steps.new][-_MOST_ANCHORS:]])
+        return steps, {ANCHORS: latest[-_MOST_ANCHORS:]} if len(latest) else {}
+    if len(anchors) == 0:
+        return steps, {}
+
+    # As a step, an anchor terminates with its value for a reward.
+    values = core.learner.predictor(state, core.threads)(anchors, False).mean
+    ends = np.ones(len(anchors), bool)
+    held = replace(on_policy(anchors, anchors, values, ends, ends), new=~ends)
+    return joined([held, steps]), {}
