@@ -104,7 +104,7 @@ def test_a_group_drops_the_step_number_together():
 @pytest.mark.slow
 def test_one_huge_reward_does_not_stop_the_learning():
     # Step 8,000 is the last of an episode, in iteration 3.
-    log = bf.train(lambda: Spike(8000), steps=2000, iterations=70, seed=0).log
+    log = bf.train(lambda: Spike(8000), algo="trpo", steps=2000, iterations=70, seed=0).log
     assert log[3]["MinReturn"] < -1e6
     assert np.median([row["AverageReturn"] for row in log[60:]]) > -250
 
@@ -113,7 +113,8 @@ def test_one_huge_reward_does_not_stop_the_learning():
 @pytest.mark.parametrize("seed", range(10))
 def test_trpo_solves_acrobot(seed, tmp_path):
     for iterations in range(5, 26):  # It is extended only until it passes.
-        log = bf.train("Acrobot-v1", tmp_path, iterations=iterations, seed=seed, resume=True).log
+        settings = {"algo": "trpo", "iterations": iterations, "seed": seed}
+        log = bf.train("Acrobot-v1", tmp_path, resume=True, **settings).log
         if max(row["AverageReturn"] for row in log) > -130:
             return
     pytest.fail("the return stayed below -130 for 25 iterations")

@@ -14,7 +14,7 @@ import baselines_fit as bf
 from baselines_fit.cli.main import main
 from baselines_fit.policy_gradient.algorithms import ALGORITHMS
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 FIRST_PAGE = ROOT / "docs" / "getting-started.md"
 CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 INLINE_CODE = re.compile(r"`([^`]+)`")

@@ -4,14 +4,43 @@ import pty
 import subprocess
 import sys
 
+import gymnasium as gym
 import numpy as np
 import pytest
+from environments import Constant
 from helpers import ROOT, assert_same_state
 
 import baselines_fit as bf
 from baselines_fit.cli.main import main
 
 EXAMPLE = ROOT / "examples" / "cartpole.npz"
+
+
+def test_cut_paths_are_bootstrapped_and_joined_into_episodes(tmp_path):
+    envs = gym.vector.SyncVectorEnv([lambda: gym.wrappers.TimeLimit(Constant(), 100)] * 8)
+    recorder = bf.PathRecorder(envs)
+    recorder.reset(envs.reset(seed=0)[0])
+    iterations = []
+    for _ in range(15):
+        for _ in range(32):
+            recorder.add(np.zeros(8, int), *envs.step(np.zeros(8, int)))
+        iterations.append(recorder.take())
+    bf.write_rollouts(tmp_path / "r.npz", iterations)
+    flags = ["--out", str(tmp_path / "run"), "--discount", "0.9"]
+    assert main(["fit", str(tmp_path / "r.npz"), *flags]) == 0
+    np.testing.assert_allclose(bf.load(tmp_path / "run").predict(iterations[-1][0]), 10, atol=0.2)
+    log = bf.read_log(tmp_path / "run")
+    assert log["AverageReturn"].dropna().tolist() == [100] * 4
+    assert log["NumTrajs"].sum() == 32
+
+
+def test_an_episode_that_the_files_end_cuts_is_left_out(tmp_path):
+    paths = [{"observations": np.zeros((n, 1)), "rewards": np.ones(n)} for n in (10, 10, 4)]
+    bf.write_rollouts(tmp_path / "r.npz", [paths[:1], [paths[1], {**paths[2], "cut": True}]])
+    flags = ["--out", str(tmp_path / "run"), "--discount", "1", "--baseline", "linear"]
+    assert main(["fit", str(tmp_path / "r.npz"), *flags]) == 0
+    values = bf.load(tmp_path / "run").predict(paths[0])
+    np.testing.assert_allclose(values, np.arange(10, 0, -1), atol=0.05)
 
 
 def test_the_command_is_the_loop_that_a_user_would_write(tmp_path, capsys):

@@ -100,7 +100,7 @@ def test_ppo_learns_from_pixels(tmp_path):
 
 @pytest.mark.parametrize("workers", [1, 2])
 def test_trpo_on_pixels_resumes_to_the_bit(workers, tmp_path):
-    settings = {"steps": 128, "seed": 0, "workers": workers}
+    settings = {"algo": "trpo", "steps": 128, "seed": 0, "workers": workers}
     whole = bf.train(Quarters, iterations=3, **settings)
     bf.train(Quarters, tmp_path, iterations=2, **settings)
     resumed = bf.train(Quarters, tmp_path, iterations=3, resume=True, **settings)
@@ -109,7 +109,7 @@ def test_trpo_on_pixels_resumes_to_the_bit(workers, tmp_path):
 
 
 def test_a_run_from_before_the_convolutions_keeps_its_mlp(tmp_path, monkeypatch):
-    settings = {"steps": 64, "seed": 0, "baseline": "value"}
+    settings = {"algo": "trpo", "steps": 64, "seed": 0, "baseline": "value"}
     with monkeypatch.context() as patch:
         patch.setattr("baselines_fit.policy_gradient.train.is_image", lambda shape: False)
         whole = bf.train(Quarters, iterations=2, **settings)

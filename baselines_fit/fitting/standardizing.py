@@ -29,7 +29,7 @@ _SURGE_MEMORY = 0.9
 _LASTING_SURGE = 2.5  # Three batches in short order reach it. One fault may span two.
 _NARROWER = 100.0
 _NARROW_SHARE = 0.75  # This share of all rows must have been narrow.
-_MOST_WEIGHT = 1.0  # An input's weights saturate the first layer above this root mean square.
+_MOST_WEIGHT = 4.0  # An input's weights saturate the first layer above this root mean square.
 _SAMPLE_ROWS = 256
 _CHUNK_VALUES = 2**18
 
