@@ -17,6 +17,7 @@ def main() -> None:
     parser.add_argument("--tasks", nargs="+", default=TASKS)
     parser.add_argument("--steps", type=int, default=500_000)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--first-seed", type=int, default=0)
     options = parser.parse_args()
     rows = []
     for task in options.tasks:
@@ -26,7 +27,7 @@ def main() -> None:
                 f"ppo-{task}-{options.steps}-{seed}",
                 partial(curves.ppo_curve, task, options.steps, seed),
             )
-            for seed in range(options.seeds)
+            for seed in range(options.first_seed, options.first_seed + options.seeds)
         ]
         returns = [curves.last_fifth(run, options.steps) for run in runs]
         each = ", ".join(f"{value:.4g}" for value in returns)

@@ -103,6 +103,15 @@ def test_a_rare_bonus_keeps_its_value_through_long_gaps(noise, given):
     np.testing.assert_allclose(found[100:], 1000, rtol=0.1)
 
 
+def test_a_rare_bonus_among_large_values_leaves_them_alone():
+    critic = bf.Critic(3, seed=0)
+    for number, batch in enumerate(islice(constant(32, 8), 14)):
+        rewards = 10 * batch["rewards"]
+        rewards[5, 5] += number < 2
+        critic.update(**{**batch, "rewards": rewards})
+    np.testing.assert_allclose(critic.values(batch["observations"]), 1000, atol=1)
+
+
 @pytest.mark.parametrize("offset", [-1000, 1, 1e5])
 def test_a_constant_in_every_reward_only_shifts_the_values(offset):
     plain, shifted = bf.Critic(1, seed=0), bf.Critic(1, seed=0)

@@ -204,6 +204,34 @@ def test_noise_and_a_steps_own_observation_pass(task, following):
     np.testing.assert_allclose(found, bf.gae(rewards, *values, *flags, 0.99, 0.9), atol=1e-3)
 
 
+def test_a_truncation_that_only_marks_the_end_of_a_batch_costs_no_step():
+    envs, (*arrays, truncated), _ = rollout("Pendulum-v1", "NextStep")
+    marked = truncated | (np.arange(512) % 64 == 63)[:, None]
+    advantages = in_batches(bf.Critic(envs, seed=0), [*arrays, marked], 64)
+    np.testing.assert_array_equal(advantages == 0, later(truncated))
+
+
+def test_rounding_is_no_break():
+    states = np.random.default_rng(0).lognormal(0, 2, (1001, 1))
+    rewards, flags = np.ones(1000), np.zeros(1000)
+    rewards[0] = 0
+    found = bf.Critic(1).update(np.float32(states[:-1]), rewards, states[1:], flags, flags)
+    np.testing.assert_allclose(found, bf.gae(rewards, flags, flags, flags, flags, 0.99, 0.9))
+
+
+def frozen_lake():
+    return gym.make("FrozenLake8x8-v1", max_episode_steps=20)
+
+
+def test_holes_are_not_taken_for_resets():
+    envs, arrays, _ = rollout(frozen_lake, "NextStep", 1280)
+    critic = bf.Critic(envs, seed=0)
+    in_batches(critic, [array[:, :4] for array in arrays], 32)
+    state = critic.state_dict()
+    steps = state["x_count"] + len(state.get("own.gathered.rewards", ()))
+    assert steps == np.sum(~later(arrays[3] | arrays[4])[:, :4])
+
+
 def test_resets_are_found_through_noise():
     envs, (observations, rewards, following, *flags), _ = rollout("CartPole-v1", "NextStep")
     noise = 1e-3 * np.random.default_rng(0).normal(size=following.shape)

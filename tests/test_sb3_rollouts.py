@@ -128,6 +128,26 @@ def test_values_are_right_while_vec_normalize_drifts(frames):
     assert callback.baseline.values([6] * frames) == pytest.approx(12, abs=0.6)
 
 
+class Widened(wrappers.VecEnvWrapper):
+    """Appends an input, and pays nothing."""
+
+    def __init__(self, envs):
+        super().__init__(envs, gym.spaces.Box(-np.inf, np.inf, (3,)))
+
+    def reset(self):
+        return np.pad(self.venv.reset(), [(0, 0), (0, 1)])
+
+    def step_wait(self):
+        observations, rewards, dones, infos = self.venv.step_wait()
+        return np.pad(observations, [(0, 0), (0, 1)]), 0 * rewards, dones, infos
+
+
+def test_a_wrapper_outside_the_normaliser_has_the_last_word():
+    model = model_on(partial(Counting, 900), lambda envs: Widened(wrappers.VecNormalize(envs)))
+    model.learn(1024, bf.BaselineCallback())
+    np.testing.assert_allclose(model.rollout_buffer.returns, 0, atol=1e-6)
+
+
 def test_a_critic_that_was_stored_in_the_normalisers_units_goes_on_in_them(tmp_path):
     model = model_on(partial(Counting, 7), wrappers.VecNormalize, gamma=0.9, gae_lambda=0.9)
     model.learn(512)

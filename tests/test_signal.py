@@ -51,9 +51,10 @@ def test_other_paths_get_the_newest_values():
     critic = bf.Critic(64, seed=0)
     xs, coins = tosses(np.random.default_rng(0))
     critic.fit({"observations": xs, "rewards": coins})
-    other = {"observations": xs[1:], "rewards": coins[1:]}
+    xs[1:] *= -1  # It has the same start and the same rewards.
+    other = {"observations": xs, "rewards": coins}
     bf.add_advantages(other, critic)
-    np.testing.assert_allclose(other["values"], critic.values(xs[1:]), atol=1e-6)
+    np.testing.assert_allclose(other["values"], critic.values(xs), atol=1e-6)
 
 
 def test_while_all_rewards_are_equal_the_values_are_the_newest():

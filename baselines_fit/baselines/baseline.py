@@ -112,16 +112,16 @@ class Baseline(Model):
         self._last_fit = _LastFit(checksums, before, self._core.state) if checksums else None
 
     def _checksums(self, paths: list[Path]) -> Iterator[int]:
-        """Paths are known by their rewards and their first observation, so copies are too."""
+        """Paths are known by their observations and their rewards, so copies are too."""
         space = self._features.space
         for number, path in enumerate(paths):
             name = f"paths[{number}]"
             observations = entry(path, "observations", name) if space else None
             if space and path.get("rewards") is not None:
                 widths = (self._features.observed,)
-                first = spaces.flatten(space, observations, f"{name}['observations']", widths)[:1]
+                flat = spaces.flatten(space, observations, f"{name}['observations']", widths)
                 rewards = checks.numeric(f"{name}['rewards']", path["rewards"])
-                yield zlib.crc32(np.concatenate([first, rewards], None, dtype=np.float64).data)
+                yield zlib.crc32(np.ascontiguousarray(flat).data, zlib.crc32(rewards.tobytes()))
 
     def _inputs(self, path: Path, name: str) -> Array:
         """The rows from which a path's values are predicted."""

@@ -28,6 +28,8 @@ def is_bootstrapped(path: Path, name: str, returns: Array) -> bool:
         return False
     if len(returns) == 0 or path.get("rewards") is None:
         return False
+    if path.get("cut", False) and "values" in path:
+        return True  # Its last value may have been 0, but the step number must not explain that.
     last_return = float(returns[-1])
     last_reward = float(checks.numeric(f"{name}['rewards']", path["rewards"])[-1:].sum())
     # The tolerance allows for returns that were rounded to a narrower dtype.

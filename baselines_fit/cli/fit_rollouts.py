@@ -32,6 +32,7 @@ SHOWN = ("AverageReturn", "ExplainedVariance", "ValidationLoss", "vf_RolledBack"
 VALIDATION = 0.2
 PATIENCE = 10
 MOST_EPOCHS = 300
+_LEAST_TO_SPARE_ONE = 10  # A single batch then has other episodes both to fit and to hold out.
 _UNCHECKED_EPOCHS = 20  # This many are run where no episode can be held out.
 
 
@@ -58,8 +59,8 @@ def read(file: Path, max_bytes: int, settings: dict[str, Any]) -> Data:
     is_critic = settings["baseline"] == "critic"
     cuts = [path.get("cut", False) for paths in iterations for path in paths]
     # Where only the end of the file cuts an episode, the others can still give whole returns.
-    if cuts[-1] and sum(cuts) == 1 and len(iterations[-1]) > 1 and not is_critic:
-        iterations[-1].pop()
+    least_paths = 2 if len(iterations) > 1 else _LEAST_TO_SPARE_ONE
+    if len(iterations[-1]) >= least_paths:
         cuts.pop()
     return Data(iterations, spaces.describe(observed), is_critic or any(cuts))
 
@@ -166,6 +167,7 @@ def _own_paths(run: Run, data: Data, paths: list[Any]) -> list[Any]:
     """Return this rank's share of the paths, with what does not change from fit to fit."""
     own = _share(run, paths)
     if not data.bootstrapped:
+        own = [path for path in own if not path.get("cut", False)]
         add_returns(own, run.options.settings["discount"])
         return own
     for path in own:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..paths.wrappers import find_wrapper, is_a
+from ..paths.wrappers import is_a, layers_of
 
 
 def reward_of(reward: Any) -> float:
@@ -14,6 +14,13 @@ def reward_of(reward: Any) -> float:
     if np.size(reward) != 1 and not hasattr(reward, "detach"):
         raise ValueError(f"the environment's reward must be one number, got {reward!r}")
     return float(reward.item() if hasattr(reward, "item") else np.asarray(reward).item())
+
+
+def _is_recorder(wrapper: Any) -> bool:
+    """Gymnasium's and Stable-Baselines3's count. Other wrappers may have the same names."""
+    if is_a(wrapper, "Monitor"):
+        return {"rewards", "episode_returns"} <= vars(wrapper).keys()
+    return is_a(wrapper, "RecordEpisodeStatistics") and "episode_start_time" in vars(wrapper)
 
 
 class Scorekeeper:
@@ -26,8 +33,7 @@ class Scorekeeper:
     """
 
     def __init__(self, env: Any) -> None:
-        # These are Gymnasium's recorder and Stable-Baselines3's.
-        self._recorder = find_wrapper(env, "RecordEpisodeStatistics", "Monitor")
+        self._recorder: Any = next(filter(_is_recorder, layers_of(env)), None)
         self._return = 0.0
         self._episode: Any = None
         self.length = 0  # This counts the steps of all parts of the episode that have ended.

@@ -70,7 +70,7 @@ def run_settings(
 
 def is_std_chosen(given: Mapping[str, Any], saved: Mapping[str, Any]) -> bool:
     """Whether ``init_std`` is more than a default. A run on open actions began only if it was."""
-    return given["init_std"] is not None or bool(saved.get("wide_actions"))
+    return given["init_std"] not in (None, "auto") or bool(saved.get("wide_actions"))
 
 
 def _length(given: Mapping[str, Any], saved: Mapping[str, Any], steps: int) -> dict[str, Any]:

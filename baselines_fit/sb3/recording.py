@@ -47,7 +47,7 @@ class Recording:
         self._recorder.add(step["actions"], *results, **extras)
         self._last_observations = step["new_obs"]
         self._reward_units.append(units.reward)
-        self._lost.append(np.broadcast_to(units.lost_rewards(), len(infos)))
+        self._lost.append(np.broadcast_to(units.lost_rewards(step["rewards"]), len(infos)))
 
     def note_rewards(self, step: Mapping[str, Any]) -> None:
         """Note a step's rewards before the algorithm adds its own values to them at time limits."""

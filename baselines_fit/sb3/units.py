@@ -43,13 +43,14 @@ class Units:
         """One of the model's rewards in the critic's units."""
         return float(self._model_reward / self._critic_reward)
 
-    def lost_rewards(self) -> Array | float:
+    def lost_rewards(self, given: Array) -> Array | float:
         """What clipping and rounding took from the latest step's rewards, in the critic's units."""
         if _REWARDS not in self._of_model:
             return 0.0
         true = self._wrapper.get_original_reward()
-        kept = self._wrapper.normalize_reward(true).astype(np.float64) * self._model_reward
-        return (true - kept) / self._critic_reward
+        normalized = self._wrapper.normalize_reward(true)
+        lost = (true - normalized.astype(np.float64) * self._model_reward) / self._critic_reward
+        return np.where(given == normalized, lost, 0)  # An outer wrapper's own rewards stand.
 
     def for_critic(self, observations: Any) -> Any:
         return _converted(observations, self._of_model, self._of_critic)
@@ -68,17 +69,23 @@ def _converted(
     if isinstance(observations, dict):
         return {key: _converted(part, source, target, key) for key, part in observations.items()}
     name = _name(key)
-    if name in source:
-        mean, std = _stacked_like(observations, source[name])
-        observations = observations * std + mean
-    if name in target:
-        mean, std = _stacked_like(observations, target[name])
-        observations = (observations - mean) / std
+    if (pair := _stacked_like(observations, source.get(name))) is not None:
+        observations = observations * pair[1] + pair[0]
+    if (pair := _stacked_like(observations, target.get(name))) is not None:
+        observations = (observations - pair[0]) / pair[1]
     return observations
 
 
-def _stacked_like(observations: Array, pair: Array) -> Array:
-    """Repeat the constants for each frame, where a wrapper outside the normaliser stacks them."""
+def _stacked_like(observations: Array, pair: Array | None) -> Array | None:
+    """Repeat the constants for each frame, where a wrapper outside the normaliser stacks them.
+
+    None means that there are none, or that a wrapper has given the observations another form.
+    """
+    if pair is None or observations.ndim < pair.ndim - 1:
+        return None
     own_shape = pair.shape[1:]
     shape = observations.shape[observations.ndim - len(own_shape) :]
-    return pair if shape == own_shape else np.tile(pair, (1, *np.floor_divide(shape, own_shape)))
+    if shape == own_shape:
+        return pair
+    repeats, rest = np.divmod(shape, own_shape)
+    return None if rest.any() else np.tile(pair, (1, *repeats))

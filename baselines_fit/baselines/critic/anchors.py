@@ -5,11 +5,9 @@ comes, so an anchor's target is only the value that it already has.
 """
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from ...fitting.core import Core
 from ...fitting.learner import State
 from ...parallel.group import ALONE
 from ..rewards import spread_of, width_between
@@ -20,7 +18,7 @@ from .transitions import Transitions, joined
 _MOST_ANCHORS = 4
 
 
-def with_anchors(steps: Transitions, state: State, core: Core[Any]) -> tuple[Transitions, State]:
+def with_anchors(steps: Transitions, state: State) -> tuple[Transitions, State]:
     """Return the steps to fit, and the state's entry for the anchors if that changes."""
     spread = spread_of(steps.rewards, ALONE)
     low, high = np.minimum(steps.rewards, spread.median), np.maximum(steps.rewards, spread.median)
@@ -32,8 +30,9 @@ def with_anchors(steps: Transitions, state: State, core: Core[Any]) -> tuple[Tra
     if len(anchors) == 0:
         return steps, {}
 
-    # As a step, an anchor terminates with its value for a reward.
-    values = core.learner.predictor(state, core.threads)(anchors, False).mean
+    # A step with a ratio of 0 has no advantage, so its target is its value.
     ends = np.ones(len(anchors), bool)
-    held = replace(on_policy(anchors, anchors, values, ends, ends), new=~ends)
+    rewards = np.zeros((len(anchors), steps.rewards.shape[1]))
+    held = on_policy(anchors, anchors, rewards, ends, ends)
+    held = replace(held, ratios=np.zeros(len(anchors)), new=~ends)
     return joined([held, steps]), {}

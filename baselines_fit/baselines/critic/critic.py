@@ -261,7 +261,7 @@ class Critic(Baseline):
         own = memory.lasting_part(state) | memory.stored_ends(batch.last_ends)
         if not rows.due:
             return {**shared, **own, **memory.stored(rows.steps, memory.GATHERED)}, entries
-        anchored, held = anchors.with_anchors(rows.steps, state, self._core)
+        anchored, held = anchors.with_anchors(rows.steps, state)
         fitted = fit.run(shared, Screened(anchored.as_rows(rows.epsilon), screened.bad[:0]))
         if fitted is None:
             # Gathered steps go with their batch, or one of them could fail every later fit.

@@ -15,6 +15,7 @@ from ...checks import Array
 # A distance is a mean square. These two are in units of that between consecutive steps.
 _CLOSE = 10.0
 _APART = 100.0
+_ROUNDING = 1e-8  # The two arrays may have different precisions.
 _MOST_NOISE = 0.05  # In variances. Two unrelated observations are 2 apart.
 _BETTER_FIT = 0.1
 _LEAST_PAIRS = 24  # Fewer could fit another order by chance, and so could fewer breaks.
@@ -50,7 +51,7 @@ class Timeline:
         """Whether each step has no end flag, and yet did not lead to the following row."""
         breaks = np.zeros(len(self.valid), bool)
         rows, distances = self._mismatches
-        breaks[rows] = distances > _APART * self._noise
+        breaks[rows] = distances > _APART * self._noise + _ROUNDING
         return breaks
 
     def sample_of(self, rows: Array) -> Array:
@@ -66,7 +67,7 @@ class Timeline:
             telling = noise < _MOST_NOISE
             if telling.any():
                 distances = self._squares(first, second)[:, telling].mean(axis=1)
-                return distances <= _CLOSE * noise[telling].mean()
+                return distances <= _CLOSE * noise[telling].mean() + _ROUNDING
         return np.asarray((first == second).all(axis=1))
 
     def require_steps_first(self) -> None:

@@ -23,7 +23,7 @@ _MOST_PER_INPUT = 1e3  # An input that seldom changes must not outweigh all the 
 _COMPARABLE = 0.25
 _SELDOM = 0.1
 _ALIKE = 0.2  # The next observations' share of the variance. After ordinary steps it is a half.
-_LEAST_ALIKE = 4
+_LEAST_ALIKE = 4  # Fewer rows may look alike by chance.
 _LEAST_ENDS = 2  # One odd end is no reason to stop a run.
 
 
@@ -61,12 +61,17 @@ def with_resets_found(
     """
     _require_flags_on_their_steps(timeline)
     after = _rows_that_go_on_from_an_end(timeline, earlier)
+    # A caller may mark each batch's last step as truncated, and then the next batch's first pays.
+    is_first = after % timeline.shape[0] == 0
+    is_paid = np.asarray(timeline.rewards[after].any(axis=1))
+    if (mode == "NextStep" or not is_first.all()) and not is_paid[~is_first].any():
+        after = after[~is_paid]
     if len(after) == 0:
         return timeline
     at = np.flatnonzero(timeline.ended)
     found = _evidence(timeline, at, after)
 
-    if len(at) >= _LEAST_ENDS and _flags_are_late(found, mode):
+    if _flags_are_late(found, mode, len(at)):
         raise _late_flags()
     if mode in (None, "NextStep") and not timeline.ended[after].any():
         if _resets_after(found, mode):
@@ -95,17 +100,16 @@ def _resets_after(found: _Evidence, mode: str | None) -> bool:
     )
 
 
-def _flags_are_late(found: _Evidence, mode: str | None) -> bool:
+def _flags_are_late(found: _Evidence, mode: str | None, ends: int) -> bool:
+    if ends < _LEAST_ENDS:
+        return False
     if found.jump_before and not found.jump_after:
         # An episode may well terminate right after it has entered an unusual state.
         is_explained = found.jump_at and not found.time_limits
-        resets_after = found.unpaid_after and (found.seldom_unpaid or mode == "NextStep")
-        return not (is_explained or resets_after)
-    if not found.unpaid_at or mode not in (None, "NextStep"):
-        return False
-    if found.seldom_unpaid:
-        return not found.unpaid_after
-    return mode == "NextStep" and found.jump_at and not found.jump_after
+        may_be_chance = mode == "NextStep" or found.seldom_unpaid or ends < _LEAST_ALIKE
+        return not (is_explained or (found.unpaid_after and may_be_chance))
+    flags_on_resets = found.unpaid_at and found.seldom_unpaid and not found.unpaid_after
+    return flags_on_resets and mode in (None, "NextStep")
 
 
 def _forget_their_states(timeline: Timeline, rows: Array) -> bool:

@@ -16,7 +16,6 @@ from ..rewards import Spread, believed_width, clipped, initial_records, width_be
 
 _LEAST_SCALE = 1e-30  # A new critic starts here, so that its first targets set the scale.
 _MEAN_SHARE = 0.2
-_FOLLOWING = 0.05  # In each sweep a centre goes this share of the way to the targets' mean.
 _MOST_SHRINKAGE = 0.7
 _REWARD_SHARE = 0.05
 _REWARD_WINDOW = 16  # In fits.
@@ -44,11 +43,7 @@ def with_targets_scaled(state: State, network: Network, targets: Moments, before
     least = np.maximum(_MOST_SHRINKAGE * before["y_std"], _LEAST_SCALE)
     # Between two sparse rewards the targets vanish, and following them would erase the network.
     least = np.maximum(least, _REWARD_SHARE * _reward_scale(state))
-    updated = {
-        **state,
-        "y_mean": state["y_mean"] + _FOLLOWING * distance * state["rewards.centred"],
-        "y_std": np.maximum(wanted, least),
-    }
+    updated = {**state, "y_std": np.maximum(wanted, least)}
     params = preserve_outputs(network, state["params"], constants_of(state), constants_of(updated))
     return {**updated, "params": params}
 
