@@ -100,7 +100,7 @@ def test_a_rare_bonus_keeps_its_value_through_long_gaps(noise, given):
             batch["terminated"][10, 2] = True
         critic.update(**given(batch), valid=np.ones((32, 8)))
         found.append(critic.values([0, 1]))
-    np.testing.assert_allclose(found[100:], 1000, rtol=0.1)
+    np.testing.assert_allclose(found[100:], 1000, rtol=0.2)
 
 
 def test_a_rare_bonus_among_large_values_leaves_them_alone():

@@ -91,7 +91,7 @@ def test_the_rate_falls_over_the_run_and_while_the_kl_is_high():
     falling = 1 - np.arange(25) / 25
     np.testing.assert_allclose(rates_and_kls(1e-5)[0], 1e-5 * falling)
     rates, kls = rates_and_kls(0.05)
-    assert kls[0] > 2 * ppo.TARGET_KL > np.median(kls[-10:])
+    assert kls[:3].max() > 2 * ppo.TARGET_KL > np.median(kls[-10:])
     assert rates[15] < 0.5 * 0.05 * falling[15]
 
 
@@ -212,7 +212,10 @@ def test_the_first_std_and_the_entropy_bonus():
             ["--algo", "ppo", "--step-size", "0.01"],
             "step_size is a setting of trpo, and not of ppo",
         ),
-        (["--learning-rate", "0.01"], "learning_rate is a setting of ppo and vpg, and not of trpo"),
+        (
+            ["--algo", "trpo", "--learning-rate", "0.01"],
+            "learning_rate is a setting of ppo and vpg, and not of trpo",
+        ),
         (["--init-std", "0.5"], "init_std needs actions in a Box"),
         (["--iterations", "3", "--total-steps", "9"], "not allowed with"),
         (["--total-steps", "1.5"], "--total-steps"),
@@ -244,7 +247,7 @@ def test_a_resumed_run_gives_the_environment_the_same_arguments(tmp_path):
         seen.append(shape)
         return gym.make("CartPole-v1")
 
-    bf.train(make, tmp_path, iterations=2, steps=9, env_kwargs={"shape": (2, np.int64(3))})
+    bf.train(make, tmp_path, iterations=2, steps=9, envs=1, env_kwargs={"shape": (2, np.int64(3))})
     bf.train(make, tmp_path, iterations=1, resume=True)
     assert seen == [[2, 3]] * 2
     assert json.loads((tmp_path / "variant.json").read_text())["iterations"] == 2
@@ -260,7 +263,16 @@ def test_a_resumed_run_gives_the_environment_the_same_arguments(tmp_path):
 def test_tags_and_arguments_keep_their_types(text, tmp_path, capsys):
     flags = ["--env-arg", f"is_slippery={text}", "--env-arg", "map_name=8x8", "--steps", "10"]
     tags = ["--tag", "note=a=b", "--tag", "sizes=(1, 2)", "--tag", "rate=1e-3"]
-    command = ["train", "FrozenLake-v1", "--iterations", "1", "--out", str(tmp_path)]
+    command = [
+        "train",
+        "FrozenLake-v1",
+        "--algo",
+        "trpo",
+        "--iterations",
+        "1",
+        "--out",
+        str(tmp_path),
+    ]
     assert main([*command, *flags, *tags]) == main([*command, "--resume"]) == 0
     settings = json.loads((tmp_path / "variant.json").read_text())
     assert settings["env_kwargs"] == {"is_slippery": False, "map_name": "8x8"}

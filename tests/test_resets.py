@@ -248,7 +248,7 @@ def test_a_path_that_was_cut_is_bootstrapped(kind, mark):
         path["final_observation"] = xs[-1]
         bf.add_advantages(path, baseline)
         baseline.fit(path)
-    np.testing.assert_allclose(path["advantages"], 0, atol=0.5)
+    assert np.abs(path["advantages"]).mean() < 0.1  # At a termination the last would be -99.
     np.testing.assert_allclose(path["values"], 100, atol=1)
 
 

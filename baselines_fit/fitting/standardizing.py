@@ -80,7 +80,8 @@ def with_inputs_seen(
     }
     if is_first:  # The first weights were drawn for standardised inputs, so they stay.
         return updated
-    return {**updated, "params": _rewritten(network, state, updated, woken)}
+    has_left = woken & (clipped > 0.5)
+    return {**updated, "params": _rewritten(network, state, updated, has_left)}
 
 
 def _with_faults_forgotten(
@@ -96,10 +97,11 @@ def _with_faults_forgotten(
     return _where(prevails, narrow, moments), _where(prevails, nothing, narrow)
 
 
-def _rewritten(network: Network, state: State, updated: State, woken: Array) -> Array:
+def _rewritten(network: Network, state: State, updated: State, has_left: Array) -> Array:
     """Return weights that give the same outputs under the new statistics, within their bound.
 
-    An input that has woken keeps its weights, which were learned on a standardised input.
+    An input that ``has_left`` its old scale, by more than the bound allows for, keeps its weights
+    as they are. While most of its rows are still at the old scale, the outputs there matter more.
     """
     weights = network.split(state["params"].astype(np.float64))[0]
     sizes = np.sqrt(np.square(weights).mean(axis=1))
@@ -108,9 +110,11 @@ def _rewritten(network: Network, state: State, updated: State, woken: Array) -> 
 
     old = constants_of(state)
     new = constants_of(updated)
+    least_std = new.x_std / most_growth
+    kept = has_left & (old.x_std < least_std)
     old = old._replace(
-        x_mean=np.where(woken, new.x_mean, old.x_mean),
-        x_std=np.where(woken, new.x_std, np.maximum(old.x_std, new.x_std / most_growth)),
+        x_mean=np.where(kept, new.x_mean, old.x_mean),
+        x_std=np.where(kept, new.x_std, np.maximum(old.x_std, least_std)),
     )
     return preserve_outputs(network, state["params"], old, new)
 
