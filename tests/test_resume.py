@@ -136,7 +136,7 @@ def test_an_environment_that_does_not_repeat_resumes_at_an_episodes_start(tmp_pa
         env = gym.make("Pendulum-v1")
         return gym.wrappers.TransformReward(env, lambda reward: reward + noise.random())
 
-    bf.train(noisy, tmp_path, iterations=1, steps=150)
+    bf.train(noisy, tmp_path, iterations=1, steps=150, envs=1)
     with pytest.warns(UserWarning, match="a new one begins"):
         bf.train(noisy, tmp_path, iterations=3, steps=150, resume=True)
     assert bf.read_log(tmp_path)["NumTrajs"].tolist() == [0, 0, 1]

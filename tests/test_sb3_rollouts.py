@@ -15,6 +15,7 @@ sb3 = pytest.importorskip("stable_baselines3")
 contrib = pytest.importorskip("sb3_contrib")
 pytestmark = pytest.mark.slow
 wrappers = sb3.common.vec_env
+env_util = pytest.importorskip("stable_baselines3.common.env_util")
 
 
 def model_on(make, wrap=lambda envs: envs, count=4, algorithm=sb3.PPO, **arguments):
@@ -58,9 +59,10 @@ def test_the_policy_moves_as_without_a_value_loss():
 
 
 def test_raw_pendulum_is_learned():
-    model = sb3.PPO("MlpPolicy", "Pendulum-v1", n_steps=1024, batch_size=128, seed=0)
-    model.learn(49_000, bf.BaselineCallback())
-    assert np.mean([episode["r"] for episode in list(model.ep_info_buffer)[-20:]]) > -700
+    envs = env_util.make_vec_env("Pendulum-v1", 8, seed=1)
+    model = sb3.PPO("MlpPolicy", envs, n_steps=256, seed=1).learn(49_000, bf.BaselineCallback())
+    # Seeds end between -430 and -690. With the value loss in the gradient, they stay near -1,040.
+    assert np.mean([episode["r"] for episode in list(model.ep_info_buffer)[-24:]]) > -800
 
 
 def at_each_step(step):

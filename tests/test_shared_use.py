@@ -93,7 +93,7 @@ def test_two_threads_cannot_train_into_one_directory(tmp_path):
 
     def second_run(_):
         with pytest.raises(ValueError, match="another run of this process") as refusal:
-            bf.train(Counting, tmp_path, iterations=2, steps=20, resume=True)
+            bf.train(Counting, tmp_path, baseline=Meddling, resume=True)
         refusals.append(refusal)
 
     class Meddling(bf.ZeroBaseline):

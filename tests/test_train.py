@@ -73,7 +73,8 @@ def test_the_same_seed_gives_the_same_run():
 @pytest.mark.parametrize("steps", [[750], range(502, 998)], ids=["once", "throughout"])
 def test_a_nan_costs_at_most_its_iteration(what, steps, tmp_path):
     with pytest.warns(bf.NonFiniteWarning):
-        log = bf.train(lambda: Glitch(what, steps), tmp_path, iterations=8, steps=500, seed=0).log
+        settings = {"algo": "trpo", "iterations": 8, "steps": 500, "seed": 0}
+        log = bf.train(lambda: Glitch(what, steps), tmp_path, **settings).log
     assert [
         row["Iteration"] for row in log if row["policy_RolledBack"] or row["vf_RolledBack"]
     ] == [1]
@@ -124,7 +125,7 @@ def test_the_default_baseline_is_a_critic_that_remembers():
 @pytest.mark.parametrize("env", ["Pendulum-v1", "CartPole-v1"])
 def test_the_critic_is_told_the_policys_own_probabilities(env):
     """A new policy acts alike everywhere: a standard Gaussian, or a fair coin."""
-    state = bf.train(env, iterations=1, steps=300, seed=0).baseline.state_dict()
+    state = bf.train(env, algo="trpo", iterations=1, steps=300, seed=0).baseline.state_dict()
     gaussian = scipy.stats.norm.logpdf(state["own.fitted.sampling.actions"][:, 0])
     expected = gaussian if env == "Pendulum-v1" else np.log(0.5)
     np.testing.assert_allclose(state["own.fitted.sampling.log_probs"], expected, atol=0.15)

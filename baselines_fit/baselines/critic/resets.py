@@ -95,9 +95,9 @@ def _resets_after(found: _Evidence, mode: str | None) -> bool:
     if mode == "NextStep":
         return found.unpaid_after or found.jump_after or not found.jump_at
     alone_unpaid = found.unpaid_after and found.seldom_unpaid
-    return (
-        (found.jump_after and alone_unpaid) if found.jump_at else (found.jump_after or alone_unpaid)
-    )
+    if found.jump_at:
+        return found.jump_after and alone_unpaid
+    return found.jump_after or alone_unpaid
 
 
 def _flags_are_late(found: _Evidence, mode: str | None, ends: int) -> bool:
