@@ -72,8 +72,8 @@ def test_the_same_seed_gives_the_same_run():
 @pytest.mark.parametrize("what", [0, 1], ids=["observation", "reward"])
 @pytest.mark.parametrize("steps", [[750], range(502, 998)], ids=["once", "throughout"])
 def test_a_nan_costs_at_most_its_iteration(what, steps, tmp_path):
+    settings = {"algo": "trpo", "iterations": 8, "steps": 500, "seed": 0}
     with pytest.warns(bf.NonFiniteWarning):
-        settings = {"algo": "trpo", "iterations": 8, "steps": 500, "seed": 0}
         log = bf.train(lambda: Glitch(what, steps), tmp_path, **settings).log
     assert [
         row["Iteration"] for row in log if row["policy_RolledBack"] or row["vf_RolledBack"]
