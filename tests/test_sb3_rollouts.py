@@ -74,7 +74,9 @@ def after_the_rollout(buffer):
 
 
 @pytest.mark.parametrize("place", [0, 1], ids=["before ours", "after ours"])
-@pytest.mark.parametrize("bonus", [{"step": at_each_step}, {"end": after_the_rollout}], ids=str)
+@pytest.mark.parametrize(
+    "bonus", [{"step": at_each_step}, {"end": after_the_rollout}], ids=["step", "end"]
+)
 def test_another_callbacks_bonus_counts(bonus, place):
     # Each episode is one step that pays 1 and is truncated, so the algorithm adds its own value.
     model = model_on(partial(Counting, 1), gamma=0.5, learning_rate=0.0)
