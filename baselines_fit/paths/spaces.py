@@ -10,6 +10,7 @@ import numpy as np
 from .. import checks
 from ..checks import Array
 from .nested import map_nested
+from .wrappers import is_a
 
 # A space is kept as JSON, so that a saved model needs no Gymnasium:
 # {"box": shape}, {"discrete": sizes, "start": starts}, {"tuple": spaces} or {"dict": {key: space}}.
@@ -29,16 +30,15 @@ def describe(env_spec: Any) -> Space:
     if hasattr(spec, "flat_dim"):
         return _describe_rllab(spec)
     # Classes are known by their names, so that Gymnasium need not be imported.
-    kinds = {kind.__name__ for kind in type(spec).__mro__}
-    if kinds & {"Box", "MultiBinary"}:
+    if is_a(spec, "Box", "MultiBinary"):
         return {"box": [int(length) for length in spec.shape]}
-    if "MultiDiscrete" in kinds:
+    if is_a(spec, "MultiDiscrete"):
         return {**_describe_discrete(spec, spec.nvec), "shape": list(np.shape(spec.nvec))}
-    if "Discrete" in kinds:
+    if is_a(spec, "Discrete"):
         return _describe_discrete(spec, spec.n)
-    if "Tuple" in kinds:
+    if is_a(spec, "Tuple"):
         return {"tuple": [describe(part) for part in spec.spaces]}
-    if "Dict" in kinds:
+    if is_a(spec, "Dict"):
         parts = {str(key): describe(part) for key, part in spec.spaces.items()}
         if len(parts) < len(spec.spaces):
             raise ValueError(f"env_spec's keys must differ as text, got {list(spec.spaces)}")

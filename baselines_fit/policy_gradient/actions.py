@@ -11,7 +11,7 @@ import numpy as np
 
 from ..checks import Array
 from ..networks.gaussian import HALF_LOG_2PI, log_density
-from ..paths.wrappers import find_wrapper
+from ..paths.wrappers import find_wrapper, is_a
 
 _WIDE = 1e6  # A policy without ``wide_actions`` takes an action with such a bound in its own units.
 # Bounds of ± the first, or any bound past the second, are how people write that there is none.
@@ -23,16 +23,15 @@ def describe_actions(space: Any) -> dict[str, Any]:
     """Give the space as JSON, so that a saved policy needs no Gymnasium."""
     if isinstance(space, dict):
         return space
-    kinds = {kind.__name__ for kind in type(space).__mro__}
-    if "Discrete" in kinds:
+    if is_a(space, "Discrete"):
         return {"choices": int(space.n), "start": int(space.start)}
-    if "MultiDiscrete" in kinds:
+    if is_a(space, "MultiDiscrete"):
         sizes = space.nvec.tolist()
         return {"choices": sizes, "start": space.start.tolist(), "dtype": space.dtype.name}
-    if "MultiBinary" in kinds:
+    if is_a(space, "MultiBinary"):
         zeros = np.zeros(space.shape, int)
         return {"choices": (zeros + 2).tolist(), "start": zeros.tolist(), "dtype": space.dtype.name}
-    if "Box" in kinds and space.dtype.kind == "f":
+    if is_a(space, "Box") and space.dtype.kind == "f":
         return {"low": space.low.tolist(), "high": space.high.tolist(), "dtype": space.dtype.name}
     raise ValueError(
         f"the action space {space} is not supported; wrap the environment so that it takes a "
