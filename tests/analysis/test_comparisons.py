@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.stats
-from test_show import shown
 
+from analysis.test_show import shown
 from baselines_fit.analysis import plots, statistics
 from baselines_fit.analysis.strays import _without_each
 from baselines_fit.cli.main import main

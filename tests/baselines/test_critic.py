@@ -10,7 +10,7 @@ import pytest
 from groups import BOTH_KINDS
 from gymnasium import spaces
 from helpers import ROOT, Row, assert_same_state
-from test_saving import WAYS
+from storage.test_saving import WAYS
 from trainers import arrays, as_paths, constant, drifting, drifting_error, remembered
 
 import baselines_fit as bf

@@ -202,7 +202,7 @@ def test_a_nan_reaches_the_loss(activation, engine):
 OTHER_UNIT = """
 from baselines_fit.engines.fused import vectors
 {change}
-from test_engines import compare_engines
+from engines.test_engines import compare_engines
 compare_engines(33, [33, 1, 64], 2, "tanh", "network", 131, "float32")
 compare_engines(1, [130, 7], 9, "relu", "shared", 63, "float32")
 compare_engines(7, [], 1, "relu", "vector", 5, "float32")

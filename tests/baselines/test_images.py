@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from helpers import assert_same_state
-from test_policies import exported_actions
+from policy_gradient.test_policies import exported_actions
 
 import baselines_fit as bf
 from baselines_fit.fitting.model import core_of

@@ -7,7 +7,6 @@ import pytest
 from helpers import python
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
-from test_engines import assert_agree
 
 from baselines_fit.engines.base import AdamState, Block, InputScaling, Minibatches
 from baselines_fit.engines.choice import build_engine
@@ -16,6 +15,7 @@ from baselines_fit.networks.activations import NONLINEARITIES
 from baselines_fit.networks.convolution import ConvLayer, ConvNet
 from baselines_fit.networks.network import Network
 from baselines_fit.stats.normalization import identity
+from engines.test_engines import assert_agree
 
 
 def pairs(low, high):

@@ -9,7 +9,7 @@ import pytest
 from helpers import DATA, ROOT, episodes, regression, regressor, unbounded
 from hypothesis import given
 from hypothesis import strategies as st
-from test_logger import write
+from logs.test_logger import write
 
 import baselines_fit as bf
 from baselines_fit.cli.main import main

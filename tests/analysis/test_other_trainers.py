@@ -11,10 +11,10 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary import Writer
 from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorboard.util.tensor_util import make_tensor_proto
-from test_comparisons import drawn, labels, write_run  # noqa: F401
-from test_show import shown
 
 import baselines_fit as bf
+from analysis.test_comparisons import drawn, labels, write_run  # noqa: F401
+from analysis.test_show import shown
 from baselines_fit.cli.main import main
 
 # Each trainer's names for the return, the steps and the explained variance.

@@ -9,9 +9,9 @@ import h5py
 import minari
 import numpy as np
 import pytest
+from analysis.test_show import shown
 from helpers import ROOT, assert_same_state, episodes, python, score, without_times
 from minari.data_collector import EpisodeBuffer
-from test_show import shown
 
 import baselines_fit as bf
 from baselines_fit.cli.main import main

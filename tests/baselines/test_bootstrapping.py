@@ -3,9 +3,9 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+from analysis.test_show import shown
 from environments import Spike
 from helpers import DATA, Row, episodes
-from test_show import shown
 
 import baselines_fit as bf
 

@@ -215,7 +215,7 @@ def sleeps(group):
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_workers_end_with_their_parent(method, number):
-    code = f"import test_workers as t; t.bf.run_workers(t.sleeps, 2, start_method='{method}')"
+    code = f"from parallel import test_workers as t; t.bf.run_workers(t.sleeps, 2, start_method='{method}')"
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with subprocess.Popen([sys.executable, "-c", code], cwd=ROOT / "tests", **pipes) as parent:
         workers = [int(parent.stdout.readline()) for _ in range(2)]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from environments import Counting, Pictured, Structured
 from helpers import ROOT, Row, assert_same_state, python, regression, regressor
-from test_recorder import assert_true_to_the_environment
+from paths.test_recorder import assert_true_to_the_environment
 
 import baselines_fit as bf
 

@@ -240,4 +240,4 @@ def fits_in_threads():
 
 
 def test_blas_has_one_thread_in_every_fit_and_gets_its_threads_back():
-    python("import test_shared_use; test_shared_use.fits_in_threads()")
+    python("from parallel.test_shared_use import fits_in_threads; fits_in_threads()")

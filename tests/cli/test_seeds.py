@@ -7,12 +7,12 @@ import subprocess
 
 import numpy as np
 import pytest
+from analysis.test_show import shown
 from helpers import wait_for
-from test_resume import PROGRAM, assert_same_run, contents, rows_in
-from test_show import shown
 
 import baselines_fit as bf
 from baselines_fit.cli.main import main
+from cli.test_resume import PROGRAM, assert_same_run, contents, rows_in
 
 SHORT = ["--algo", "ppo", "--steps", "64", "--total-steps", "192", "--entropy", "0.1"]
 
