@@ -50,7 +50,8 @@ def test_logged_figures_come_from_before_the_fit(kind):
         "vf_InputMaxAbs": max(np.abs(p["observations"]).max() for p in paths),
     }
     assert {key: log[key] for key in expected} == pytest.approx(expected, abs=1e-9)
-    assert log["vf_LossAfter"] <= log["vf_LossBefore"]
+    gain = log["vf_LossBefore"] - log["vf_LossAfter"]
+    assert gain == 0 if kind is bf.ZeroBaseline else gain > 0.01
 
 
 @EVERY

@@ -87,18 +87,18 @@ def test_rescaled_returns_of_whole_episodes_keep_the_step_number(kind):
     assert "vf_ValueBound" not in log
 
 
-def bootstrapped_on_one_rank(group):
+def bootstrapped_on_one_rank(group=None):
     baseline = bf.LinearFeatureBaseline(3, group=group)
-    paths = episodes(seed=group.rank)
-    if group.rank == 1:
-        paths[0] |= {"terminated": False, "cut": True, "returns": paths[0]["returns"] + 1}
-    baseline.fit(paths)
+    whole, mixed = episodes(seed=0), episodes(seed=1)
+    mixed[0] |= {"terminated": False, "cut": True, "returns": mixed[0]["returns"] + 1}
+    baseline.fit(whole + mixed if group is None else (whole, mixed)[group.rank])
     return baseline.predict({"observations": np.ones((40, 3)), "rewards": np.ones(40)})
 
 
 def test_a_group_drops_the_step_number_together():
     first, second = bf.run_workers(bootstrapped_on_one_rank, 2, start_method="spawn")
     assert len({*first, *second}) == 1
+    assert first[0] == pytest.approx(bootstrapped_on_one_rank()[0])
 
 
 @pytest.mark.slow
@@ -110,14 +110,13 @@ def test_one_huge_reward_does_not_stop_the_learning():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(10))
-def test_trpo_solves_acrobot(seed, tmp_path):
-    for iterations in range(5, 26):  # It is extended only until it passes.
-        settings = {"algo": "trpo", "iterations": iterations, "seed": seed}
-        log = bf.train("Acrobot-v1", tmp_path, resume=True, **settings).log
-        if max(row["AverageReturn"] for row in log) > -130:
-            return
-    pytest.fail("the return stayed below -130 for 25 iterations")
+@pytest.mark.parametrize("seed", range(6))
+def test_trpo_solves_acrobot(seed):
+    log = bf.train("Acrobot-v1", algo="trpo", iterations=11, seed=seed).log
+    # A ZeroBaseline also gets this far, but later.
+    assert np.mean([row["AverageReturn"] for row in log[-3:]]) > -130
+    # No step costs more than 1, so no true value is below -100.
+    assert max(row["vf_ValueMaxAbs"] for row in log) < 110
 
 
 class Overshooting(bf.LinearFeatureBaseline):

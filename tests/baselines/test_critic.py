@@ -254,8 +254,10 @@ def test_a_duplicate_goes_on_with_the_same_bits(duplicate, steps, tmp_path):
 def test_a_damaged_memory_is_refused():
     critic, _ = trained()
     state = critic.state_dict()
-    for name in (name for name in state if name.startswith("own.")):
-        with pytest.raises(ValueError, match="own"):
+    remembered_names = [name for name in state if name.startswith("own.")]
+    assert remembered_names
+    for name in remembered_names:
+        with pytest.raises(ValueError, match=r"state\['own\."):
             critic.load_state_dict({**state, name: state[name][1:]})
     assert_same_state(critic, state)
 

@@ -88,16 +88,19 @@ def test_the_rows_that_only_reset_are_found_across_batches(task, declared):
 
 
 def test_a_saved_critic_knows_its_mode_and_the_last_ends(tmp_path):
-    envs, arrays, _ = rollout("FrozenLake-v1", "NextStep")
+    envs, (observations, _, following, *flags), _ = rollout("FrozenLake-v1", "NextStep")
+    only_resets = later(flags[0] | flags[1])[:40]
+    # The lake's own rewards are all 0, and so would be every advantage.
+    arrays = [observations, np.random.default_rng(0).normal(size=(40, 8)), following, *flags]
+    arrays[1][only_resets] = 0
     critic = bf.Critic(envs, seed=0)
     for step in range(40):
         advantages = critic.update(*(array[step : step + 1] for array in arrays))
+        np.testing.assert_array_equal(advantages[0] == 0, only_resets[step])
         bf.save(critic, tmp_path / "critic.npz")
         critic = pickle.loads(pickle.dumps(bf.load(tmp_path / "critic.npz")))
-    ended = arrays[3][:39] | arrays[4][:39]
-    assert not advantages[0, ended[-1]].any()
     gathered = critic.state_dict()["own.gathered.rewards"]
-    assert len(gathered) + critic.state_dict()["x_count"] == 40 * 8 - ended.sum()
+    assert len(gathered) + critic.state_dict()["x_count"] == np.sum(~only_resets)
 
 
 @DECLARED_OR_NOT

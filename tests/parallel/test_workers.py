@@ -183,7 +183,7 @@ def start_both_ways(method, folder):
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 @pytest.mark.slow
 def test_every_start_method_after_a_threaded_fit(method, tmp_path):
-    code = "import sys, test_workers; test_workers.start_both_ways(*sys.argv[1:]); print('done')"
+    code = "import sys, parallel.test_workers as t; t.start_both_ways(*sys.argv[1:]); print('done')"
     assert python(code, method, tmp_path) == "done"
 
 
@@ -215,9 +215,11 @@ def sleeps(group):
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_workers_end_with_their_parent(method, number):
-    code = f"from parallel import test_workers as t; t.bf.run_workers(t.sleeps, 2, start_method='{method}')"
+    start = f"t.bf.run_workers(t.sleeps, 2, start_method='{method}')"
+    code = f"import parallel.test_workers as t; {start}"
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     with subprocess.Popen([sys.executable, "-c", code], cwd=ROOT / "tests", **pipes) as parent:
         workers = [int(parent.stdout.readline()) for _ in range(2)]
         parent.send_signal(number)
-    wait_for(lambda: not any(map(is_running, workers)))
+        # Leaving the block waits for the parent, which might wait for its workers to wake.
+        wait_for(lambda: not any(map(is_running, workers)))

@@ -158,11 +158,10 @@ def simulated(envs, **arguments):
 @pytest.mark.parametrize("mode", ["SameStep", AutoresetMode.SAME_STEP])
 @pytest.mark.parametrize("key", ["final_obs", "final_observation"])
 def test_a_simulator_that_declares_no_mode(mode, key):
-    for path in simulated(Simulator(lambda final: {key: final}), autoreset_mode=mode):
-        assert path["observations"].ravel().tolist() == [0, 1, 2]
-        assert path["final_observation"].tolist() == [3]
-    undeclared = simulated(Simulator(lambda final: {key: final}))
-    assert [path["final_observation"].tolist() for path in undeclared] == [[3]] * len(undeclared)
+    for given in (mode, None):
+        paths = simulated(Simulator(lambda final: {key: final}), autoreset_mode=given)
+        assert [path["observations"].ravel().tolist() for path in paths] == [[0, 1, 2]] * 2
+        assert [path["final_observation"].tolist() for path in paths] == [[3]] * 2
     with pytest.raises(ValueError, match='do not show it; pass autoreset_mode="SameStep"'):
         simulated(Simulator(lambda final: {}))
     with pytest.raises(ValueError, match="autoreset_mode must be one of"):
@@ -173,10 +172,10 @@ def test_a_simulator_that_shows_that_it_resets_on_the_next_step():
     envs = vector(Counting, AutoresetMode.NEXT_STEP)
     recorder = bf.PathRecorder(SimpleNamespace(num_envs=envs.num_envs))
     recorder.reset(envs.reset()[0])
-    for _ in range(20):
-        actions = np.zeros(envs.num_envs, int)
-        recorder.add(actions, *envs.step(actions))
-    for path in recorder.take():
+    rewards = run(envs, recorder, 20)
+    paths = recorder.take()
+    np.testing.assert_array_equal(bf.to_grid(paths, "rewards")[1], rewards > 0)
+    for path in paths:
         assert_true_to_the_environment(path)
 
 

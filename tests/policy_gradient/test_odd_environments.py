@@ -27,7 +27,9 @@ def greedy_return(policy):
 
 @cache
 def usual_return():
-    return greedy_return(trained_on_toy(25).policy)
+    usual = greedy_return(trained_on_toy(25).policy)
+    assert usual > -0.02  # A policy that has learned nothing gets -0.6, and would match any other.
+    return usual
 
 
 def at(first, last, value):

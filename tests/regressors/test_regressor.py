@@ -60,6 +60,7 @@ def test_the_targets_scale_does_not_matter(scale):
         model = unbounded()
         model.fit(XS, ys)
         scores.append(r_squared(model.predict(XS), ys))
+    assert scores[0] > 0.9
     assert scores[1] == pytest.approx(scores[0], abs=0.005)
 
 
@@ -131,8 +132,9 @@ def test_bad_rows_are_refused(xs, ys, weights, message):
     ids=lambda arguments: "-".join(arguments),
 )  # fmt: skip
 def test_a_bad_argument_is_named(arguments):
-    with pytest.raises((ValueError, TypeError), match=next(iter(arguments))):
+    with pytest.raises((ValueError, TypeError), match=next(iter(arguments))) as caught:
         regressor(**arguments)
+    assert "unexpected keyword" not in str(caught.value)  # Python's own error would name it too.
 
 
 def test_targets_may_be_a_vector():

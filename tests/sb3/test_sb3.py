@@ -93,8 +93,10 @@ def test_images_come_back_in_the_environments_order():
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_real_tensors(dtype):
     xs, ys = (torch.tensor(a, requires_grad=True).to(getattr(torch, dtype)) for a in regression())
-    model = regressor()
+    model, from_lists = regressor(), regressor()
     model.fit(xs, ys)
+    from_lists.fit(xs.tolist(), ys.tolist())
+    np.testing.assert_allclose(model.predict(xs), from_lists.predict(xs), atol=1e-4)
     np.testing.assert_array_equal(model.predict(xs), model.predict(xs.tolist()))
 
 

@@ -144,6 +144,12 @@ def test_the_rows_of_a_text_before_its_damage_are_right(folder, read, choices):
         assert rows[:untouched] == ROWS[:untouched]
 
 
+@pytest.mark.parametrize("read", [table_rows, log_rows])
+def test_a_text_that_lacks_its_last_rows_is_not_refused(folder, read):
+    lines = (folder / "run" / "progress.csv").read_bytes().splitlines(keepends=True)
+    assert read_or_refused(read, folder / "damaged.csv", b"".join(lines[:-2])) == ROWS[:-2]
+
+
 def test_our_log_gives_its_whole_rows_wherever_it_is_cut(folder, tmp_path):
     whole = (folder / "run" / "progress.csv").read_bytes()
     (tmp_path / ".lock").touch()
@@ -164,6 +170,11 @@ def events(tmp_path_factory):
     (file,) = folder.iterdir()
     bf.read_log(file)
     return file
+
+
+def test_events_that_are_cut_give_their_whole_points(events):
+    rows = read_or_refused(log_rows, events.with_suffix(".damaged"), events.read_bytes()[:-1])
+    assert [row["Return"] for row in rows] == [row["Return"] for row in ROWS[:-1]]
 
 
 @MANY
