@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -14,11 +14,9 @@ def one_blas_thread() -> Iterator[None]:
 
     BLAS gives other bits at other thread counts, and L-BFGS magnifies the difference.
     """
-    with ExitStack() as stack:
-        if _keeper.is_needed():
-            stack.enter_context(_keeper.keeping())
-        # Some libraries have a limit for each thread, which only that thread can set.
-        stack.enter_context(_controller().limit(limits=1))
+    keeping = _keeper.keeping() if _keeper.is_needed() else nullcontext()
+    # Some libraries have a limit for each thread, which only that thread can set.
+    with keeping, _controller().limit(limits=1):
         yield
 
 

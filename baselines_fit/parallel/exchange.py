@@ -59,6 +59,9 @@ class Exchange(ABC):
             self.broken = failure_message(self.rank, error)
             self._announce(self.broken)
 
+    def __reduce__(self) -> Any:
+        raise TypeError("a group belongs to its process, and cannot be pickled")
+
     @abstractmethod
     def _exchange(self, vector: Array, adds: bool, signature: int) -> Array:
         """Return the sum of all ranks' vectors if ``adds``, and otherwise rank 0's vector.

@@ -19,11 +19,8 @@ _SOLUTION = 0.0
 class Group(Protocol):
     """Every rank makes the same calls in the same order, with arrays of one shape and dtype."""
 
-    @property
-    def rank(self) -> int: ...
-
-    @property
-    def size(self) -> int: ...
+    rank: int
+    size: int
 
     def allreduce(self, array: Any) -> Array:
         """Return the sum over ranks, as a new array with the same bits on each."""

@@ -30,6 +30,13 @@ class _Failure(NamedTuple):
     error: BaseException | None = None
     traceback: str = ""
 
+    def cause(self) -> BaseException | None:
+        trace = _WorkerTracebackError("\n" + self.traceback) if self.traceback else None
+        if self.error is None:
+            return trace
+        self.error.__cause__ = trace
+        return self.error
+
 
 class _WorkerTracebackError(Exception):
     """Carries a worker's traceback, as the cause of its error."""
@@ -145,19 +152,10 @@ def _collect(rendezvous: Rendezvous, processes: list[Any], pipes: list[Any]) -> 
             else:
                 results[rank] = outcome
     if failures:
-        _raise_first_cause(failures)
+        # A rank that raised WorkerError was only waiting for the one that failed.
+        first = min(failures, key=lambda failure: isinstance(failure.error, WorkerError))
+        raise WorkerError(first.message) from first.cause()
     return [results[rank] for rank in range(len(processes))]
-
-
-def _raise_first_cause(failures: list[_Failure]) -> None:
-    # A rank that raised WorkerError was only waiting for the one that failed.
-    causes = [failure for failure in failures if not isinstance(failure.error, WorkerError)]
-    first = (causes or failures)[0]
-    trace = _WorkerTracebackError("\n" + first.traceback) if first.traceback else None
-    if first.error is None:
-        raise WorkerError(first.message) from trace
-    first.error.__cause__ = trace
-    raise WorkerError(first.message) from first.error
 
 
 def _join(processes: list[Any]) -> None:

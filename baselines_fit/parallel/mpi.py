@@ -14,7 +14,7 @@ from .. import checks
 from ..checks import Array
 from ..errors import WorkerError
 from .exchange import Exchange
-from .mpi_exit import Member, leave_at_exit
+from .mpi_exit import leave_at_exit
 from .waiting import out_of_step, timed_out, wait_until
 
 # These are the tags of the two kinds of message.
@@ -24,7 +24,7 @@ _HEADER_BYTES = 8
 _ROLL_CALL_SECONDS = 1.0
 
 
-def load_mpi() -> Any:
+def _load_mpi() -> Any:
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
@@ -36,12 +36,8 @@ def load_mpi() -> Any:
 
 def _tree_neighbours(rank: int, size: int) -> tuple[int | None, list[int]]:
     """Return a rank's parent and its children in a binomial tree whose root is rank 0."""
-    if rank == 0:
-        parent = None
-        span = size
-    else:
-        span = rank & -rank  # The lowest bit that is set bounds the size of its subtree.
-        parent = rank - span
+    span = rank & -rank if rank else size  # The lowest bit that is set bounds its subtree's size.
+    parent = rank - span if rank else None
     offsets = [2**power for power in range(size.bit_length())]
     children = [rank + offset for offset in offsets if offset < span and rank + offset < size]
     return parent, children
@@ -64,7 +60,7 @@ class MPIGroup(Exchange):
     """
 
     def __init__(self, comm: Any = None, *, timeout: float = 3600) -> None:
-        self._mpi = load_mpi()
+        self._mpi = _load_mpi()
         self._timeout = checks.number("timeout", timeout, closed="]")
         comm = self._mpi.COMM_WORLD if comm is None else comm
         if not isinstance(comm, self._mpi.Intracomm):
@@ -78,22 +74,13 @@ class MPIGroup(Exchange):
         self._notices: list[dict[str, Any]] = []
         self._sending: list[Any] = []  # Requests keep their buffers alive.
         self._roll_call: float | None = None  # This is when the rank asked who is present.
-        leave_at_exit(
-            self._mpi,
-            Member(
-                self.size,
-                self.abandon,
-                self._announce_exit,
-                self._all_have_exited,
-                self._has_timed_out,
-            ),
-        )
+        leave_at_exit(self._mpi, self)
 
-    def _announce_exit(self) -> None:
+    def announce_exit(self) -> None:
         self.broken = self.broken or f"rank {self.rank} has exited"
         self._announce(self.broken, exited=True)
 
-    def _all_have_exited(self) -> bool:
+    def all_have_exited(self) -> bool:
         # Some transports fail in MPI_Finalize on a message that nobody took.
         while self._receive(self._mpi.ANY_SOURCE, _DATA) is not None:
             pass
@@ -101,7 +88,7 @@ class MPIGroup(Exchange):
         exited = sum(notice["exited"] for notice in self._notices)
         return exited == self.size - 1 and self._mpi.Request.Testall(self._sending)
 
-    def _has_timed_out(self) -> bool:
+    def has_timed_out(self) -> bool:
         return self._roll_call is not None
 
     def _exchange(self, vector: Array, adds: bool, signature: int) -> Array:
@@ -151,10 +138,7 @@ class MPIGroup(Exchange):
         return data
 
     def _read_notices(self) -> None:
-        while True:
-            data = self._receive(self._mpi.ANY_SOURCE, _NOTICE)
-            if data is None:
-                return
+        while (data := self._receive(self._mpi.ANY_SOURCE, _NOTICE)) is not None:
             self._notices.append(json.loads(data.tobytes()))
 
     def _check(self, waited: float) -> None:
@@ -184,6 +168,3 @@ class MPIGroup(Exchange):
         }
         others = [rank for rank in range(self.size) if rank != self.rank]
         self._send(others, _NOTICE, json.dumps(notice).encode())
-
-    def __reduce__(self) -> Any:
-        raise TypeError("a group belongs to its process, and cannot be pickled")

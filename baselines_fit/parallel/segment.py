@@ -8,13 +8,16 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
 from ..checks import Array
+
+with suppress(ImportError):  # Windows does not have it, and makes no segment.
+    import fcntl
 
 # Closing any handle of a file frees all of a process's locks on it, so each process keeps one.
 _open: "weakref.WeakValueDictionary[tuple[int, int], Segment]" = weakref.WeakValueDictionary()
@@ -56,33 +59,26 @@ class Segment:
 
     def claim(self, byte: int) -> bool:
         """Lock a byte for as long as this process lives. Return False if another process has it."""
-        import fcntl
-
-        try:
-            fcntl.lockf(self._handle, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, byte)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                return False
-            raise
-        return True
+        return self._try_lock(fcntl.LOCK_EX, byte)
 
     def claimed_elsewhere(self, byte: int) -> bool:
         """Return whether another living process has claimed the byte."""
-        import fcntl
-
-        try:
-            # The lock is shared, so that two processes that probe at once do not see each other.
-            fcntl.lockf(self._handle, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, byte)
-        except (BlockingIOError, PermissionError):
+        # The lock is shared, so that two processes that probe at once do not see each other.
+        if not self._try_lock(fcntl.LOCK_SH, byte):
             return True
         fcntl.lockf(self._handle, fcntl.LOCK_UN, 1, byte)
         return False
 
+    def _try_lock(self, kind: int, byte: int) -> bool:
+        try:
+            fcntl.lockf(self._handle, kind | fcntl.LOCK_NB, 1, byte)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
     @contextmanager
     def exclusive(self) -> Iterator[None]:
         """Keep other threads and processes out of such a block while this one runs."""
-        import fcntl
-
         with self._thread_lock:
             try:
                 self._lock_first_byte()
@@ -91,8 +87,6 @@ class Segment:
                 fcntl.lockf(self._handle, fcntl.LOCK_UN, 1)
 
     def _lock_first_byte(self) -> None:
-        import fcntl
-
         while True:
             try:
                 fcntl.lockf(self._handle, fcntl.LOCK_EX, 1)

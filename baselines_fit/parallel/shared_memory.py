@@ -133,6 +133,3 @@ class SharedMemoryGroup(Exchange):
 
     def _announce(self, message: str) -> None:
         self._rendezvous.post(self.rank, message)
-
-    def __reduce__(self) -> Any:
-        raise TypeError("a group belongs to its process, and cannot be pickled")
