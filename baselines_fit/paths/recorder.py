@@ -9,7 +9,7 @@ from .. import checks
 from ..checks import Array
 from ..errors import warn
 from .autoreset import final_observation, has_final_observation, mode_of
-from .nested import map_nested
+from .nested import map_nested, named_leaves
 from .path import Path
 
 _OWN_KEYS = {
@@ -22,8 +22,6 @@ _OWN_KEYS = {
     "cut",
     "grid",
 }
-
-
 # In these modes a step that ends an episode gives its final observation. None is not yet known.
 _SHOWING_FINALS = ("NextStep", "Disabled", None)
 
@@ -38,16 +36,6 @@ class _Piece(NamedTuple):
     terminated: bool
     cut: bool
     final_observation: Any
-
-
-class _Step(NamedTuple):
-    """What a step of any kind of environment gave."""
-
-    observations: Any
-    rewards: Any
-    terminated: Any  # It has a flag for each environment, which counts only if that one ended.
-    ended_envs: list[int]
-    info: Any
 
 
 class PathRecorder:
@@ -111,10 +99,7 @@ class PathRecorder:
                 if self._restarts(env, new, mask):
                     self._cut(env)
                     self._first_steps[env] = 0
-        if mask is None:
-            self._ended = set()
-        else:
-            self._ended = {env for env in self._ended if not mask[env]}
+        self._ended = {env for env in self._ended if mask is not None and not mask[env]}
         self._current = new
 
     def add(self, actions: Any, *step: Any, **extras: Any) -> None:
@@ -133,29 +118,26 @@ class PathRecorder:
             raise ValueError(
                 "an episode has not begun: pass what envs.reset gives to recorder.reset"
             )
-        result = self._unpacked(step)
+        observations, rewards, terminated, dones, info = self._unpacked(step)
+        ended = np.flatnonzero(dones).tolist()
         self._check_extras(extras)
-        mode = self._mode or self._mode_shown_by(result)
         row = {"observations": self._current}
-        for key, value in {"actions": actions, "rewards": result.rewards, **extras}.items():
+        for key, value in {"actions": actions, "rewards": rewards, **extras}.items():
             row[key] = self._copied(key, value)
-        following = self._copied("observations", result.observations)
+        following = self._copied("observations", observations)
+        mode = self._mode or self._mode_shown_by(row["rewards"], ended, info)
         finals = {
-            env: self._final(env, following, result.info, mode)
-            for env in result.ended_envs
-            if env not in self._ended
+            env: self._final(env, following, info, mode) for env in ended if env not in self._ended
         }
 
         # Nothing is kept until here, so a step that is refused leaves no trace.
-        if mode is None:
-            self._always_paid = self._always_paid and bool(
-                np.delete(row["rewards"], list(finals), 0).all()
-            )
+        if mode is None and not np.delete(row["rewards"], list(finals), 0).all():
+            self._always_paid = False
         self._rows.append(row)
         for env in self._ended:  # This step only reset it, and ignored its action.
             self._starts[env] = len(self._rows)
         for env, final in finals.items():
-            self._close(env, final, terminated=bool(result.terminated[env]), cut=False)
+            self._close(env, final, terminated=bool(terminated[env]), cut=False)
             self._first_steps[env] = 0
         self._mode = mode
         self._ended = set(finals) if mode in _SHOWING_FINALS else set()
@@ -180,14 +162,12 @@ class PathRecorder:
         grid = map_nested(lambda *steps: np.array(steps), *rows)
         return [_path(grid, piece, (len(rows), self._count)) for piece in pieces]
 
-    def _mode_shown_by(self, step: _Step) -> str | None:
+    def _mode_shown_by(self, rewards: Array, ended: list[int], info: Any) -> str | None:
         """Find the mode of a simulator that declares none, from its first end and the next step."""
         if not self._ended:
-            return "SameStep" if step.ended_envs and has_final_observation(step.info) else None
-        envs = sorted(self._ended)
-        rewards = self._copied("rewards", step.rewards)[envs]
+            return "SameStep" if ended and has_final_observation(info) else None
         # A step that only resets pays nothing, which shows only where the other steps pay.
-        if rewards.any() or not self._always_paid:
+        if rewards[list(self._ended)].any() or not self._always_paid:
             raise ValueError(
                 "these environments do not declare when they reset, and their steps do not show "
                 'it; pass autoreset_mode="SameStep" if the step that ends an episode resets it, '
@@ -201,7 +181,11 @@ class PathRecorder:
             return bool(mask[env])
         if env in self._ended or not self._ended:
             return True
-        return not _equal(_of_env(new_observations, env), _of_env(self._current, env))
+        old = named_leaves(self._current, "")
+        return not all(
+            np.array_equal(new[env], old[name][env], equal_nan=True)
+            for name, new in named_leaves(new_observations, "").items()
+        )
 
     def _check_extras(self, extras: Mapping[str, Any]) -> None:
         expected = self._rows[0].keys() - _OWN_KEYS if self._rows else extras.keys()
@@ -224,7 +208,11 @@ class PathRecorder:
         self._starts[env] = stop
         self._first_steps[env] = first_step + stop - start
 
-    def _unpacked(self, step: tuple[Any, ...]) -> _Step:
+    def _unpacked(self, step: tuple[Any, ...]) -> tuple[Any, Any, Any, Any, Any]:
+        """Return any kind of step as its observations, rewards, terminated, dones and info.
+
+        An environment's ``terminated`` counts only if it is done.
+        """
         expected = 4 if self._mode == "StableBaselines" else 5
         if len(step) != expected:
             raise TypeError(
@@ -233,14 +221,13 @@ class PathRecorder:
         if self._mode == "StableBaselines":
             observations, rewards, dones, info = step
             terminated = [not own.get("TimeLimit.truncated", False) for own in info]
-            return _Step(observations, rewards, terminated, np.flatnonzero(dones).tolist(), info)
+            return observations, rewards, terminated, dones, info
         observations, rewards, terminated, truncated, info = step
         if self._single:
-            ended_envs = [0] if terminated or truncated else []
-            return _Step(observations, rewards, [terminated], ended_envs, info)
+            return observations, rewards, [terminated], [bool(terminated or truncated)], info
         terminated = self._copied("terminated", terminated)
         dones = np.logical_or(terminated, self._copied("truncated", truncated))
-        return _Step(observations, rewards, terminated, np.flatnonzero(dones).tolist(), info)
+        return observations, rewards, terminated, dones, info
 
     def _final(self, env: int, following: Any, info: Any, mode: str | None) -> Any:
         """Return the observation that ended an environment's episode."""
@@ -276,16 +263,6 @@ class PathRecorder:
 
 def _of_env(batch: Any, env: int) -> Any:
     return map_nested(lambda array: array[env].copy(), batch)
-
-
-def _equal(first: Any, second: Any) -> bool:
-    same: list[bool] = []
-
-    def compare(one: Array, other: Array) -> None:
-        same.append(np.array_equal(one, other, equal_nan=True))
-
-    map_nested(compare, first, second)
-    return all(same)
 
 
 def _path(grid: Mapping[str, Any], piece: _Piece, shape: tuple[int, int]) -> Path:
