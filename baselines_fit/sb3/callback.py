@@ -32,11 +32,23 @@ _UNITS = "units."
 _HAS_UNITS = "has_units"
 
 
-class _ModelsLogger:
-    """Passes a critic's figures, and the place for its failure records, to a model's logger."""
+class _ModelState:
+    """What callbacks keep with the model, so that a new callback goes on where the last stopped.
 
-    def __init__(self) -> None:
+    It is also the critic's logger, which passes figures and failure records on to the model's.
+    """
+
+    def __init__(self, saved: Mapping[str, Array], normalizer: Any) -> None:
         self.logger: Any = None  # Each `learn` may make a new one.
+        self.critic: Critic | None = None
+        self.units = under(_UNITS, saved)  # These are the critic's. Without any, they are raw.
+        if saved:
+            source = FilePath("the critic that was saved with this model")
+            self.critic = model_from(source, saved, {"logger": self})
+        if saved and _HAS_UNITS not in saved:
+            # It was stored in the normaliser's units, and stays in those that it has at this time.
+            self.units = normalization_of(normalizer)
+        self.recordings: dict[int, Recording] = {}
 
     @property
     def directory(self) -> str | None:
@@ -44,22 +56,6 @@ class _ModelsLogger:
 
     def record_tabular(self, key: str, value: float) -> None:
         self.logger.record(key, value)
-
-
-class _ModelState:
-    """What callbacks keep with the model, so that a new callback goes on where the last stopped."""
-
-    def __init__(self, saved: Mapping[str, Array], normalizer: Any) -> None:
-        self.logger = _ModelsLogger()
-        self.critic: Critic | None = None
-        self.units = under(_UNITS, saved)  # These are the critic's. Without any, they are raw.
-        if saved:
-            source = FilePath("the critic that was saved with this model")
-            self.critic = model_from(source, saved, {"logger": self.logger})
-        if saved and _HAS_UNITS not in saved:
-            # It was stored in the normaliser's units, and stays in those that it has at this time.
-            self.units = normalization_of(normalizer)
-        self.recordings: dict[int, Recording] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A plain dict of arrays, so that a saved model still loads where this library is absent.
@@ -109,7 +105,7 @@ class BaselineCallback(BaseCallback):
         if not isinstance(stored, _ModelState):
             setattr(model, _ATTRIBUTE, _ModelState(stored, model.get_vec_normalize_env()))
         state = self._state
-        state.logger.logger = model.logger
+        state.logger = model.logger
         given = None if self.baseline is self._models_critic else self.baseline
         self._choose_critic()
         self._recording = state.recordings.setdefault(id(given), Recording(given))
@@ -136,7 +132,7 @@ class BaselineCallback(BaseCallback):
             discount=model.gamma,
             gae_lambda=model.gae_lambda,
             seed=model.seed,
-            logger=self._state.logger,
+            logger=self._state,
         )
         if old is not None:
             critic.load_state_dict(old.state_dict())
@@ -162,7 +158,7 @@ class BaselineCallback(BaseCallback):
 
     def _on_rollout_end(self) -> None:
         self._choose_critic()  # A schedule may have changed gamma.
-        self._paths = self._recording.take()
+        self._paths = self._recording.recorder.take()
         for path in self._paths:
             for key in ("observations", "final_observation"):
                 path[key] = self._as_the_baseline_expects(path[key])
@@ -204,8 +200,7 @@ class BaselineCallback(BaseCallback):
         recording = self._recording
         recording.unfitted += paths
         if sum(len(path["rewards"]) for path in recording.unfitted) >= _MIN_FIT_ROWS:
-            unfitted = recording.unfitted
-            recording.unfitted = []
+            unfitted, recording.unfitted = recording.unfitted, []
             self.baseline.fit(unfitted)
 
     def _fit_critic(self, paths: list[Path]) -> None:
@@ -234,14 +229,11 @@ class BaselineCallback(BaseCallback):
         transposing = unwrap_vec_wrapper(self.training_env, VecTransposeImage)
         if transposing is None or transposing.skip:
             return observations
-        space = (
-            core_of(self.baseline).settings["env_spec"]
-            if isinstance(self.baseline, Baseline)
-            else None
-        )
-        moved = box_shapes(describe(self.training_env.observation_space))
-        if space is not None and box_shapes(space) == moved:
-            return observations
+        if isinstance(self.baseline, Baseline):
+            space = core_of(self.baseline).settings["env_spec"]
+            moved = describe(self.training_env.observation_space)
+            if space is not None and box_shapes(space) == box_shapes(moved):
+                return observations
         if isinstance(observations, dict):
             images = transposing.image_space_keys
             return observations | {key: np.moveaxis(observations[key], -3, -1) for key in images}

@@ -19,7 +19,7 @@ class Recording:
     def __init__(self, baseline: Any) -> None:
         self.baseline = baseline  # It is held so that its id, which names this, is not used again.
         self.unfitted: list[Path] = []
-        self._recorder: Any = None
+        self.recorder: Any = None
         self._last_observations: Any = None
         self._latest: Any = None  # The algorithm changes this array of rewards in place.
         self._start_rollout()
@@ -30,9 +30,9 @@ class Recording:
         observations = model._last_obs  # noqa: SLF001
         were_reset = model._last_episode_starts.all()  # noqa: SLF001
         if were_reset or observations is not self._last_observations:
-            self._recorder = PathRecorder(model.env)
-            self._recorder.reset(units.for_critic(observations))
-        self._recorder.take()  # This throws away what an interrupted rollout left.
+            self.recorder = PathRecorder(model.env)
+            self.recorder.reset(units.for_critic(observations))
+        self.recorder.take()  # This throws away what an interrupted rollout left.
         self._start_rollout()
 
     def add(self, step: Mapping[str, Any], units: Units) -> None:
@@ -44,7 +44,7 @@ class Recording:
         masks = step.get("action_masks")
         extras = {} if masks is None else {"action_masks": masks}
         results = (units.for_critic(step["new_obs"]), step["rewards"], step["dones"], infos)
-        self._recorder.add(step["actions"], *results, **extras)
+        self.recorder.add(step["actions"], *results, **extras)
         self._last_observations = step["new_obs"]
         self._reward_units.append(units.reward)
         self._lost.append(np.broadcast_to(units.lost_rewards(step["rewards"]), len(infos)))
@@ -56,9 +56,6 @@ class Recording:
         self._given.append(np.array(step["rewards"], np.float64))
         self._timeouts.append([info.get("TimeLimit.truncated", False) for info in step["infos"]])
         self._latest = step["rewards"]
-
-    def take(self) -> list[Path]:
-        return self._recorder.take()
 
     def rewards(self, buffer: Any) -> Array:
         """The buffer's rewards without the algorithm's values, in the baseline's units."""

@@ -37,11 +37,8 @@ class Units:
         self._of_critic = of_critic if wrapper is not None else {}
         self._model_reward = self._of_model.get(_REWARDS, (0, 1))[1]
         self._critic_reward = self._of_critic.get(_REWARDS, (0, 1))[1]
-
-    @property
-    def reward(self) -> float:
-        """One of the model's rewards in the critic's units."""
-        return float(self._model_reward / self._critic_reward)
+        # This is one of the model's rewards in the critic's units.
+        self.reward = float(self._model_reward / self._critic_reward)
 
     def lost_rewards(self, given: Array) -> Array | float:
         """What clipping and rounding took from the latest step's rewards, in the critic's units."""
