@@ -1,16 +1,16 @@
 """From a file to its text."""
 
-import logging
+import codecs
+import json
 from pathlib import Path
+
+from ..storage.files import require_within
 
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or a workbook",
     b"\x1f\x8b": "compressed",
     b"\xd0\xcf\x11": "a workbook",
 }
-
-# The decoder would print a line of its own before our message about an empty or binary file.
-logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())
 
 
 def read_text(file: Path, max_bytes: int) -> str:
@@ -20,12 +20,7 @@ def read_text(file: Path, max_bytes: int) -> str:
 
 def read_bytes(file: Path, max_bytes: int) -> bytes:
     """Return the file's bytes, unless there are too many or they are of a known other format."""
-    size = file.stat().st_size
-    if size > max_bytes:
-        raise ValueError(
-            f"{file} has {size:,} bytes, over the limit of {max_bytes:,}; "
-            "raise it with --max-bytes (max_bytes in Python)"
-        )
+    require_within(file, file.stat().st_size, max_bytes)
     data = file.read_bytes()
     for start, what in _NOT_TEXT.items():
         if data.startswith(start):
@@ -35,14 +30,16 @@ def read_bytes(file: Path, max_bytes: int) -> bytes:
 
 def decoded(file: Path, data: bytes) -> str:
     """Return the text of the bytes that were read from ``file``."""
-    from bs4 import UnicodeDammit
-
-    text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        # Excel saves a plain "CSV" in this encoding, which has no mark to know it by.
+        text = data.removeprefix(codecs.BOM_UTF8).decode("windows-1252", errors="replace")
     text = text.rstrip("\0\x1a")  # A crash leaves NULs at the end, and DOS leaves Ctrl-Z.
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise ValueError(
             f"{file} is not a text table: line {line} holds binary data, "
-            "or UTF-16 with no byte-order mark; save it as CSV in UTF-8"
+            "or UTF-16 that is cut off or has no byte-order mark; save it as CSV in UTF-8"
         )
     return text if "\n" in text else text.replace("\r", "\n")

@@ -60,6 +60,23 @@ def test_every_form_reads_as_the_clean_file(form, tmp_path):
 
 
 @pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+def test_every_encoding_gives_the_same_names_and_text(encoding, tmp_path):
+    file = saved(tmp_path, "°C\tµs\t€\r\n1\t2\t„Zürich“\r\n".encode(encoding))
+    assert bf.read_log(file).to_dict("list") == {"°C": [1], "µs": [2], "€": ["„Zürich“"]}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"\xef\xbb\xbfx,note\n1,caf\xe9\n", "x,note\n1,、\n".encode("shift-jis")],
+    ids=["appended to in Windows-1252", "Shift JIS"],
+)
+def test_text_in_another_encoding_spoils_no_other_column(content, tmp_path):
+    assert bf.read_log(saved(tmp_path, content))["x"].tolist() == [1]
+
+
+@pytest.mark.parametrize(
     ("content", "message"),
     [
         ("x;y\n1,234;2\n", "line 2: 1,234 could be 1234 or 1.234"),
@@ -78,7 +95,8 @@ def test_every_form_reads_as_the_clean_file(form, tmp_path):
         ("x;y\n1;650\n2;900\n3;1.250\n", "line 4: 1.250 could be 1250 or 1.25, so it is ambiguous"),
         ("x\ty\n1\t650\n2\t1.250\n", "with --decimal comma or --decimal point"),
         ("x;y\n0,5;1.250\n", "line 2: 1.250 could be 1250 or 1.25"),
-        (CLEAN.encode("utf-16-be"), "UTF-16 with no byte-order mark; save it as CSV in UTF-8"),
+        (CLEAN.encode("utf-16")[:-1], "UTF-16 that is cut off"),
+        ("日,y\n1,2\n".encode("utf-16-be"), "no byte-order mark; save it as CSV in UTF-8"),
         ("x,x,y\n1,2,3\n", "'x' stands twice"),
         ("x,,y\n1,2.5,3\n", "column 2 has values, but no name"),
         ("x,z\n1,2\n", r"no column 'y'; it has ['x', 'z']"),
@@ -125,7 +143,6 @@ def test_what_cannot_be_read_is_named(content, message, tmp_path, capsys):
         ("note\nslow\nfast\n", {"note": ["slow", "fast"]}),
         ("|grad|\n1\n2\n", {"|grad|": [1, 2]}),
         ("±;€\n1;2\n", {"±": [1], "€": [2]}),
-        ("°C;µs\n1;2\n".encode("cp1252"), {"°C": [1], "µs": [2]}),
     ],
 )
 def test_small_tables_give_these_columns(content, expected, tmp_path):
