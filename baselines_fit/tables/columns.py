@@ -15,7 +15,12 @@ def parse_columns(
     rows: list[str], delimiter: str, decimal: str | None, *, is_log: bool, exact: bool
 ) -> list[Array]:
     """Return an array for each column: of numbers or, if it has any text, of objects."""
-    columns = _read_csv(rows, delimiter, na_values=list(numbers.MISSING), **_precision(exact))
+    import pandas as pd
+
+    # From 3.1 on, pandas reads floats exactly by default.
+    version = tuple(int(part) for part in pd.__version__.split(".")[:2])
+    precision = {"float_precision": "round_trip"} if exact and version < (3, 1) else {}
+    columns = _read_csv(rows, delimiter, na_values=list(numbers.MISSING), **precision)
     # Programs write these files, and write a point for the decimal mark.
     trusts_points = delimiter == "," or (is_log and delimiter != ";")
     checks_points = decimal == "," or not trusts_points
@@ -67,14 +72,6 @@ def _read_csv(rows: list[str], delimiter: str, **options: Any) -> list[Array]:
             **options,
         )
     return [column.to_numpy() for _, column in frame.items()]
-
-
-def _precision(exact: bool) -> dict[str, str]:
-    """Return the option that reads floats exactly, which is pandas's default from 3.1 on."""
-    import pandas as pd
-
-    version = tuple(int(part) for part in pd.__version__.split(".")[:2])
-    return {"float_precision": "round_trip"} if exact and version < (3, 1) else {}
 
 
 class _RowStream(io.TextIOBase):

@@ -4,7 +4,7 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -25,6 +25,14 @@ _EXACT_CHARACTERS = 2**24
 def name_key(name: str) -> str:
     """Return what two spellings of a column's name have in common."""
     return re.sub(r"[\s_\u200b\ufeff]+", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def by_name_key(names: Iterable[str]) -> dict[str, list[str]]:
+    """Return the spellings of each `name_key`, so that many names are matched in linear time."""
+    spellings: dict[str, list[str]] = {}
+    for name in names:
+        spellings.setdefault(name_key(name), []).append(name)
+    return spellings
 
 
 def match_name(wanted: str, names: Sequence[str]) -> str | None:
@@ -57,15 +65,12 @@ class Table:
     lines: Array  # This holds each row's line in the file.
 
     @cached_property
-    def _names_by_key(self) -> dict[str, list[str]]:
-        names: dict[str, list[str]] = {}
-        for name in self.columns:
-            names.setdefault(name_key(name), []).append(name)
-        return names
+    def _spellings(self) -> dict[str, list[str]]:
+        return by_name_key(self.columns)
 
     def match(self, name: str) -> str | None:
         """Return the table's own spelling of a name, or None if it has no such column."""
-        return match_name(name, self._names_by_key.get(name_key(name), []))
+        return match_name(name, self._spellings.get(name_key(name), []))
 
     def find(self, name: str) -> str:
         """Return the table's own spelling of a name that it must have."""
