@@ -5,20 +5,10 @@ import io
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from ..storage.atomic import append_whole, atomic_write, naming
 from ..tables.splitting import csv_reader
 from .cells import Cell, escape, unescape
-
-
-class _Contents(NamedTuple):
-    """The cells of a log, as they stand in its file."""
-
-    header: list[str]
-    rows: list[list[str]]
-    # This last row has all its cells but no line ending, so its last cell may be cut off.
-    unended: list[str] | None = None
 
 
 class CsvOutput:
@@ -30,27 +20,23 @@ class CsvOutput:
     def __init__(self, file: Path) -> None:
         self.file = file
         file.parent.mkdir(parents=True, exist_ok=True)
-        self._keys: list[str] | None = None
-        self._size = -1
+        self._keys: list[str] = []
+        self._size = -1  # Any other size than our last write left means that the file has changed.
 
     def write(self, row: Mapping[str, Cell]) -> None:
         """Append a row, after adding a column for each key that is new."""
-        if self._keys is None or self._size != self._current_size():
-            self._keys = self._take_over()
-        known = set(self._keys)
-        added = [key for key in row if key not in known]
-        if added:
-            self._rewrite([*self._keys, *added], self._read().rows)
+        if self._size != self._current_size() or row.keys() - self._keys:
+            keys, rows = self._read()
+            known = set(keys)
+            self._store(keys + [key for key in row if key not in known], rows)
         append_whole(self.file, csv_lines([[escape(row.get(key)) for key in self._keys]]))
         self._size = self._current_size()
 
     def keep_rows(self, count: int) -> None:
         """Forget the rows after the first ``count``, which are known to have been written whole."""
-        header, rows, unended = self._read()
-        if unended is not None:
-            rows.append(unended)
-        if len(rows) > count or unended is not None:
-            self._rewrite([unescape(cell) for cell in header], rows[:count])
+        keys, rows = self._read(keep_unended=True)
+        if keys:
+            self._store(keys, rows[:count])
 
     def flush(self) -> None:
         """Wait until the rows are on the disk."""
@@ -60,36 +46,35 @@ class CsvOutput:
 
     def count_rows(self) -> int:
         """Return the number of whole rows in the file."""
-        return len(self._read().rows)
+        return len(self._read()[1])
 
     def _current_size(self) -> int:
         return self.file.stat().st_size if self.file.exists() else 0
 
-    def _take_over(self) -> list[str]:
-        """Bring the file into the form that we write, with no torn row, and return its keys."""
-        header, rows, _ = self._read()
-        keys = [unescape(cell) for cell in header]
-        if not header:
-            self.file.unlink(missing_ok=True)
-        elif self.file.read_bytes() != csv_lines([header, *rows]):
-            self._rewrite(keys, rows)
-        return keys
+    def _contents(self) -> bytes:
+        return self.file.read_bytes() if self.file.exists() else b""
 
-    def _read(self) -> _Contents:
+    def _read(self, keep_unended: bool = False) -> tuple[list[str], list[list[str]]]:
         try:
-            return _parse(self.file.read_bytes() if self.file.exists() else b"")
+            return _parse(self._contents(), keep_unended)
         except ValueError as error:
             raise ValueError(f"{self.file} is not a log that can be continued: {error}") from None
 
-    def _rewrite(self, keys: list[str], rows: list[list[str]]) -> None:
+    def _store(self, keys: list[str], rows: list[list[str]]) -> None:
+        """Make the file hold just these rows, in the form that we write."""
         padded = [row + [""] * (len(keys) - len(row)) for row in rows]
-        with atomic_write(self.file) as stream:
-            stream.write(csv_lines([[escape(key) for key in keys], *padded]))
+        data = csv_lines([[escape(key) for key in keys], *padded])
+        if data != self._contents():
+            with atomic_write(self.file) as stream:
+                stream.write(data)
         self._keys = keys
 
 
-def _parse(data: bytes) -> _Contents:
-    """Split a log into cells. A killed process may have left part of a row, which is left out."""
+def _parse(data: bytes, keep_unended: bool) -> tuple[list[str], list[list[str]]]:
+    """Return a log's keys and its rows' cells, without the part of a row that a kill has left.
+
+    A last row with all its cells but no line ending may be cut off, so it needs ``keep_unended``.
+    """
     data = data.rstrip(b"\0")  # A crash may leave NULs at the end.
     end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
     # Only the last line may end within a character.
@@ -98,20 +83,19 @@ def _parse(data: bytes) -> _Contents:
     reader = csv_reader(lines, strict=True)
     header: list[str] = []
     rows: list[list[str]] = []
-    unended = None
     lines_read = 0
     try:
         for cells in reader:
             source = "".join(lines[lines_read : reader.line_num])
             if source.count('"') % 2:
                 raise ValueError(f"line {lines_read + 1} has a stray quotation mark")
+            is_unended = not source.endswith(("\n", "\r"))
             if not header:
                 header = cells
-            elif not source.endswith(("\n", "\r")) and len(cells) <= len(header):
-                unended = cells if len(cells) == len(header) else None
             elif len(cells) == len(header):
-                rows.append(cells)
-            elif cells:
+                if keep_unended or not is_unended:
+                    rows.append(cells)
+            elif len(cells) > len(header) or (cells and not is_unended):
                 raise ValueError(
                     f"line {lines_read + 1} has {len(cells)} cells between commas, but the header "
                     f"has {len(header)}; mend it, or save it with commas and decimal points"
@@ -126,7 +110,7 @@ def _parse(data: bytes) -> _Contents:
         for delimiter in ";\t|":
             if all(delimiter in cells[0] for cells in [header, *rows]):
                 raise ValueError(f"its cells are separated by {delimiter!r}; save it with commas")
-    return _Contents(header, rows, unended)
+    return [unescape(cell) for cell in header], rows
 
 
 def _is_torn_row(lines: list[str], width: int) -> bool:

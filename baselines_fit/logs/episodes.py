@@ -2,19 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from ..parallel.group import Group, gather_json
-from .logger import TabularLogger
-
-_RETURN_STATISTICS: dict[str, Any] = {
-    "AverageReturn": np.mean,
-    "StdReturn": np.std,
-    "MinReturn": np.min,
-    "MaxReturn": np.max,
-}
+from .logger import STATISTICS, TabularLogger
 
 
 def record_episodes(
@@ -28,8 +20,9 @@ def record_episodes(
     returns, lengths = np.array(all_episodes).reshape(-1, 2).T
     returns = returns[np.isfinite(returns)]
     with np.errstate(all="ignore"):
-        for key, statistic in _RETURN_STATISTICS.items():
-            log.record_tabular(key, statistic(returns) if len(returns) else math.nan)
+        for name in ("Average", "Std", "Min", "Max"):
+            value = STATISTICS[name](returns) if len(returns) else math.nan
+            log.record_tabular(f"{name}Return", value)
     log.record_tabular("AverageLength", lengths.mean() if len(lengths) else math.nan)
     log.record_tabular("NumTrajs", len(lengths))
 

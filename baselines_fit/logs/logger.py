@@ -1,30 +1,27 @@
 """The tabular logger, with rllab's method names."""
 
-import json
 import math
-import threading
-import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from datetime import datetime
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol, Self
 
 import numpy as np
 
 from .. import checks
-from ..checks import Array, printable
+from ..checks import Array
 from ..errors import warn
 from ..parallel.group import Group, checked_group
 from ..storage.atomic import append_whole, atomic_write
 from ..storage.files import PathLike, as_path
 from ..storage.state_dicts import checked_state
+from . import formats, lock
 from .cells import Cell, plain
 from .csv_output import CsvOutput
-from .lock import DirectoryLock
+from .row import Row
 from .tensorboard import TensorBoardOutput
 from .thread_lock import one_thread_at_a_time
 
-_STATISTICS: dict[str, Any] = {
+STATISTICS: dict[str, Any] = {
     "Average": np.mean,
     "Std": np.std,
     "Median": np.median,
@@ -62,20 +59,16 @@ class TabularLogger:
     def __init__(self, directory: PathLike | None = None, *, group: Group | None = None) -> None:
         self.directory = None if directory is None else as_path("directory", directory).absolute()
         self._writes = checked_group(group).rank == 0
-        self._row: dict[str, Cell] = {}
-        self._writers: dict[str, object] = {}  # This holds the model that last claimed each key.
-        self._overwritten: str | None = None  # This is the first key that two models claimed.
-        self._recorders: dict[str, threading.Thread] = {}  # Each key of the row has its thread.
-        self._prefixes: dict[threading.Thread, str] = {}
+        self._row = Row({})
         self._outputs: dict[Any, Any] = {}
         self._rows_written = 0
         self._closed = False
         self._unlock: Any = None
         if self.directory is not None and self._writes:
             self.directory.mkdir(parents=True, exist_ok=True)
-            self._unlock = weakref.finalize(self, DirectoryLock(self.directory).release)
+            self._unlock = lock.hold(self.directory, self)
             self.add_tabular_output(self.directory / "progress.csv")
-            self._rows_written = next(iter(self._outputs.values())).count_rows()
+            self._rows_written = CsvOutput(self.directory / "progress.csv").count_rows()
 
     @property
     def rows_written(self) -> int:
@@ -85,7 +78,7 @@ class TabularLogger:
     @property
     def current_row(self) -> Mapping[str, Cell]:
         """A copy of what has been recorded since the last `dump_tabular`."""
-        return dict(self._row)
+        return dict(self._row.cells)
 
     def stop_writing(self) -> None:
         """Go on taking rows but write none, as every rank of a group but the first does."""
@@ -99,22 +92,11 @@ class TabularLogger:
     @one_thread_at_a_time
     def record_tabular(self, key: str, value: Any) -> None:
         """Put a number or text in the current row, under ``key``. Rows may differ in their keys."""
-        key = self._prefix() + str(key)
+        key = self._row.prefix + str(key)
         cell = plain(key, value)
-        thread = threading.current_thread()
-        if self._outputs and self._recorders.get(key, thread) is not thread:
+        if self._outputs and self._row.is_another_threads(key):
             self.dump_tabular()
-        self._row[key] = cell
-        self._recorders[key] = thread
-
-    def _prefix(self) -> str:
-        """A thread that has no prefix of its own has the main thread's, for which it may work."""
-        of_main_thread = self._prefixes.get(threading.main_thread(), "")
-        return self._prefixes.get(threading.current_thread(), of_main_thread)
-
-    def _start_row(self) -> None:
-        self._row = {}
-        self._recorders = {}
+        self._row.put(key, cell)
 
     @one_thread_at_a_time
     def claim_keys(self, keys: Iterable[str], writer: object) -> None:
@@ -122,26 +104,11 @@ class TabularLogger:
 
         The library's models call this before they record their figures.
         """
-        for name in keys:
-            key = self._prefix() + name
-            # Another thread's row is written before its keys are recorded again.
-            is_ours = self._recorders.get(key) is threading.current_thread()
-            is_taken = is_ours and self._writers.get(key, writer) is not writer
-            if is_taken and self._overwritten is None:
-                self._overwritten = key
-            self._writers[key] = writer
+        for key in keys:
+            self._row.claim(self._row.prefix + key, writer)
         # Unrelated models share the default logger, whose row matters only if it is dumped.
         if self._outputs:
-            self._warn_of_overwriting()
-
-    def _warn_of_overwriting(self) -> None:
-        key = self._overwritten
-        self._overwritten = None
-        if key is not None and self._row:
-            warn(
-                f"two models logged {key} in one row, so the first one's figures are lost; "
-                'set name to tell them apart, as in name="cost"'
-            )
+            self._row.warn_of_overwriting()
 
     def record_tabular_misc_stat(self, key: str, values: Any) -> None:
         """Summarise an array, under ``key`` followed by Average, Std, Median, Min and Max.
@@ -150,42 +117,31 @@ class TabularLogger:
         """
         values = checks.numeric("values", values).astype(np.float64)
         with np.errstate(all="ignore"):
-            for name, statistic in _STATISTICS.items():
+            for name, statistic in STATISTICS.items():
                 self.record_tabular(key + name, statistic(values) if values.size else math.nan)
 
-    @contextmanager
-    def tabular_prefix(self, text: str) -> Iterator[None]:
+    def tabular_prefix(self, text: str) -> AbstractContextManager[None]:
         """Put ``text`` before the keys that are recorded within the block."""
-        thread = threading.current_thread()
-        outer = self._prefixes.get(thread, "")
-        self._prefixes[thread] = outer + text
-        try:
-            yield
-        finally:
-            if outer:
-                self._prefixes[thread] = outer
-            else:
-                self._prefixes.pop(thread, None)
+        return self._row.prefixed(text)
 
     @one_thread_at_a_time
     def dump_tabular(self) -> None:
         """Write the current row, or print it if there is nowhere to write, and start the next."""
         self._require_open()
-        self._warn_of_overwriting()
-        if self._writes and self._row:
+        self._row.warn_of_overwriting()
+        if self._writes and self._row.cells:
             for output in self._outputs.values():
-                output.write(self._row)
+                output.write(self._row.cells)
             if not self._outputs:
-                print(_table(self._row))
+                print(formats.as_table(self._row.cells))
             self._rows_written += 1
-        self._start_row()
+        self._row.clear()
 
     @one_thread_at_a_time
     def log(self, text: str) -> None:
         """Add the text, with the time, to debug.log. Without a directory, print it."""
         self._require_open()
-        stamp = datetime.now().astimezone().isoformat(" ", "seconds")
-        lines = "".join(f"{stamp} | {printable(line)}\n" for line in str(text).split("\n"))
+        lines = formats.with_time(str(text))
         if self._writes and self.directory is not None:
             append_whole(self.directory / "debug.log", lines.encode())
         elif self._writes:
@@ -199,7 +155,7 @@ class TabularLogger:
         if not isinstance(settings, Mapping):
             raise TypeError(f"settings must be a dict, got {type(settings).__name__}")
         self._require_open()
-        text = json.dumps(dict(settings), indent=2, default=_jsonable)
+        text = formats.as_json(settings)
         if self.directory is None:
             self.log(text)
         elif self._writes:
@@ -245,16 +201,14 @@ class TabularLogger:
         if self._writes:
             for output in self._outputs.values():
                 output.keep_rows(rows)
+            kept = rows
             if self.directory is not None and rows > self._rows_written:
                 # A last row that had only lost its line ending counts again by now.
-                self._rows_written = CsvOutput(self.directory / "progress.csv").count_rows()
-            if self.directory is not None and rows > self._rows_written:
-                warn(
-                    f"the log in {self.directory} has only {self._rows_written} of its {rows} rows"
-                )
-            if self.directory is None or rows < self._rows_written:
-                self._rows_written = rows
-        self._start_row()
+                kept = min(rows, CsvOutput(self.directory / "progress.csv").count_rows())
+            if kept < rows:
+                warn(f"the log in {self.directory} has only {kept} of its {rows} rows")
+            self._rows_written = kept
+        self._row.clear()
 
     @one_thread_at_a_time
     def close(self) -> None:
@@ -274,34 +228,21 @@ class TabularLogger:
 
     def __exit__(self, kind: object, *details: object) -> None:
         if kind is not None:
-            self._start_row()  # Half of an iteration is no row.
+            self._row.clear()  # Half of an iteration is no row.
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        emptied: dict[str, Any] = {"_writers": {}, "_recorders": {}, "_prefixes": {}}
-        return {**vars(self), **emptied, "_unlock": None, "_prefix": self._prefix()}
+        # Threads, models and the directory's lock stay behind.
+        return vars(self) | {"_row": self._row.cells, "_prefix": self._row.prefix, "_unlock": None}
 
     def __setstate__(self, attributes: Mapping[str, Any]) -> None:
         # A pickle from an earlier release lacks the attributes that were added since.
         vars(self).update(vars(TabularLogger()) | dict(attributes))
-        self._prefixes = {threading.main_thread(): vars(self).pop("_prefix")}
+        self._row = Row(attributes["_row"], vars(self).pop("_prefix"))
 
     def _require_open(self) -> None:
         if self._closed:
             raise ValueError(f"the logger of {self.directory} is closed")
-
-
-def _jsonable(value: Any) -> Any:
-    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
-
-
-def _table(row: Mapping[str, Cell]) -> str:
-    width = max(len(printable(key)) for key in row)
-    lines = []
-    for key, value in row.items():
-        shown = f"{value:.6g}" if isinstance(value, float) else printable(value)
-        lines.append(f"{printable(key):<{width}}  {shown}\n")
-    return "".join(lines)
 
 
 # Models that are given no logger record their figures here.
