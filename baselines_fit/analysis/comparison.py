@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,17 +40,18 @@ class Figure(NamedTuple):
 def grouped(runs: Sequence[RunLog], by: Sequence[str] = ()) -> list[RunGroup]:
     """Group the runs by the settings named in ``by``, or else by all that differ among them."""
     if by:
-        names = _named_settings(runs, by)
+        names = [_named_setting(runs, wanted) for wanted in by]
         return _labelled((_settings_of(run, names), [run]) for run in runs)
 
     # Each trainer has its own names for settings, so they are compared within a trainer.
-    if len({run.trainer for run in runs} - {None}) > 1:
+    trainers = {run.trainer for run in runs}
+    if len(trainers - {None}) > 1:
         names_by_trainer = {
             trainer: ["trainer", *_differing([run for run in runs if run.trainer == trainer])]
-            for trainer in {run.trainer for run in runs}
+            for trainer in trainers
         }
     else:
-        names_by_trainer = dict.fromkeys({run.trainer for run in runs}, _differing(runs))
+        names_by_trainer = dict.fromkeys(trainers, _differing(runs))
     groups = _labelled((_settings_of(run, names_by_trainer[run.trainer]), [run]) for run in runs)
     return _labelled(part for group in groups for part in _split_where_seeds_repeat(group))
 
@@ -103,18 +104,14 @@ def _known_settings(runs: Sequence[RunLog]) -> list[str]:
     return list(dict.fromkeys(name for run in runs for name in run.comparable_settings))
 
 
-def _named_settings(runs: Sequence[RunLog], by: Sequence[str]) -> list[str]:
+def _named_setting(runs: Sequence[RunLog], wanted: str) -> str:
     known = _known_settings(runs)
     allowed = list(dict.fromkeys([*known, "run", "trainer"]))
-    names = []
-    for wanted in by:
-        name = match_name(wanted, allowed) or match_name(f"tags.{wanted}", allowed)
-        if name is None:
-            raise ValueError(
-                f"--group-by must be run, trainer or one of the settings {known}, got {wanted!r}"
-            )
-        names.append(name)
-    return names
+    if name := match_name(wanted, allowed) or match_name(f"tags.{wanted}", allowed):
+        return name
+    raise ValueError(
+        f"--group-by must be run, trainer or one of the settings {known}, got {wanted!r}"
+    )
 
 
 def _differing(runs: Sequence[RunLog]) -> list[str]:
@@ -132,10 +129,9 @@ def _differs(runs: Sequence[RunLog], name: str) -> bool:
 
 def _value(run: RunLog, name: str) -> str:
     """Return a setting as JSON. One that an earlier release lacked equals the value it implies."""
-    settings: Mapping[str, Any] = run.comparable_settings
-    value = settings.get(name)
+    value = run.comparable_settings.get(name)
     if value is None:
-        value = IMPLIED_SETTINGS.get(str(settings.get("command")), {}).get(name)
+        value = IMPLIED_SETTINGS.get(str(run.settings.get("command")), {}).get(name)
     # A run's settings hold each list as JSON already.
     return json.dumps(json.dumps(value) if isinstance(value, list) else value)
 
@@ -162,12 +158,11 @@ def _split_where_seeds_repeat(group: RunGroup) -> list[tuple[dict[str, Any], lis
 
 def headline_figures(runs: Sequence[RunLog]) -> list[Figure]:
     """Choose the return and the explained variance, or else the losses, or else the first keys."""
-    figures = _return_and_variance(runs)
+    figures = _figure("Return", [run.return_key for run in runs])
+    figures += _figure("Explained variance", [run.variance_key for run in runs])
     if not figures:
-        losses = ("LossAfter", "ValidationLoss")
-        figures = [
-            each for name in losses for each in _figure(name, [run.key(name) for run in runs])
-        ]
+        for name in ("LossAfter", "ValidationLoss"):
+            figures += _figure(name, [run.key(name) for run in runs])
     if figures:
         return figures
     all_keys = list(dict.fromkeys(key for run in runs for key in run.series))
@@ -183,14 +178,7 @@ def figure_of(runs: Sequence[RunLog], key: str) -> Figure | None:
         own = [run.key(key) or run.variance_key for run in runs]
     else:
         own = [run.key(key) for run in runs]
-    if not any(own):
-        return None
-    return Figure(key, [key, *filter(None, dict.fromkeys(own))])
-
-
-def _return_and_variance(runs: Sequence[RunLog]) -> list[Figure]:
-    returns = _figure("Return", [run.return_key for run in runs])
-    return returns + _figure("Explained variance", [run.variance_key for run in runs])
+    return Figure(key, [key, *filter(None, dict.fromkeys(own))]) if any(own) else None
 
 
 def _figure(title: str, own_keys: Sequence[str | None]) -> list[Figure]:

@@ -1,7 +1,6 @@
 """What went wrong in a run, in plain words."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ from ..tables.text import read_text
 from .keys import EVENT_STEP
 from .reader import json_lines
 from .run_log import RunLog
-from .runaway import excess
+from .runaway import excess, recent_greatest
 
 _COLLAPSED_LOSS = -5.0  # This loss means a std of 0.2% of the targets'.
 _COLLAPSED_LOSS_ON_CONSTANTS = -1.0  # On constant targets, a smaller fall already shows it.
@@ -45,8 +44,7 @@ def diagnose(run: RunLog) -> list[Finding]:
         _runaway_values,
         _stalls,
         _held_back,
-        _undefined_variance,
-        _negative_variance,
+        _variance,
         _collapse,
         _jumps,
         _total_kl,
@@ -55,32 +53,18 @@ def diagnose(run: RunLog) -> list[Finding]:
         return [finding for check in checks for finding in check(run)]
 
 
-def ending_in(run: RunLog, suffix: str) -> list[tuple[str, Array]]:
-    """Return the key and the values of each model's series of one kind, whatever its prefix."""
-    return [(key, run.series[key]) for key in run.keys_ending_in(suffix)]
-
-
 def stretches(flags: Array, length: int) -> Array:
     """Keep only those flags that are part of at least ``length`` in a row."""
     kept = np.zeros_like(flags)
     edges = np.flatnonzero(np.diff(flags, prepend=False, append=False))
-    starts = edges[0::2]
-    stops = edges[1::2]
-    is_long = stops - starts >= length
-    for start, stop in zip(starts[is_long], stops[is_long], strict=True):
+    spans = edges.reshape(-1, 2)
+    for start, stop in spans[spans[:, 1] - spans[:, 0] >= length]:
         kept[start:stop] = True
     return kept
 
 
-def _sibling(run: RunLog, key: str, suffix: str, other: str) -> Array | None:
-    """Return the same model's series whose key ends in ``other`` instead of ``suffix``."""
-    prefix = name_key(key).removesuffix(name_key(suffix))
-    return run.series.get(run.key(prefix + other) or "")
-
-
 def _first_ending_in(run: RunLog, suffix: str) -> Array | None:
-    found = ending_in(run, suffix)
-    return found[0][1] if found else None
+    return next(iter(run.ending_in(suffix).values()), None)
 
 
 def _after_first_row(run: RunLog) -> Array:
@@ -118,8 +102,10 @@ def _restarts(run: RunLog) -> Iterator[Finding]:
 def _rollbacks(run: RunLog) -> Iterator[Finding]:
     file = run.file.with_name("failures.jsonl")
     records = json_lines(file, read_text(file, MAX_BYTES)) if file.is_file() else []
-    for key, counts in ending_in(run, "RolledBack"):
-        own = [record for record in records if _is_key_of_model(key, record.get("model"))]
+    for key, counts in run.ending_in("RolledBack").items():
+        # A key with no prefix may be any model's.
+        model = name_key(key).removesuffix("rolledback")
+        own = [each for each in records if model in ("", name_key(str(each.get("model"))))]
         files = [str(file.with_name(str(record["file"]))) for record in own if record.get("file")]
         text = "batches were rolled back, or rows dropped, in {at}."
         if own:
@@ -135,15 +121,10 @@ def _rollbacks(run: RunLog) -> Iterator[Finding]:
         yield from _found(run, "rolled_back", key, counts > 0, text, advice, files)
 
 
-def _is_key_of_model(key: str, model: object) -> bool:
-    # A key with no prefix may be any model's.
-    return name_key(key) in (name_key(f"{model}RolledBack"), "rolledback")
-
-
 def _lost_losses(run: RunLog) -> Iterator[Finding]:
     """Find losses that stay NaN, as they do in the logs of tools that do not roll back."""
-    for key, losses in ending_in(run, "LossAfter"):
-        if _sibling(run, key, "LossAfter", "RolledBack") is not None:
+    for key, losses in run.ending_in("LossAfter").items():
+        if run.sibling(key, "LossAfter", "RolledBack") is not None:
             continue
         rows = np.isinf(losses)
         if np.isnan(losses[-1]):
@@ -154,11 +135,8 @@ def _lost_losses(run: RunLog) -> Iterator[Finding]:
 
 
 def _runaway_values(run: RunLog) -> Iterator[Finding]:
-    discount = run.settings.get("discount")
-    if not (isinstance(discount, int | float) and 0 <= discount < 1):
-        discount = None
-    for key, _ in ending_in(run, "TargetMaxAbs"):
-        found = excess(partial(_sibling, run, key, "TargetMaxAbs"), run.series.get, discount)
+    for key in run.ending_in("TargetMaxAbs"):
+        found = excess(run, key)
         if found is None or (found.estimated and run.settings.get("command") == "fit"):
             continue
         rows = found.rows & _after_first_row(run)
@@ -176,7 +154,7 @@ def _runaway_values(run: RunLog) -> Iterator[Finding]:
 
 
 def _stalls(run: RunLog) -> Iterator[Finding]:
-    for key, counts in ending_in(run, "Stalled"):
+    for key, counts in run.ending_in("Stalled").items():
         # Now and then a policy's line search finds no better step; only a series is a fault.
         rows = stretches(counts > 0, 3 if key.startswith("policy") else 1)
         text = "the fit stalled in {at}: it found no step inside the trust region."
@@ -185,9 +163,9 @@ def _stalls(run: RunLog) -> Iterator[Finding]:
 
 def _held_back(run: RunLog) -> Iterator[Finding]:
     """Find a model that gains in each fit, yet ends with under half of its rows' variance."""
-    for key, kl in ending_in(run, "MeanKL"):
-        before = _sibling(run, key, "MeanKL", "LossBefore")
-        after = _sibling(run, key, "MeanKL", "LossAfter")
+    for key, kl in run.ending_in("MeanKL").items():
+        before = run.sibling(key, "MeanKL", "LossBefore")
+        after = run.sibling(key, "MeanKL", "LossAfter")
         if before is None or after is None:
             continue
         still_gains = before - after > np.minimum(4 * kl, 0.02)
@@ -201,12 +179,15 @@ def _held_back(run: RunLog) -> Iterator[Finding]:
             yield from _found(run, "held_back", key, rows, text, advice)
 
 
-def _undefined_variance(run: RunLog) -> Iterator[Finding]:
-    key = run.variance_key
-    if key is None:
-        return
+def _variance(run: RunLog) -> Iterator[Finding]:
+    if run.variance_key is not None:
+        target_std = _first_ending_in(run, "TargetStd")
+        yield from _undefined_variance(run, run.variance_key, target_std)
+        yield from _negative_variance(run, run.variance_key, target_std)
+
+
+def _undefined_variance(run: RunLog, key: str, target_std: Array | None) -> Iterator[Finding]:
     rows = np.isnan(run.series[key])
-    target_std = _first_ending_in(run, "TargetStd")
     if target_std is not None:
         rows &= target_std == 0
     else:
@@ -227,12 +208,8 @@ def _undefined_variance(run: RunLog) -> Iterator[Finding]:
     yield from _found(run, "undefined_variance", key, rows, text, advice)
 
 
-def _negative_variance(run: RunLog) -> Iterator[Finding]:
-    key = run.variance_key
-    if key is None:
-        return
+def _negative_variance(run: RunLog, key: str, target_std: Array | None) -> Iterator[Finding]:
     negative = _after_first_row(run) & (run.series[key] < -0.05)
-    target_std = _first_ending_in(run, "TargetStd")
     if target_std is not None:
         # Once a task is solved its returns hardly vary, and small errors then look large.
         negative &= target_std > 0.25 * np.fmax.accumulate(target_std)
@@ -261,9 +238,9 @@ def _kept_model_if_poor(run: RunLog) -> Array:
 
 
 def _collapse(run: RunLog) -> Iterator[Finding]:
-    for key, losses in ending_in(run, "LossAfter"):
+    for key, losses in run.ending_in("LossAfter").items():
         rows = losses < _COLLAPSED_LOSS
-        target_std = _sibling(run, key, "LossAfter", "TargetStd")
+        target_std = run.sibling(key, "LossAfter", "TargetStd")
         if target_std is not None:
             rows |= (target_std == 0) & (losses < _COLLAPSED_LOSS_ON_CONSTANTS)
         text = "the std has collapsed in {at}, as it does when the targets are constant."
@@ -272,19 +249,18 @@ def _collapse(run: RunLog) -> Iterator[Finding]:
 
 
 def _jumps(run: RunLog) -> Iterator[Finding]:
-    for key, sizes in ending_in(run, "TargetMaxAbs") or ending_in(run, "TargetStd"):
-        yield from _jump_in(run, key, sizes, what="returns", source="rewards")
-    for key, sizes in ending_in(run, "InputMaxAbs"):
-        yield from _jump_in(run, key, sizes, what="inputs", source="observations")
+    for key in run.ending_in("TargetMaxAbs") or run.ending_in("TargetStd"):
+        yield from _jump_in(run, key, what="returns", source="rewards")
+    for key in run.ending_in("InputMaxAbs"):
+        yield from _jump_in(run, key, what="inputs", source="observations")
 
 
-def _jump_in(run: RunLog, key: str, sizes: Array, what: str, source: str) -> Iterator[Finding]:
+def _jump_in(run: RunLog, key: str, what: str, source: str) -> Iterator[Finding]:
     """Find the sizes that lie far above or below all of the few before them."""
-    sizes = np.where(sizes > 0, sizes, np.nan)
-    padded = np.concatenate([np.full(_RECENT_ROWS, np.nan), sizes[:-1]])
-    recent = np.lib.stride_tricks.sliding_window_view(padded, _RECENT_ROWS)
-    rise = sizes / np.fmax.reduce(recent, axis=1)
-    fall = np.fmin.reduce(recent, axis=1) / sizes
+    sizes = np.where(run.series[key] > 0, run.series[key], np.nan)
+    earlier = np.append(np.nan, sizes[:-1])
+    rise = sizes / recent_greatest(earlier, _RECENT_ROWS)
+    fall = -recent_greatest(-earlier, _RECENT_ROWS) / sizes
     factor = np.fmax(rise, fall)
     largest = np.fmax.reduce(factor)
     text = f"the scale of the {what} jumps in {{at}}, by a factor of up to {largest:.3g}."
@@ -293,7 +269,7 @@ def _jump_in(run: RunLog, key: str, sizes: Array, what: str, source: str) -> Ite
 
 
 def _total_kl(run: RunLog) -> Iterator[Finding]:
-    for key, kl in ending_in(run, "TotalKL"):
+    for key, kl in run.ending_in("TotalKL").items():
         # The first fit sets the constants, so it always moves far.
         rows = (kl > _LARGE_TOTAL_KL) & _after_first_row(run)
         text = (

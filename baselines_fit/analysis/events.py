@@ -1,6 +1,7 @@
 """Reads the scalars in TensorBoard's event files, through TensorBoard's own reader."""
 
 import json
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -46,9 +47,7 @@ class _Scalars:
 
     def _supersede(self, tag: str, step: int) -> None:
         points = self.current[tag]
-        start = len(points)
-        while start > 0 and points[start - 1].step >= step:
-            start -= 1
+        start = bisect_left(points, step, key=lambda point: point.step)
         self.superseded[tag] += points[start:]
         del points[start:]
 
@@ -62,16 +61,12 @@ def read_events(name: str, files: Sequence[Path], max_bytes: int) -> RunLog:
     import pandas as pd
 
     require_tensorboard()
-    for file in files:
-        require_within(file, file.stat().st_size, max_bytes)
     scalars = _Scalars()
     settings: dict[str, Any] = {}
     for file in files:
+        require_within(file, file.stat().st_size, max_bytes)
         for event in _events(file, alone=len(files) == 1):
-            if (
-                event.HasField("session_log")
-                and event.session_log.status == event.session_log.START
-            ):
+            if event.session_log.status == event.session_log.START:
                 scalars.start_from(event.step)
             for entry in event.summary.value:
                 if entry.tag == _SETTINGS_TAG:

@@ -53,9 +53,7 @@ def draw(groups: Sequence[RunGroup], figures: Sequence[Figure], look: Look, file
 
     # Matplotlib warns of each character, each time that it is laid out.
     messages = dict.fromkeys(str(each.message) for each in caught if each.category is UserWarning)
-    others = [
-        message for message in messages if not message.startswith(("Glyph", "Matplotlib curr"))
-    ]
+    others = [text for text in messages if not text.startswith(("Glyph", "Matplotlib curr"))]
     if len(others) < len(messages) and ending != "svg":
         warn(
             "the font lacks some characters of the labels; write an .svg, give --label, or set "
@@ -86,8 +84,7 @@ def _picture(groups: Sequence[RunGroup], figures: Sequence[Figure], look: Look) 
         axes = picture.add_subplot(rows, columns, place)
         for number, group in enumerate(groups):
             runs = [run for run in group.runs if environments[run.file] == environment]
-            if _draw_runs(axes, runs, figure, look, _style(number)):
-                has_marks = True
+            has_marks |= _draw_runs(axes, runs, figure, look, _style(number))
         title = figure.title
         if len(names) > 1:
             title = f"{environment or 'Environment not named'}\n{title}"
@@ -146,13 +143,13 @@ def _draw_runs(
         if key is None or positions is None or not np.isfinite(run.series[key]).any():
             continue
         curves.append(smoothed(curve_of(positions, run.series[key]), look.smooth, most_points))
-        for counted in run.keys_ending_in("RolledBack"):
-            rollbacks.update(positions[run.series[counted] > 0].tolist())
+        for counts in run.ending_in("RolledBack").values():
+            rollbacks.update(positions[counts > 0].tolist())
     if not curves:
         return False
 
     grid, values = on_one_grid(curves, most_points)
-    line, low, high = line_and_band(values, look.band)
+    line, low, high = _line_and_band(values, look.band)
     colour = style["color"]
     marker = "o" if len(grid) == 1 else ""  # A line through one point would not show.
     axes.plot(grid, line, marker=marker, **style)
@@ -165,7 +162,7 @@ def _draw_runs(
     return bool(rollbacks)
 
 
-def line_and_band(values: Array, band: str) -> Array:
+def _line_and_band(values: Array, band: str) -> Array:
     """Return the line and the band's two edges, from a column for each run that has NaN in gaps.
 
     They are the interquartile mean and its interval, or the mean and the range.

@@ -4,7 +4,6 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -82,9 +81,10 @@ def read_runs(path: Path, max_bytes: int, exact: bool = True) -> list[RunLog]:
         name = _run_name(files[0], logs_in_folder[files[0].parent] == 1, path)
         if is_event_file(files[0]):
             run = read_events(name, files, max_bytes)
-            runs.append(replace(run, settings=run.settings | _settings(run.file, "", max_bytes)))
+            run.settings.update(_settings(run.file, "", max_bytes))
         else:
-            runs.append(_read_run(name, files[0], max_bytes, exact))
+            run = _read_run(name, files[0], max_bytes, exact)
+        runs.append(run)
     # A folder of events without scalars holds a run's pictures or settings, and is no run itself.
     return [run for run in runs if len(run.frame) or not run.from_events] or runs[:1]
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..checks import Array
-from ..tables.reader import match_name, name_key
+from ..tables.reader import by_name_key, match_name, name_key
 from . import keys
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
@@ -52,23 +52,29 @@ class RunLog:
         return found
 
     @cached_property
-    def spellings(self) -> dict[str, list[str]]:
-        """The keys that have numbers, under their `name_key`."""
-        found: dict[str, list[str]] = {}
-        for key in self.series:
-            found.setdefault(name_key(key), []).append(key)
-        return found
+    def _spellings(self) -> dict[str, list[str]]:
+        return by_name_key(self.series)
 
     def key(self, *wanted: str) -> str | None:
         """Return the first of these keys that has numbers, as the log spells it."""
         for name in wanted:
-            if found := match_name(name, self.spellings.get(name_key(name), [])):
+            if found := match_name(name, self._spellings.get(name_key(name), [])):
                 return found
         return None
 
-    def keys_ending_in(self, suffix: str) -> list[str]:
+    def column(self, *wanted: str) -> Array | None:
+        """Return the series of the first of these keys that has numbers."""
+        return self.series.get(self.key(*wanted) or "")
+
+    def ending_in(self, suffix: str) -> dict[str, Array]:
+        """Return each model's series of one kind, whatever its prefix."""
         ending = name_key(suffix)
-        return [key for name, own in self.spellings.items() if name.endswith(ending) for key in own]
+        found = (own for name, own in self._spellings.items() if name.endswith(ending))
+        return {key: self.series[key] for own in found for key in own}
+
+    def sibling(self, key: str, suffix: str, other: str) -> Array | None:
+        """Return the same model's series whose key ends in ``other`` instead of ``suffix``."""
+        return self.column(name_key(key).removesuffix(name_key(suffix)) + other)
 
     @cached_property
     def return_key(self) -> str | None:
@@ -76,7 +82,7 @@ class RunLog:
 
     @cached_property
     def variance_key(self) -> str | None:
-        prefixed = (key for end in keys.VARIANCE_ENDINGS for key in self.keys_ending_in(end))
+        prefixed = (key for end in keys.VARIANCE_ENDINGS for key in self.ending_in(end))
         return self.key(*keys.VARIANCE_KEYS) or next(prefixed, None)
 
     @cached_property
@@ -96,16 +102,15 @@ class RunLog:
     @cached_property
     def comparable_settings(self) -> dict[str, Any]:
         """The settings without the addresses of objects, which differ in every process."""
-
-        def plain(value: Any) -> Any:
-            return _ADDRESS.sub("", value) if isinstance(value, str) else value
-
-        return {plain(name): plain(value) for name, value in self.settings.items()}
+        return {
+            _ADDRESS.sub("", name): _ADDRESS.sub("", value) if isinstance(value, str) else value
+            for name, value in self.settings.items()
+        }
 
     @cached_property
     def iterations(self) -> Array:
         """The log's own count where it has one that rises, or else the rows' numbers."""
-        counts = self._column(*keys.ITERATION_KEYS)
+        counts = self.column(*keys.ITERATION_KEYS)
         if counts is not None and np.isfinite(counts).all() and (np.diff(counts) > 0).all():
             return counts
         return np.arange(len(self.frame), dtype=np.float64)
@@ -113,7 +118,7 @@ class RunLog:
     @cached_property
     def steps(self) -> Array | None:
         """The environment steps up to each row, if the log has them."""
-        counts = self._column(*keys.STEP_KEYS)
+        counts = self.column(*keys.STEP_KEYS)
         if counts is None and self.return_key == "r" and "l" in self.series:
             counts = np.nancumsum(self.series["l"])  # A monitor file has a row for each episode.
         # Trainers count an event's step in environment steps, but our logger counts it in rows.
@@ -124,42 +129,35 @@ class RunLog:
     @cached_property
     def seconds(self) -> Array | None:
         """The time from the run's start to each row, if the log has it."""
-        durations = self._column("IterationTime")
+        durations = self.column("IterationTime")
         if durations is not None:
             return np.nancumsum(durations)
-        clock = _as_axis(self._column(*keys.CLOCK_KEYS))
+        clock = _as_axis(self.column(*keys.CLOCK_KEYS))
         if clock is None and self.from_events and len(self.frame):
             times = self.series[keys.EVENT_TIME]
             return np.maximum.accumulate(times) - times[0]
         return clock
-
-    def _column(self, *wanted: str) -> Array | None:
-        return self.series.get(self.key(*wanted) or "")
 
     def as_continued(self) -> "RunLog":
         """Return the run without the rows that it logged again after a restore."""
         if self.from_events:
             kept = np.arange(len(self.frame)) >= self.superseded_rows
             restarts = self.restarts
+        elif key := self._restored_count():
+            counts = self.series[key]
+            earlier, later = _restarts_in(counts, may_repeat=key == self.key(*keys.STEP_KEYS))
+            # Each row is superseded if a later restart went back to its count, or further.
+            floors = np.full(len(counts), np.inf)
+            floors[later - 1] = counts[later]
+            kept = ~(counts >= np.minimum.accumulate(floors[::-1])[::-1])
+            pairs = zip(counts[earlier].tolist(), counts[later].tolist(), strict=True)
+            restarts = tuple(Restart(key, before, after) for before, after in pairs)
         else:
-            kept, restarts = self._kept_rows()
+            return self
         if kept.all():
             return self
         frame = self.frame[kept].reset_index(drop=True)
         return replace(self, frame=frame, restarts=restarts, superseded_rows=0)
-
-    def _kept_rows(self) -> tuple[Array, tuple[Restart, ...]]:
-        key = self._restored_count()
-        if key is None:
-            return np.ones(len(self.frame), bool), ()
-        counts = self.series[key]
-        earlier, later = _restarts_in(counts, may_repeat=key == self.key(*keys.STEP_KEYS))
-        # Each row is superseded if a later restart went back to its count, or further.
-        floors = np.full(len(counts), np.inf)
-        floors[later - 1] = counts[later]
-        superseded = counts >= np.minimum.accumulate(floors[::-1])[::-1]
-        pairs = zip(counts[earlier].tolist(), counts[later].tolist(), strict=True)
-        return ~superseded, tuple(Restart(key, before, after) for before, after in pairs)
 
     def _restored_count(self) -> str | None:
         """Return the key of the count in which a restore would show."""

@@ -4,12 +4,12 @@ No true value exceeds max |reward| / (1 - γ). Bootstrapped values and their tar
 range together, and explained variance then stays high.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from ..checks import Array
+from .run_log import RunLog
 
 _REMEMBERED_ROWS = 20  # Values rightly reflect rewards that the latest batches did not see.
 # Values count as too large beyond a limit times a margin, which is wider for a rougher limit.
@@ -17,9 +17,6 @@ _MARGIN = 2.0  # This one allows for the errors of a healthy fit.
 _ESTIMATE_MARGIN = 3.0  # This is for a limit that was estimated from the episodes.
 _FIRST_BATCH_MARGIN = 1e4  # This is for a limit that only the first targets give.
 _SIGN_CHANGES = 3  # Large targets whose mean changes its sign this often have run away.
-
-# Such a function gives a series of the log by its name, or None if the log lacks it.
-Series = Callable[[str], Array | None]
 
 
 class Excess(NamedTuple):
@@ -29,36 +26,29 @@ class Excess(NamedTuple):
     estimated: bool  # It is true if the log does not record the limit, so that it was inferred.
 
 
-def excess(own: Series, episodes: Series, discount: float | None) -> Excess | None:
-    """Compare a baseline's values with their limit, or return None if there is no need or means.
-
-    ``own`` gives the baseline's series, and ``episodes`` those of the episodes' returns.
-    """
-    targets = own("TargetMaxAbs")
-    values = own("ValueMaxAbs")
-    bound = own("ValueBound")
-    if targets is None:
-        return None
+def excess(run: RunLog, key: str) -> Excess | None:
+    """Judge the baseline whose TargetMaxAbs is ``key``. Return None if it cannot run away."""
+    targets = run.series[key]
+    values = run.sibling(key, "TargetMaxAbs", "ValueMaxAbs")
+    bound = run.sibling(key, "TargetMaxAbs", "ValueBound")
     if values is None:
-        return _estimated(targets, own("TargetMean"), episodes, discount)
+        return _estimated(run, targets, run.sibling(key, "TargetMaxAbs", "TargetMean"))
     if bound is None:  # Its returns were not bootstrapped, so they cannot run away.
         return None
-    allowed = _recent_greatest(bound)
+    allowed = recent_greatest(bound, _REMEMBERED_ROWS)
     sizes = np.fmax(targets, values)
     # Rewards that are all 0 give no scale to judge an error by.
     rows = (allowed > 0) & (sizes > _MARGIN * allowed)
     return Excess(rows, sizes, allowed, estimated=False)
 
 
-def _estimated(
-    targets: Array, means: Array | None, episodes: Series, discount: float | None
-) -> Excess:
+def _estimated(run: RunLog, targets: Array, means: Array | None) -> Excess:
     """Judge the targets of a log that records no limit.
 
     The first targets come from rewards alone, and whole episodes show how rewards grew since.
     """
     first = np.full(len(targets), targets[0] if targets[0] > 0 else np.nan)
-    from_episodes = _limit_from_episodes(episodes, discount, len(targets))
+    from_episodes = _limit_from_episodes(run)
     allowed = np.fmax(from_episodes, first)
     margins = np.where(np.isnan(from_episodes), _FIRST_BATCH_MARGIN, _ESTIMATE_MARGIN)
     rows = targets > margins * allowed
@@ -71,22 +61,22 @@ def _estimated(
     return Excess(rows, targets, allowed, estimated=True)
 
 
-def _limit_from_episodes(episodes: Series, discount: float | None, rows: int) -> Array:
+def _limit_from_episodes(run: RunLog) -> Array:
     """Return the largest value that recent episodes suggest at each row, or NaN if unknown."""
-    least = episodes("MinReturn")
-    greatest = episodes("MaxReturn")
-    lengths = episodes("AverageLength")
-    if least is None or greatest is None or lengths is None or discount is None:
-        return np.full(rows, np.nan)
+    least, greatest, lengths = map(run.series.get, ("MinReturn", "MaxReturn", "AverageLength"))
+    discount = run.settings.get("discount", 1)
+    is_discounted = isinstance(discount, int | float) and 0 <= discount < 1
+    if least is None or greatest is None or lengths is None or not is_discounted:
+        return np.full(len(run.frame), np.nan)
     returns = np.fmax(np.abs(least), np.abs(greatest))
     limits = returns / lengths / (1 - discount)
     # Unless every episode pays alike, one step may have earned a whole return.
     if np.fmin.reduce(least) != np.fmax.reduce(greatest):
         limits = np.fmax(limits, returns)
-    return _recent_greatest(limits)
+    return recent_greatest(limits, _REMEMBERED_ROWS)
 
 
-def _recent_greatest(series: Array) -> Array:
-    padded = np.concatenate([np.full(_REMEMBERED_ROWS - 1, np.nan), series])
-    windows = np.lib.stride_tricks.sliding_window_view(padded, _REMEMBERED_ROWS)
-    return np.fmax.reduce(windows, axis=1)
+def recent_greatest(series: Array, rows: int) -> Array:
+    """Return the greatest value of the last ``rows`` rows up to each row, passing over NaN."""
+    padded = np.concatenate([np.full(rows - 1, np.nan), series])
+    return np.fmax.reduce(np.lib.stride_tricks.sliding_window_view(padded, rows), axis=1)

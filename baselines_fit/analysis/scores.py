@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import combinations
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,17 +20,21 @@ _MOST_GROUPS_IN_PAIRS = 5  # With more, only the leader is compared with each of
 
 
 class _Returns(NamedTuple):
-    """A run's returns, and how far they reach."""
+    """The returns of one or more runs, under their files, and how far they reach."""
 
-    curve: Curve
+    curves: dict[Path, Curve]
     length: float
     unit: str
 
-    def scores(self, horizon: float) -> list[float]:
-        stop = min(horizon, self.curve.positions[-1])
-        means = [mean_between(self.curve, 0, stop), mean_between(self.curve, 0.9 * stop, stop)]
-        # Runs that all reach a task's ceiling must tie, however their sums were rounded.
-        return [float(f"{mean:.12g}") for mean in means]
+    def table(self, horizon: float | None = None) -> Array:
+        """Return a row for each of `SCORES`, and a column for each run."""
+        columns = []
+        for curve in self.curves.values():
+            stop = min(horizon or self.length, curve.positions[-1])
+            means = [mean_between(curve, 0, stop), mean_between(curve, 0.9 * stop, stop)]
+            # Runs that all reach a task's ceiling must tie, however their sums were rounded.
+            columns.append([float(f"{mean:.12g}") for mean in means])
+        return np.transpose(columns)
 
 
 def _returns_of(run: RunLog) -> _Returns | None:
@@ -42,19 +47,7 @@ def _returns_of(run: RunLog) -> _Returns | None:
     # Where episodes are long, the last rows rightly have no return. A longer silence is an end.
     longest_gap = np.diff(curve.positions, prepend=0).max()
     length = min(positions[-1], curve.positions[-1] + longest_gap)
-    return _Returns(curve, float(length), "rows" if run.steps is None else "steps")
-
-
-class _Stratum(NamedTuple):
-    """A group's runs in one environment, without those that ended before the median one."""
-
-    runs: list[_Returns]
-    length: float
-    unit: str
-
-    def table(self, horizon: float | None = None) -> Array:
-        """Return a row for each of `SCORES`, and a column for each run."""
-        return np.transpose([run.scores(horizon or self.length) for run in self.runs])
+    return _Returns({run.file: curve}, float(length), "rows" if run.steps is None else "steps")
 
 
 class Scores:
@@ -72,24 +65,25 @@ class Scores:
             for environment, stratum in self._strata(group).items():
                 self._tables.setdefault(environment, []).append(stratum.table())
 
-    def _strata(self, group: RunGroup) -> dict[str | None, _Stratum]:
+    def _strata(self, group: RunGroup) -> dict[str | None, _Returns]:
+        """Return the runs in each environment, without those that ended before the median one."""
         by_environment: dict[str | None, list[_Returns]] = {}
         for run in group.runs:
-            returns = self._returns[run.file]
-            if returns is not None:
+            if returns := self._returns[run.file]:
                 by_environment.setdefault(self._environments[run.file], []).append(returns)
         strata = {}
         for environment in sorted(by_environment, key=str):
             runs = sorted(by_environment[environment], key=lambda run: run.length)
             _, length, unit = runs[len(runs) // 2]
             whole = [run for run in runs if run.unit == unit and run.length >= _NEARLY * length]
-            strata[environment] = _Stratum(whole, length, unit)
+            curves = {file: curve for run in whole for file, curve in run.curves.items()}
+            strata[environment] = _Returns(curves, length, unit)
         return strata
 
     def left_out(self, group: RunGroup) -> list[RunLog]:
         """Return the group's runs that are not scored, although others are."""
-        scored = {id(run) for stratum in self._strata(group).values() for run in stratum.runs}
-        return [run for run in group.runs if scored and id(self._returns[run.file]) not in scored]
+        scored = {file for stratum in self._strata(group).values() for file in stratum.curves}
+        return [run for run in group.runs if scored and run.file not in scored]
 
     def summary(self, group: RunGroup) -> dict[str, Any] | None:
         """Return each score's interquartile mean and interval, or None if no run has a return.
@@ -132,12 +126,10 @@ class Scores:
         if len(scored) <= _MOST_GROUPS_IN_PAIRS:
             pairs = list(combinations(scored, 2))
         else:
-            leader = max(scored, key=self._standing)
+            means = [statistics.interquartile_mean(*self._scaled_tables(g))[0] for g in scored]
+            leader = scored[np.argmax(means)]
             pairs = [(leader, other) for other in scored if other is not leader]
         return [comparison for pair in pairs for comparison in self._compared(*pair)]
-
-    def _standing(self, group: RunGroup) -> float:
-        return float(statistics.interquartile_mean(*self._scaled_tables(group))[0])
 
     def _compared(self, one: RunGroup, other: RunGroup) -> Iterator[dict[str, Any]]:
         """Yield an entry for each score, whose first group is the one that is ahead."""
@@ -146,25 +138,25 @@ class Scores:
         shared = [name for name in own_strata if name in other_strata]
         if not shared:
             return
-        own_tables = []
-        other_tables = []
+        tables = []
         cuts = []
-        same_units = True
         for name in shared:
             own, others = own_strata[name], other_strata[name]
-            horizon = min(own.length, others.length)
-            if own.unit != others.unit:
-                same_units = False
-                horizon = np.inf
-            elif horizon < _NEARLY * max(own.length, others.length):
+            horizon = min(own.length, others.length) if own.unit == others.unit else np.inf
+            if horizon < _NEARLY * max(own.length, others.length):
                 cuts.append({"environment": name, "length": horizon, "unit": own.unit})
-            own_tables.append(own.table(horizon))
-            other_tables.append(others.table(horizon))
+            tables.append((own.table(horizon), others.table(horizon)))
 
         for row, score in enumerate(SCORES):
-            samples = [table[row] for table in own_tables], [table[row] for table in other_tables]
+            samples = [own[row] for own, _ in tables], [others[row] for _, others in tables]
             probability, p_value = statistics.probability_of_beating(*samples)
             first, second = (one, other) if probability >= 0.5 else (other, one)
+            if any(own_strata[name].unit != other_strata[name].unit for name in shared):
+                verdict = "lengths unknown"
+            elif not statistics.could_tell(*samples):
+                verdict = "too few seeds"
+            else:
+                verdict = "beyond the noise" if p_value < statistics.LEVEL else "within the noise"
             yield {
                 "score": score,
                 "first": first.label,
@@ -173,13 +165,5 @@ class Scores:
                 "cuts": cuts,
                 "probability": max(probability, 1 - probability),
                 "p_value": p_value,
-                "verdict": _verdict(same_units, statistics.could_tell(*samples), p_value),
+                "verdict": verdict,
             }
-
-
-def _verdict(same_units: bool, enough_seeds: bool, p_value: float) -> str:
-    if not same_units:
-        return "lengths unknown"
-    if not enough_seeds:
-        return "too few seeds"
-    return "beyond the noise" if p_value < statistics.LEVEL else "within the noise"

@@ -3,12 +3,11 @@
 import re
 from collections.abc import Iterator, Sequence
 from functools import reduce
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ..checks import Array
-from .comparison import RunGroup
 from .diagnosis import stretches
 from .run_log import RunLog
 
@@ -16,57 +15,37 @@ _CLOCK = re.compile(r".*(time|fps|seconds|sps)(_elapsed|_s)?|time/.*|t", re.IGNO
 _ASTRAY = 4.0  # A run is astray at this many times the distance between the other runs.
 
 
-class Stray(NamedTuple):
-    """A run that left the others of its group, with the key and iteration that first show it."""
+def strays(runs: Sequence[RunLog]) -> Iterator[dict[str, Any]]:
+    """Yield the runs that left the others and stayed away, while those others agree.
 
-    run: RunLog
-    key: str
-    iteration: float
-
-
-class _Departure(NamedTuple):
-    iteration: float
-    size: float
-    key: str
-
-
-class _Others(NamedTuple):
-    """At each iteration: how many other runs have a value, and their median and their range."""
-
-    number: Array
-    centre: Array
-    width: Array
-
-
-def strays(group: RunGroup) -> list[Stray]:
-    """Find the runs that left the others and stayed away, while those others agree."""
-    runs = [run for run in group.runs if len(run.frame)]
+    Each comes with the key and the iteration that first show it.
+    """
+    runs = [run for run in runs if len(run.frame)]
     if len(runs) < 3:
-        return []
-    departures: list[list[_Departure]] = [[] for _ in runs]
+        return
+    iterations = reduce(np.union1d, (run.iterations for run in runs))
+    logged = np.array([np.isin(iterations, run.iterations) for run in runs])
+    departures: list[list[tuple[float, float, str]]] = [[] for _ in runs]
     for key in runs[0].series:
         if _CLOCK.fullmatch(key) or not all(key in run.series for run in runs):
             continue
-        iterations, values = _aligned(runs, key)
-        for number, others in enumerate(_without_each(values)):
-            usable = np.isin(iterations, runs[number].iterations) & (others.number >= 2)
+        values = np.full(logged.shape, np.nan)
+        values[logged] = np.concatenate([run.series[key] for run in runs])
+        for number, (others, centre, width) in enumerate(_without_each(values)):
             own = values[number]
+            usable = logged[number] & (others >= 2)
             if _has_gaps(runs[number], key):
                 usable &= ~np.isnan(own)
-            if not usable.any():
-                continue
-            onset = _onset(own[usable], others.centre[usable], others.width[usable])
-            if onset is not None:
+            if usable.any() and (onset := _onset(own[usable], centre[usable], width[usable])):
                 row, size = onset
-                departures[number].append(_Departure(float(iterations[usable][row]), size, key))
+                # Of those that began at the same iteration, the largest is reported.
+                departures[number].append((float(iterations[usable][row]), -size, key))
 
-    found = []
     for run, candidates in zip(runs, departures, strict=True):
         if candidates:
-            # Of those that began at the same iteration, the largest is reported.
-            first = min(candidates, key=lambda each: (each.iteration, -each.size, each.key))
-            found.append(Stray(run, first.key, first.iteration))
-    return found
+            start, _, key = min(candidates)
+            seed = run.settings.get("seed")
+            yield {"run": run.name, "seed": seed, "key": key, "iteration": start}
 
 
 def _has_gaps(run: RunLog, key: str) -> bool:
@@ -94,19 +73,11 @@ def _onset(own: Array, centre: Array, width: Array) -> tuple[int, float] | None:
     return start, size
 
 
-def _aligned(runs: Sequence[RunLog], key: str) -> tuple[Array, Array]:
-    """Return the iterations that any run has, and a row of values per run, with NaN in gaps."""
-    iterations = reduce(np.union1d, (run.iterations for run in runs))
-    values = np.full((len(runs), len(iterations)), np.nan)
-    for row, run in zip(values, runs, strict=True):
-        own_key = run.key(key)
-        if own_key is not None:
-            row[np.searchsorted(iterations, run.iterations)] = run.series[own_key]
-    return iterations, values
+def _without_each(values: Array) -> Iterator[tuple[Array, Array, Array]]:
+    """Yield for each run how many others have a value at each iteration, their median and range.
 
-
-def _without_each(values: Array) -> Iterator[_Others]:
-    """Describe the others of each run in turn. One sort serves them all, so the time is linear."""
+    One sort serves them all, so the time is linear.
+    """
     values = np.where(np.isfinite(values), values, np.nan)
     order = np.argsort(values, axis=0)  # NaN goes last.
     ordered = np.take_along_axis(values, order, axis=0)
@@ -121,4 +92,4 @@ def _without_each(values: Array) -> Iterator[_Others]:
         count = np.where(np.isnan(own), counts, counts - 1)
         centre = of_others((count - 1) // 2, own_place) / 2 + of_others(count // 2, own_place) / 2
         width = of_others(count - 1, own_place) - of_others(0 * count, own_place)
-        yield _Others(count, centre, width)
+        yield count, centre, width

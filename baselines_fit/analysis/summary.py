@@ -55,25 +55,10 @@ def _summarise_group(group: RunGroup, keys: Sequence[str], scores: Scores) -> di
     """Return where a group's runs ended in each of these keys, and which runs went astray."""
     last = {}
     for key in keys:
-        values = _last_numbers(group, key)
-        if values:
+        ends = [_figures(log, own)["last"] for log in group.runs if (own := log.key(key))]
+        if values := [end for end in ends if isinstance(end, int | float)]:
             last[key] = {"mean": sum(values) / len(values), "min": min(values), "max": max(values)}
-    astray = [
-        {"run": log.name, "seed": log.settings.get("seed"), "key": key, "iteration": iteration}
-        for log, key, iteration in strays(group)
-    ]
-    return {**_described(group, scores), "last": last, "astray": astray}
-
-
-def _last_numbers(group: RunGroup, key: str) -> list[float]:
-    """Return the last value of each run in which it is a number."""
-    numbers = []
-    for log in group.runs:
-        own_key = log.key(key)
-        last = _figures(log, own_key)["last"] if own_key else None
-        if isinstance(last, int | float):
-            numbers.append(last)
-    return numbers
+    return {**_described(group, scores), "last": last, "astray": list(strays(group.runs))}
 
 
 def _figures(log: RunLog, key: str) -> dict[str, Any]:

@@ -96,6 +96,14 @@ def test_the_verdict(others, probability, verdict, tmp_path, capsys):
     assert shown(capsys, tmp_path).count(verdict) == 2
 
 
+def test_of_many_groups_only_the_leader_is_compared(tmp_path, capsys):
+    for rate, level in enumerate([1, 2, 9, 3, 4, 5]):
+        write_group(tmp_path / str(rate), [level], rate=rate)
+    comparisons = shown(capsys, tmp_path, "--json")["comparisons"]
+    pairs = {(each["first"], each["second"]) for each in comparisons}
+    assert pairs == {("rate=2", f"rate={rate}") for rate in (0, 1, 3, 4, 5)}
+
+
 def test_runs_at_a_ceiling_tie_whatever_their_batch_size(tmp_path, capsys):
     for batch in (700, 2100):
         steps = np.arange(batch, 63_001, batch)
@@ -143,7 +151,7 @@ def test_groups_are_compared_over_the_same_steps(ending, tmp_path, capsys):
     assert report["not_scored"] == ["short3"]
     (cut,) = report["comparisons"][0]["cuts"]
     assert cut["length"] == (20_000 if ending == "rows" else 21_000)
-    assert ending != "rows" or report["comparisons"][0]["probability"] == 0.5
+    assert report["comparisons"][0]["probability"] == (0.5 if ending == "rows" else 1)
     text = shown(capsys, tmp_path)
     assert f"their first {cut['length']:,} steps" in text
     assert re.search("not scored.*short3", text)
@@ -205,11 +213,11 @@ def test_tags_group_runs_and_a_setting_that_a_release_lacked_does_not(tmp_path, 
 def test_the_others_of_each_run():
     values = np.random.default_rng(0).integers(5, size=(6, 200)).astype(float)
     values[:3][values[:3] == 0] = np.nan
-    for number, found in enumerate(_without_each(values)):
+    for number, (count, centre, width) in enumerate(_without_each(values)):
         others = np.delete(values, number, axis=0)
-        np.testing.assert_array_equal(found.number, np.isfinite(others).sum(axis=0))
-        np.testing.assert_array_equal(found.centre, np.nanmedian(others, axis=0))
-        np.testing.assert_array_equal(found.width, np.nanmax(others, 0) - np.nanmin(others, 0))
+        np.testing.assert_array_equal(count, np.isfinite(others).sum(axis=0))
+        np.testing.assert_array_equal(centre, np.nanmedian(others, axis=0))
+        np.testing.assert_array_equal(width, np.nanmax(others, 0) - np.nanmin(others, 0))
 
 
 @pytest.fixture
@@ -288,7 +296,8 @@ def test_labels_that_could_name_two_things_are_refused(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("ending", ["png", "pdf", "svg"])
-def test_japanese_names_give_at_most_one_warning(ending, tmp_path, capsys):
+def test_japanese_names_give_one_warning_unless_the_viewer_picks_the_font(ending, tmp_path, capsys):
     write_run(tmp_path / "学習率の実験", [1, 2])
     assert main(["plot", str(tmp_path), "-o", str(tmp_path / f"p.{ending}")]) == 0
-    assert len(capsys.readouterr().err.splitlines()) <= (0 if ending == "svg" else 1)
+    lines = capsys.readouterr().err.splitlines()
+    assert ["the font lacks" in line for line in lines] == ([] if ending == "svg" else [True])
