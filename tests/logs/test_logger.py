@@ -1,5 +1,6 @@
 import csv
 import json
+import pickle
 import subprocess
 import sys
 import time
@@ -189,6 +190,30 @@ def test_prefixes_statistics_text_and_settings(tmp_path):
     }
     with pytest.raises(ValueError, match="closed"):
         log.dump_tabular()
+
+
+def test_a_pickle_keeps_the_open_row_and_the_prefix(tmp_path):
+    with bf.TabularLogger(tmp_path) as log, log.tabular_prefix("p/"):
+        log.record_tabular("a", 1)
+        pickled = pickle.dumps(log)
+    with pickle.loads(pickled) as copy:
+        copy.record_tabular("b", 2)
+    assert rows_in(tmp_path) == [{"p/a": "1", "p/b": ""}, {"p/a": "1", "p/b": "2"}]
+
+
+def test_a_logger_that_an_earlier_release_pickled():
+    log = bf.TabularLogger.__new__(bf.TabularLogger)
+    log.__setstate__({"directory": None, "_row": {"a": 1}, "_prefix": "p/", "_rows_written": 3})
+    log.record_tabular("b", 2)
+    assert (log.current_row, log.rows_written) == ({"a": 1, "p/b": 2}, 3)
+
+
+def test_a_restore_says_when_the_log_has_lost_rows(tmp_path):
+    write(tmp_path, {"a": 1}, {"a": 2})
+    with bf.TabularLogger(tmp_path) as log:
+        with pytest.warns(UserWarning, match="has only 2 of its 5 rows"):
+            log.load_state_dict({"rows": np.array(5)})
+        assert log.rows_written == 2
 
 
 def test_the_default_logger_prints():

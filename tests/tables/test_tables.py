@@ -261,7 +261,9 @@ def test_fit_and_predict_match_columns_by_name(table, tmp_path, capsys):
         == 0
     )
     assert pd.read_csv(tmp_path / "out.csv").shape == (400, 4)
+    before = inputs.read_bytes()
     assert main(["predict", str(tmp_path / "run"), str(inputs), "-o", str(inputs)]) == 2
+    assert inputs.read_bytes() == before
 
 
 def test_early_stopping_and_annealing_resume_exactly(table, tmp_path):
