@@ -26,17 +26,17 @@ class CsvOutput:
     def write(self, row: Mapping[str, Cell]) -> None:
         """Append a row, after adding a column for each key that is new."""
         if self._size != self._current_size() or row.keys() - self._keys:
-            keys, rows = self._read()
-            known = set(keys)
-            self._store(keys + [key for key in row if key not in known], rows)
+            header, rows = self._read()
+            known = set(map(unescape, header))
+            self._store(header + [escape(key) for key in row if key not in known], rows)
         append_whole(self.file, csv_lines([[escape(row.get(key)) for key in self._keys]]))
         self._size = self._current_size()
 
     def keep_rows(self, count: int) -> None:
         """Forget the rows after the first ``count``, which are known to have been written whole."""
-        keys, rows = self._read(keep_unended=True)
-        if keys:
-            self._store(keys, rows[:count])
+        header, rows = self._read(keep_unended=True)
+        if header:
+            self._store(header, rows[:count])
 
     def flush(self) -> None:
         """Wait until the rows are on the disk."""
@@ -60,18 +60,18 @@ class CsvOutput:
         except ValueError as error:
             raise ValueError(f"{self.file} is not a log that can be continued: {error}") from None
 
-    def _store(self, keys: list[str], rows: list[list[str]]) -> None:
+    def _store(self, header: list[str], rows: list[list[str]]) -> None:
         """Make the file hold just these rows, in the form that we write."""
-        padded = [row + [""] * (len(keys) - len(row)) for row in rows]
-        data = csv_lines([[escape(key) for key in keys], *padded])
+        padded = [row + [""] * (len(header) - len(row)) for row in rows]
+        data = csv_lines([header, *padded])
         if data != self._contents():
             with atomic_write(self.file) as stream:
                 stream.write(data)
-        self._keys = keys
+        self._keys = [unescape(cell) for cell in header]
 
 
 def _parse(data: bytes, keep_unended: bool) -> tuple[list[str], list[list[str]]]:
-    """Return a log's keys and its rows' cells, without the part of a row that a kill has left.
+    """Return the cells of a log's header and rows, without the part of a row that a kill has left.
 
     A last row with all its cells but no line ending may be cut off, so it needs ``keep_unended``.
     """
@@ -110,7 +110,7 @@ def _parse(data: bytes, keep_unended: bool) -> tuple[list[str], list[list[str]]]
         for delimiter in ";\t|":
             if all(delimiter in cells[0] for cells in [header, *rows]):
                 raise ValueError(f"its cells are separated by {delimiter!r}; save it with commas")
-    return [unescape(cell) for cell in header], rows
+    return header, rows
 
 
 def _is_torn_row(lines: list[str], width: int) -> bool:

@@ -72,6 +72,12 @@ def test_a_torn_row_is_removed_before_the_log_goes_on(tmp_path, torn):
     assert rows_in(tmp_path) == [{"a": "1", "b": "2"}, {"a": "", "b": "4"}]
 
 
+def test_the_row_numbers_of_a_log_that_pandas_saved_get_no_name(tmp_path):
+    (tmp_path / "progress.csv").write_text(",a\n0,1\n")
+    write(tmp_path, {"a": 2}, {"a": 3, "b": 4})
+    assert list(bf.read_log(tmp_path)) == ["a", "b"]
+
+
 @pytest.fixture
 def resume(tmp_path):
     """Run three epochs, and return a function that goes on to five."""
