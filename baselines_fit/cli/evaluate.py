@@ -1,6 +1,7 @@
 """Run a trained policy for whole episodes, and print their returns."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,9 @@ import numpy as np
 from .. import checks
 from ..policy_gradient.evaluate import evaluate, record_video
 from ..policy_gradient.loading import load_policy
-from ..training.run import saved_settings
-from . import runs, values
+from ..storage.run_settings import TRAIN
+from ..training.resuming import saved_settings
+from . import flags
 from .terminal import print_table
 
 
@@ -22,8 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sample", action="store_true", help="draw the actions, as training does")
     add("--video", type=Path, metavar="FILE", help="write the first episode as MP4")
     add("--env", metavar="ENV", help="a Gymnasium id; default: the run's")
-    values.add_pairs(parser, "--env-arg", "an argument of the environment, over the run's")
-    runs.add_limit(parser)
+    meaning = "an argument of the environment, over the run's"
+    flags.add_setting(parser, replace(TRAIN["env_kwargs"], help=meaning))
+    flags.add_limit(parser)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -48,7 +51,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _environment(options: argparse.Namespace) -> tuple[str, dict[str, Any]]:
-    given = values.as_dict("--env-arg", options.env_arg) or {}
+    given = options.env_kwargs or {}
     if options.env is not None:
         return options.env, given
     folder = options.run if options.run.is_dir() else options.run.parent

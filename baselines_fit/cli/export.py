@@ -6,14 +6,14 @@ from pathlib import Path
 from .. import checks
 from ..policy_gradient.export import export
 from ..policy_gradient.loading import load_policy
-from . import runs
+from . import flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("run", type=Path, metavar="RUN", help="a train run's directory, or a policy's file")
     add("-o", "--output", type=Path, required=True, metavar="FILE", help="such as policy.onnx")
-    runs.add_limit(parser)
+    flags.add_limit(parser)
 
 
 def run(options: argparse.Namespace) -> None:

@@ -2,62 +2,67 @@
 
 import argparse
 import zlib
-from collections.abc import Collection
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ..parallel.group import ALONE, together
 from ..paths.rollouts.minari import minari_folder
+from ..storage.declaration import Setting
+from ..storage.run_settings import FIT_EITHER, FIT_ROLLOUTS, FIT_TABLE, STOPPING
+from ..training.resuming import resumed_settings
 from ..training.run import RunOptions, on_workers
-from . import fit_rollouts, fit_table, runs, table_settings
+from . import fit_rollouts, fit_table, flags, runs, table_settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "file", type=Path, metavar="FILE", help="rollouts (.npz, D4RL or Minari), or a table"
     )
-    runs.add_writing_flags(parser, fit_rollouts.DEFAULTS["baseline"])
-    runs.add_limit(parser)
-    table_settings.add_flags(parser)
+    runs.add_writing_flags(parser, FIT_EITHER)
+    flags.add_limit(parser)
+    for title, settings in (
+        ("for rollouts", FIT_ROLLOUTS),
+        ("for a table", FIT_TABLE),
+        ("for a table, or for rollouts that are a single batch", STOPPING),
+    ):
+        section = parser.add_argument_group(title)
+        for setting in settings.values():
+            flags.add_setting(section, setting)
 
 
 def run(options: argparse.Namespace) -> None:
     group = runs.join_group(options)
-    # The target may come from the run that is resumed.
-    is_table = bool(runs.resolved(options, {"target": None})["target"])
-    kind: Any = fit_table if is_table else fit_rollouts
+    saved = resumed_settings(options.out, group or ALONE) if options.resume else {}
+    is_table = bool(options.target or saved.get("target"))
     if is_table:
-        _refuse_flags(options, fit_rollouts.DEFAULTS, kind.DEFAULTS, "rollouts, not a table")
+        _refuse_flags(options, FIT_ROLLOUTS, "rollouts, not a table")
     else:
-        _refuse_flags(options, fit_table.DEFAULTS, kind.DEFAULTS, "a table, and needs --target")
-    settings = runs.resolved(options, kind.DEFAULTS)
+        _refuse_flags(options, FIT_TABLE, "a table, and needs --target")
+    declared = (FIT_TABLE if is_table else FIT_ROLLOUTS) | STOPPING | FIT_EITHER
+    settings = {name: flags.chosen(s, options, saved) for name, s in declared.items() if s.help}
+    if group is not None:
+        settings["workers"] = group.size
+
+    kind: Any = fit_table if is_table else fit_rollouts
     data = together(group or ALONE, lambda: kind.read(options.file, options.max_bytes, settings))
     if is_table:
         settings = table_settings.completed(settings, len(data.xs))
     else:
-        resuming = options.resume and (options.out / "variant.json").exists()
-        settings = fit_rollouts.completed(settings, data, resuming)
-    recorded = {
-        "command": "fit",
-        "file": str(options.file),
-        "checksum": _checksum(options.file),
-        **settings,
-    }
-    if group is not None:
-        recorded["workers"] = group.size
+        settings = fit_rollouts.completed(settings, data, resuming=bool(saved))
+    source = {"file": str(options.file), "checksum": _checksum(options.file)}
+    recorded = {"command": "fit", **source, **settings}
     run_options = RunOptions(
         options.out, recorded, options.resume, options.tensorboard, progress=True
     )
-    rows, last_words = on_workers(kind.fit, settings["workers"], group, run_options, data)
+    rows, last_words = on_workers(kind.fit, group, run_options, data)
     runs.print_summary(options, rows, kind.SHOWN, last_words)
 
 
-def _refuse_flags(
-    options: argparse.Namespace, others: Collection[str], own: Collection[str], purpose: str
-) -> None:
-    for name in others:
-        if name not in own and getattr(options, name) is not None:
-            raise ValueError(f"--{name.replace('_', '-')} is for {purpose}")
+def _refuse_flags(options: argparse.Namespace, others: Mapping[str, Setting], purpose: str) -> None:
+    for name, setting in others.items():
+        if getattr(options, name) is not None:
+            raise ValueError(f"{flags.flag_of(setting)} is for {purpose}")
 
 
 def _checksum(source: Path) -> str:

@@ -13,25 +13,22 @@ from ..baselines.critic.critic import Critic
 from ..baselines.names import BASELINES
 from ..errors import warn
 from ..logs.episodes import record_episodes, record_explained_variance
-from ..parallel.group import Group, announcing_errors
+from ..parallel.group import Group
 from ..paths import spaces
 from ..paths.advantages import add_advantages
 from ..paths.nested import map_nested
 from ..paths.returns import add_returns
 from ..paths.rollouts import read_rollouts
 from ..paths.rollouts.minari import minari_folder, minari_space
+from ..storage.run_settings import STOPPING, VALIDATION
 from ..training.held_out import HeldOutEpisodes
 from ..training.hooks import EarlyStopping
 from ..training.run import Run, RunOptions, open_run
 
-# These are for a single batch, for which `completed` chooses their values.
-STOPPING = ("epochs", "patience", "validation")
-DEFAULTS: dict[str, Any] = {"baseline": "value", "discount": 0.99, **dict.fromkeys(STOPPING)}
 SHOWN = ("AverageReturn", "ExplainedVariance", "ValidationLoss", "vf_RolledBack", "vf_FitTime")
 
-VALIDATION = 0.2
-PATIENCE = 10
-MOST_EPOCHS = 300
+_PATIENCE = 10
+_MOST_EPOCHS = 300
 _LEAST_TO_SPARE_ONE = 10  # A single batch then has other episodes both to fit and to hold out.
 _UNCHECKED_EPOCHS = 20  # This many are run where no episode can be held out.
 
@@ -76,25 +73,26 @@ def completed(settings: Mapping[str, Any], data: Data, resuming: bool) -> dict[s
             )
         return {name: value for name, value in settings.items() if name not in STOPPING}
 
-    epochs = checks.optional_integer("--epochs", settings["epochs"])
-    patience = checks.optional_integer("--patience", settings["patience"])
+    epochs = settings["epochs"]
+    patience = settings["patience"]
     share = VALIDATION if settings["validation"] is None else settings["validation"]
-    checks.number("--validation", share, 0, 1, closed="" if patience else "[")
+    if patience:
+        checks.number("--validation", share, 0, 1)
     if share and len(data.iterations[0]) == 1:
         if patience or settings["validation"]:
             raise ValueError("the rollouts are one episode, so none can be held out")
         warn("the rollouts are one episode, so the fit is not scored on any that it has not seen")
         share = 0
     if epochs is None:
-        epochs = MOST_EPOCHS if share else _UNCHECKED_EPOCHS
-        patience = (patience or PATIENCE) if share else None
+        epochs = _MOST_EPOCHS if share else _UNCHECKED_EPOCHS
+        patience = (patience or _PATIENCE) if share else None
     return {**settings, "epochs": epochs, "patience": patience, "validation": share}
 
 
 def fit(group: Group, options: RunOptions, data: Data) -> tuple[list[Any], str]:
     """Fit this rank's share of the paths. Return the rows that were logged, and any last words."""
     settings = options.settings
-    with open_run(options, group) as run, announcing_errors(group):
+    with open_run(options, group) as run:
         kind = BASELINES[settings["baseline"]]
         arguments = {"seed": settings["seed"], "group": group, "logger": run.logger}
         if kind is Critic:
@@ -106,7 +104,7 @@ def fit(group: Group, options: RunOptions, data: Data) -> tuple[list[Any], str]:
         else:
             _fit_in_turn(run, baseline, data)
         run.save(model=baseline)
-    return list(run.rows), verdict
+    return run.rows, verdict
 
 
 def _fit_in_turn(run: Run, baseline: Any, data: Data) -> None:
@@ -123,7 +121,7 @@ def _fit_in_turn(run: Run, baseline: Any, data: Data) -> None:
 
 def _fit_one_batch(run: Run, baseline: Any, data: Data) -> str:
     """Fit again and again, keep the best model by held-out episodes, and say how good it is."""
-    settings = run.options.settings
+    settings = run.settings
     (paths,) = data.iterations
     share = settings["validation"]
     count = min(max(round(share * len(paths)), 1), len(paths) - 1) if share else 0
@@ -168,7 +166,7 @@ def _own_paths(run: Run, data: Data, paths: list[Any]) -> list[Any]:
     own = _share(run, paths)
     if not data.bootstrapped:
         own = [path for path in own if not path.get("cut", False)]
-        add_returns(own, run.options.settings["discount"])
+        add_returns(own, run.settings["discount"])
         return own
     for path in own:
         if "final_observation" not in path:  # The last one stands in, as it does in a critic's fit.
@@ -178,7 +176,7 @@ def _own_paths(run: Run, data: Data, paths: list[Any]) -> list[Any]:
 
 def _fit_paths(run: Run, baseline: Any, paths: list[Any], data: Data) -> None:
     if data.bootstrapped and not isinstance(baseline, Critic):  # A critic makes its own targets.
-        add_advantages(paths, baseline, run.options.settings["discount"])
+        add_advantages(paths, baseline, run.settings["discount"])
     baseline.fit(paths)
 
 

@@ -11,7 +11,7 @@ from ..checks import Array
 from ..errors import NonFiniteWarning, warn
 from ..fitting.saving import model_arrays
 from ..optimizers.adam import AdamOptimizer
-from ..parallel.group import Group, announcing_errors
+from ..parallel.group import Group
 from ..regressors.mlp import GaussianMLPRegressor
 from ..storage.files import write_npz
 from ..tables.reader import Table, listed_numbers, parse_table
@@ -22,7 +22,6 @@ from ..training.loop import Hook
 from ..training.run import RunOptions, open_run
 from . import table_settings
 
-DEFAULTS = table_settings.DEFAULTS
 SHOWN = ("LossAfter", "ValidationLoss", "LearningRate", "RolledBack", "FitTime")
 
 
@@ -36,8 +35,7 @@ class Data(NamedTuple):
 
 
 def read(file: Path, max_bytes: int, settings: dict[str, Any]) -> Data:
-    """Check the settings, and return the rows to fit."""
-    table_settings.check(settings)
+    """Return the rows to fit."""
     table = parse_table(file, read_text(file, max_bytes), decimal=settings["decimal"])
     inputs, targets = _inputs_and_targets(table, settings)
     xs = table.matrix(inputs, "; --ignore leaves a column out")
@@ -86,7 +84,7 @@ def fit(group: Group, options: RunOptions, data: Data) -> tuple[list[Any], str]:
     trained = slice(held_out + group.rank, None, group.size)
     batch_size = int(np.clip((len(data.xs) - held_out) // 32, 16, 256))
 
-    with open_run(options, group) as run, announcing_errors(group):
+    with open_run(options, group) as run:
 
         def new_model() -> GaussianMLPRegressor:
             return GaussianMLPRegressor(
@@ -126,4 +124,4 @@ def fit(group: Group, options: RunOptions, data: Data) -> tuple[list[Any], str]:
         if options.out is not None and group.rank == 0:
             columns = json.dumps({"inputs": data.inputs, "targets": data.targets})
             write_npz(options.out / "model.npz", {**model_arrays(result), "columns": columns})
-    return list(run.rows), ""
+    return run.rows, ""

@@ -22,11 +22,12 @@ from ..logs.csv_output import csv_lines
 from ..paths.path import steps_of
 from ..paths.rollouts import read_rollouts
 from ..regressors.regressor import GaussianRegressor
-from ..storage.files import atomic_write, read_npz
+from ..storage.atomic import atomic_write
+from ..storage.files import read_npz
+from ..storage.run_settings import FIT_TABLE
 from ..tables.reader import Table, listed_numbers, parse_table
 from ..tables.text import read_text
-from . import runs
-from .table_settings import add_decimal_flag
+from . import flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,8 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", type=Path, metavar="MODEL", help="a model.npz, or the run's directory")
     add("file", type=Path, metavar="FILE", help="a table, or rollouts")
     add("-o", "--out", type=Path, metavar="FILE", help="default: standard output")
-    add_decimal_flag(parser)
-    runs.add_limit(parser)
+    flags.add_setting(parser, FIT_TABLE["decimal"])
+    flags.add_limit(parser)
 
 
 def run(options: argparse.Namespace) -> None:

@@ -7,14 +7,14 @@ from ..checks import printable
 from ..fitting.replay import replay
 from ..fitting.saving import model_from
 from ..storage.files import read_npz
-from . import runs
+from . import flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "file", type=Path, metavar="FAILURE.npz", help="a record beside failures.jsonl"
     )
-    runs.add_limit(parser)
+    flags.add_limit(parser)
 
 
 def run(options: argparse.Namespace) -> None:

@@ -1,7 +1,6 @@
 """The flags that the commands which write a run, or read runs, have in common."""
 
 import argparse
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,72 +12,32 @@ from .. import checks
 from ..analysis.monitors import with_monitors_joined
 from ..analysis.reader import read_runs
 from ..analysis.run_log import RunLog
-from ..baselines.names import BASELINES
 from ..parallel.group import Group
 from ..parallel.mpi import MPIGroup
-from ..storage.files import MAX_BYTES
-from ..training.run import saved_settings
+from ..storage.declaration import Setting
+from . import flags
 from .terminal import print_table
 
-_BYTES_IN_UNIT = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 _SUMMARY_ROWS = 8
 
 
-def size(text: str) -> int:
-    """Return the bytes that a number with an optional K, M, G or T stands for."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\d\d?)?) ?([kmgt]?)i?b?", text.lower())
-    if match is None:
-        raise ValueError(text)  # argparse words the message.
-    amount, unit = match.groups()
-    return int(float(amount) * _BYTES_IN_UNIT[unit])
-
-
-def add_limit(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--max-bytes",
-        type=size,
-        default=MAX_BYTES,
-        metavar="SIZE",
-        help="the most data that a file may hold; default: 8G",
-    )
-
-
-def add_writing_flags(parser: argparse.ArgumentParser, default_baseline: str) -> None:
+def add_writing_flags(parser: argparse.ArgumentParser, settings: Mapping[str, Setting]) -> None:
+    """Add a flag for each of these settings that users give, and those that any run has."""
     add = parser.add_argument
     add("--out", type=Path, required=True, metavar="DIR", help="where the log and the model go")
-    add("--baseline", choices=BASELINES, help=f"default: {default_baseline}")
-    add("--seed", type=int, metavar="N", help="default: 0")
-    add("--discount", type=float, metavar="X", help="default: 0.99")
-    processes = parser.add_mutually_exclusive_group()
-    processes.add_argument("--workers", type=int, metavar="N", help="processes; default: 1")
-    processes.add_argument("--mpi", action="store_true", help="be one rank under mpiexec")
     add("--resume", action="store_true", help="go on with the run in DIR, with its settings")
     add("--tensorboard", action="store_true", help="also write scalars to DIR/tensorboard")
-
-
-def resolved(
-    options: argparse.Namespace, defaults: Mapping[str, Any], saved: Mapping[str, Any] | None = None
-) -> dict[str, Any]:
-    """Take each setting from its flag, or else from the resumed run, or else from the defaults."""
-    if saved is None:
-        resuming = options.resume and (options.out / "variant.json").exists()
-        saved = saved_settings(options.out) if resuming else {}
-    settings = {}
-    for name, default in {**defaults, "seed": 0, "workers": 1}.items():
-        given = getattr(options, name)
-        settings[name] = saved.get(name, default) if given is None else given
-    checks.integer("--seed", settings["seed"], 0)
-    checks.integer("--workers", settings["workers"])
-    if "discount" in settings:
-        checks.fraction("--discount", settings["discount"])
-    if options.mpi:  # A saved count is that of the ranks, and mpiexec has started those.
-        settings["workers"] = 1
-    return settings
+    for name, setting in settings.items():
+        if setting.help and name != "workers":
+            flags.add_setting(parser, setting)
+    processes = parser.add_mutually_exclusive_group()
+    flags.add_setting(processes, settings["workers"])
+    processes.add_argument("--mpi", action="store_true", help="be one rank under mpiexec")
 
 
 def join_group(options: argparse.Namespace) -> Group | None:
     """Return the MPI group if --mpi was given, and keep it in ``options`` for reporting errors."""
-    if options.mpi and options.group is None:
+    if options.mpi:
         options.group = MPIGroup()
     return options.group
 
@@ -120,7 +79,7 @@ def add_reading_flags(parser: argparse.ArgumentParser) -> None:
         metavar="SETTING",
         help="default: all that differ",
     )
-    add_limit(parser)
+    flags.add_limit(parser)
 
 
 def runs_of(options: argparse.Namespace) -> list[RunLog]:

@@ -1,5 +1,6 @@
 """`train --seeds`: a run for each seed, each in its own process and its own folder."""
 
+import argparse
 import json
 import multiprocessing
 import os
@@ -7,7 +8,7 @@ import signal
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -20,7 +21,7 @@ from ..policy_gradient.train import train, trainable_settings
 from ..storage.atomic import atomic_write
 from ..training.checkpoints import steps_in
 from ..training.progress import progress_bar
-from ..training.run import SEEDS_FILE, holds_a_run, require_same_settings, saved_settings
+from ..training.resuming import SEEDS_FILE, holds_a_run, require_same_settings
 from .terminal import print_table
 
 _POLL_SECONDS = 0.2
@@ -34,33 +35,33 @@ class _Message(NamedTuple):
 
 
 def train_seeds(
-    out: Path,
-    given: Mapping[str, Any],
-    seeds: list[int] | None,
-    jobs: int,
-    saved: Mapping[str, Any],
+    options: argparse.Namespace, given: Mapping[str, Any], saved: Mapping[str, Any]
 ) -> None:
     """Train each seed with the same settings, which are recorded first so that all can resume.
 
-    ``given`` has the arguments of `train`, and ``saved`` the settings of the lot that is resumed.
+    ``given`` has the settings that flags give, and ``saved`` those of the lot that is resumed.
     """
-    if holds_a_run(out) or ((out / SEEDS_FILE).exists() and not given["resume"]):
+    out = options.out
+    jobs = checks.optional_integer("--jobs", options.jobs) or 1
+    if holds_a_run(out) or ((out / SEEDS_FILE).exists() and not options.resume):
         raise ValueError(f"{out} already holds a run; choose another --out, or pass --resume")
-    settings = run_settings({**given, "seed": 0}, saved, None)
+    settings = run_settings(options.env, {**given, "seed": 0}, saved)
     del settings["seed"]
     settings = trainable_settings(settings, is_std_chosen(given, saved))
     if saved:
         require_same_settings(out, saved, settings)
     earlier = [checks.integer(f"each seed in {SEEDS_FILE}", s, 0) for s in saved.get("seeds", [])]
-    seeds = seeds or earlier
+    seeds = options.seeds or earlier
     with atomic_write(out / SEEDS_FILE) as stream:
         recorded = {**settings, "seeds": sorted({*earlier, *seeds})}
         stream.write(json.dumps(recorded, indent=2).encode() + b"\n")
 
-    arguments = {name: settings.get(name, value) for name, value in given.items()}
+    arguments = {name: settings.get(name) for name in ("env", *given)}
+    arguments |= {"resume": options.resume, "tensorboard": options.tensorboard}
     if arguments["total_steps"] is not None:
         arguments["iterations"] = None
-    outcomes = _run_all({seed: out / f"seed-{seed}" for seed in seeds}, arguments, jobs, settings)
+    folders = {seed: out / f"seed-{seed}" for seed in seeds}
+    outcomes = _run_all(folders, arguments, jobs, settings["iterations"])
 
     rows = [[seed, outcome.kind, outcome.text] for seed, outcome in sorted(outcomes.items())]
     print_table(["Seed", "Outcome", ""], rows, text_columns=3)
@@ -70,19 +71,10 @@ def train_seeds(
         raise WorkerError(f"{len(failed)} of {len(seeds)} seeds failed: {sorted(failed)}")
 
 
-def saved_lot(out: Path) -> dict[str, Any]:
-    """Return the settings and the seeds of the runs that were started in this folder, if any."""
-    return saved_settings(out, SEEDS_FILE) if (out / SEEDS_FILE).exists() else {}
-
-
 def _run_all(
-    folders: Mapping[int, Path],
-    arguments: Mapping[str, Any],
-    jobs: int,
-    settings: Mapping[str, Any],
+    folders: Mapping[int, Path], arguments: Mapping[str, Any], jobs: int, iterations: int
 ) -> dict[int, _Message]:
     """Run the seeds, so many at a time, and return each one's last message."""
-    iterations = settings["iterations"]
     waiting = list(folders)
     running: dict[Any, tuple[int, Any]] = {}  # It maps each pipe to its seed and its process.
     outcomes: dict[int, _Message] = {}
@@ -99,7 +91,8 @@ def _run_all(
                     outcome = _outcome(seed, pipe, process)
                     if outcome is not None:
                         outcomes[seed] = outcome
-                        _end(pipe, running.pop(pipe)[1])
+                        del running[pipe]
+                        _end(pipe, process)
                 begun = [steps_in(folders[seed] / "checkpoints") for seed, _ in running.values()]
                 advance(len(outcomes) * iterations + sum(max(own, default=0) for own in begun))
         finally:
@@ -150,7 +143,7 @@ def _train_one(arguments: Mapping[str, Any], pipe: Any) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     _end_with_parent()
     warnings.simplefilter("always", NonFiniteWarning)
-    warnings.showwarning = _forwarding(pipe)
+    warnings.showwarning = lambda text, *_, **__: pipe.send(_Message("warning", str(text)))
     try:
         log = train(**arguments).log
     except Exception as error:
@@ -162,10 +155,6 @@ def _train_one(arguments: Mapping[str, Any], pipe: Any) -> None:
     pipe.send(
         _Message("finished", f"its last AverageReturn is {returns[-1]:.4g}" if returns else "")
     )
-
-
-def _forwarding(pipe: Any) -> Callable[..., None]:
-    return lambda message, *_, **__: pipe.send(_Message("warning", str(message)))
 
 
 def _end_with_parent() -> None:

@@ -3,20 +3,32 @@
 import argparse
 import ast
 import json
-from collections.abc import Sequence
+import re
 from contextlib import suppress
 from typing import Any
 
+_BYTES_IN_UNIT = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 _MOST_SEEDS = 1000
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
-def count(text: str) -> int:
+def integer(text: str) -> int:
     """Return a whole number, which may be written as 1e6 or 1_000_000."""
+    with suppress(ValueError):
+        return int(text)  # A float would round a long seed.
     number = float(text)
     if not number.is_integer():
         raise ValueError(text)  # argparse words the message.
     return int(number)
+
+
+def size(text: str) -> int:
+    """Return the bytes that a number with an optional K, M, G or T stands for."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\d\d?)?) ?([kmgt]?)i?b?", text.lower())
+    if match is None:
+        raise ValueError(text)
+    amount, unit = match.groups()
+    return int(float(amount) * _BYTES_IN_UNIT[unit])
 
 
 def widths(text: str) -> list[int]:
@@ -54,19 +66,3 @@ def _literal(text: str) -> Any:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(text.strip())
     return text
-
-
-def add_pairs(parser: argparse.ArgumentParser, flag: str, meaning: str) -> None:
-    parser.add_argument(
-        flag, type=pair, action="append", metavar="KEY=VALUE", help=f"{meaning}; may be repeated"
-    )
-
-
-def as_dict(flag: str, pairs: Sequence[tuple[str, Any]] | None) -> dict[str, Any] | None:
-    if pairs is None:
-        return None
-    keys = [key for key, _ in pairs]
-    for key in keys:
-        if keys.count(key) > 1:
-            raise ValueError(f"{flag} gives {key!r} more than once")
-    return dict(pairs)

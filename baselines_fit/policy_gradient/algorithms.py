@@ -1,10 +1,11 @@
 """The algorithms by name, and the settings whose defaults depend on the algorithm."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import fields
 from typing import Any
 
 from .. import checks
+from ..storage.run_settings import TRAIN
 from .learner import PolicyLearner
 from .ppo import PPO
 from .trpo import TRPO
@@ -12,16 +13,14 @@ from .vpg import VPG
 
 ALGORITHMS: dict[str, type[PolicyLearner]] = {"ppo": PPO, "trpo": TRPO, "vpg": VPG}
 
-_CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "steps": checks.integer,
-    "envs": checks.integer,
-    "gae_lambda": checks.fraction,
-    "hidden_sizes": checks.integers,
-    "init_std": lambda name, std: std if std == "auto" else checks.number(name, std),
-    "entropy": partial(checks.number, closed="["),
-    "learning_rate": checks.number,
-    "step_size": checks.number,
-}
+# A policy takes the settings of its network, and each that a learner has as a field.
+_FIELDS = {field.name for kind in ALGORITHMS.values() for field in fields(kind)}
+POLICY_SETTINGS = ("hidden_sizes", "init_std", *(name for name in TRAIN if name in _FIELDS))
+
+
+def defaults_by_algorithm(name: str) -> dict[str, Any]:
+    """Return a setting's default in each algorithm that lists it."""
+    return {algo: kind.defaults[name] for algo, kind in ALGORITHMS.items() if name in kind.defaults}
 
 
 def algorithm_settings(
@@ -29,17 +28,14 @@ def algorithm_settings(
 ) -> dict[str, Any]:
     """Check the given settings. One that is None is the saved one, or else the default.
 
-    A setting that the algorithm lacks stays None, and must not be given.
+    A setting that only other algorithms have stays None, and must not be given.
     """
-    defaults = ALGORITHMS[checks.choice("algo", algo, ALGORITHMS)].defaults
-    settings: dict[str, Any] = {}
+    checks.choice("algo", algo, ALGORITHMS)
+    settings = dict.fromkeys(given)
     for name, value in given.items():
-        if name in defaults:
-            candidates = (value, saved.get(name), defaults[name])
-            settings[name] = _CHECKS[name](name, next(c for c in candidates if c is not None))
-        elif value is None:
-            settings[name] = None
-        else:
-            owners = [other for other, kind in ALGORITHMS.items() if name in kind.defaults]
-            raise ValueError(f"{name} is a setting of {' and '.join(owners)}, and not of {algo}")
+        defaults = defaults_by_algorithm(name)
+        if algo in defaults or not defaults:
+            settings[name] = TRAIN[name].chosen(value, saved.get(name), defaults.get(algo))
+        elif value is not None:
+            raise ValueError(f"{name} is a setting of {' and '.join(defaults)}, and not of {algo}")
     return settings

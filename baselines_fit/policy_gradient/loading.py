@@ -13,7 +13,7 @@ from ..fitting.core import STATE_PREFIX
 from ..storage.files import MAX_BYTES, PathLike, as_path
 from ..storage.state_dicts import prefixed, under
 from ..training.checkpoints import newest_checkpoint
-from ..training.run import SEEDS_FILE, saved_settings
+from ..training.resuming import SEEDS_FILE, saved_settings
 from .environments import opened_environments
 from .policy import Policy
 

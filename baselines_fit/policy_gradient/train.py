@@ -1,7 +1,7 @@
 """The trainer: any of the algorithms, on any Gymnasium environment and with any baseline."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -14,19 +14,21 @@ from ..baselines.names import BASELINES
 from ..fitting.model import core_of
 from ..logs.episodes import record_episodes, record_explained_variance
 from ..networks.towers import is_image
-from ..parallel.group import ALONE, Group, announcing_errors, together
+from ..parallel.group import ALONE, Group, together
 from ..parallel.portable import Portable
 from ..paths.advantages import add_advantages
 from ..paths.spaces import describe
 from ..storage.files import PathLike, as_path
+from ..training.resuming import resumed_settings
 from ..training.run import Run, RunOptions, on_workers, open_run
 from .actions import CategoricalActions, action_space_of, describe_actions, is_wide, open_parts
+from .algorithms import POLICY_SETTINGS
 from .environments import describe_environment, opened_environments, try_arguments
 from .loading import CheckpointedPolicy
-from .policy import POLICY_SETTINGS, Policy
+from .policy import Policy
 from .sampler import Sampler
 from .seeding import seeded_globals
-from .settings import is_std_chosen, resumed_settings, run_settings
+from .settings import is_std_chosen, run_settings, showing_keywords
 
 
 class Trained(NamedTuple):
@@ -37,79 +39,41 @@ class Trained(NamedTuple):
     log: list[dict[str, Any]]
 
 
+@showing_keywords
 def train(
     env: str | Callable[..., Any],
     out: PathLike | None = None,
     *,
-    algo: str | None = None,
-    iterations: int | None = None,
-    total_steps: int | None = None,
-    steps: int | None = None,
-    envs: int | None = None,
-    env_kwargs: Mapping[str, Any] | None = None,
-    baseline: str | Callable[..., Any] | None = None,
-    discount: float | None = None,
-    gae_lambda: float | None = None,
-    hidden_sizes: Sequence[int] | None = None,
-    learning_rate: float | None = None,
-    step_size: float | None = None,
-    entropy: float | None = None,
-    init_std: float | None = None,
-    tags: Mapping[str, Any] | Sequence[str] | None = None,
-    seed: int | None = None,
-    workers: int | None = None,
     group: Group | None = None,
     resume: bool = False,
     tensorboard: bool = False,
     progress: bool = False,
+    **settings: Any,
 ) -> Trained:
     """Train a policy on a Gymnasium environment, and return ``(policy, baseline, log)``.
 
     A setting that is None is that of the run which is resumed, or else the default. Giving one
-    that the algorithm lacks is an error.
+    that the algorithm lacks is an error. ``baseline`` is "critic", "value", "mlp", "conv", "linear"
+    or "zero", or a function like the baselines' constructors. A list of names as ``tags`` stands
+    for settings that are True. The log has a dict for each iteration of this call.
 
     Args:
         env: A Gymnasium id, or a function that makes a new environment at each call.
         out: A directory for the log, the checkpoints, model.npz (the baseline) and policy.npz.
-        algo: "ppo", which is the default, "trpo" or "vpg".
-        iterations: How many batches to sample and learn from. The default is 100.
-        total_steps: The length of the run in steps, in place of ``iterations``. It is rounded up
-            to whole batches.
-        steps: The environment steps in a batch, counted over all workers.
-        envs: The environments of each worker, which step behind one call of the policy.
-        env_kwargs: Keyword arguments for ``gymnasium.make``, or for the function ``env``.
-        baseline: "critic", which is the default, "value", "mlp", "conv", "linear" or "zero"; or a
-            function like the baselines' constructors.
-        discount: The γ of returns and advantages. The default is 0.99.
-        gae_lambda: The λ of the advantages.
-        hidden_sizes: The widths of the policy's hidden layers.
-        learning_rate: Adam's rate in VPG, and its greatest rate in PPO.
-        step_size: The most mean KL of one step of TRPO.
-        entropy: The weight of the entropy bonus.
-        init_std: The first std of a Gaussian policy, in units in which the bounds are ±1. PPO's
-            default is 1 / √n for an action of n numbers, but at most 0.6.
-        tags: More settings to record, by which runs can be grouped. A list of names stands for
-            settings that are True.
-        seed: The same seed and number of workers give the same run.
-        workers: The processes to start. The default is 1.
         group: Ranks that are already running, such as an `MPIGroup`, in place of ``workers``.
         resume: Whether to go on with the run in ``out``. Only its length and its tags may change.
         tensorboard: Whether to write the log's numbers to ``out``/tensorboard too.
         progress: Whether to show a progress bar on a terminal.
-
-    The log that is returned has a dict for each iteration of this call.
     """
-    given = dict(locals())
-    if out is None and (resume or tensorboard):
-        raise ValueError("resume and tensorboard need out, the run's directory")
-    saved = resumed_settings(out, group or ALONE) if resume else {}
-    settings = run_settings(given, saved, group)
     directory = None if out is None else as_path("out", out)
-    options = RunOptions(directory, settings, resume, tensorboard, progress)
-    make_baseline = baseline if callable(baseline) else BASELINES[settings["baseline"]]
-    makers = Portable((env, make_baseline))
-    to_start = settings["workers"] if group is None else workers or 1
-    return on_workers(_train, to_start, group, options, makers, is_std_chosen(given, saved))
+    if directory is None and (resume or tensorboard):
+        raise ValueError("resume and tensorboard need out, the run's directory")
+    saved = resumed_settings(directory, group or ALONE) if directory and resume else {}
+    recorded = run_settings(env, settings, saved, group)
+    options = RunOptions(directory, recorded, resume, tensorboard, progress)
+    baseline = settings.get("baseline")
+    makers = Portable((env, baseline if callable(baseline) else BASELINES[recorded["baseline"]]))
+    return on_workers(_train, group, options, makers, is_std_chosen(settings, saved))
 
 
 def _train(group: Group, options: RunOptions, makers: Portable, std_given: bool) -> Trained:
@@ -130,7 +94,6 @@ def _train(group: Group, options: RunOptions, makers: Portable, std_given: bool)
             settings["environment"] = describe_environment(envs[0])
 
         run = stack.enter_context(open_run(replace(options, settings=settings), group))
-        stack.enter_context(announcing_errors(group))
         policy, baseline = _models(
             envs[0], settings, make_baseline, model_seeds, group=group, logger=run.logger
         )
@@ -139,7 +102,7 @@ def _train(group: Group, options: RunOptions, makers: Portable, std_given: bool)
         iteration = partial(_iteration, run, policy, baseline, sampler)
         run.execute(iteration, settings["iterations"], objects)
         run.save(model=baseline, policy=policy)
-    return Trained(policy, baseline, list(run.rows))
+    return Trained(policy, baseline, run.rows)
 
 
 def trainable_settings(settings: Mapping[str, Any], std_given: bool) -> dict[str, Any]:
@@ -209,7 +172,7 @@ def _models(
 
 def _iteration(run: Run, policy: Policy, baseline: Any, sampler: Sampler, number: int) -> None:
     """Sample a batch, estimate its advantages, and update the policy."""
-    settings = run.options.settings
+    settings = run.settings
     group = run.group
     log = run.logger
 

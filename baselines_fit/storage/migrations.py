@@ -11,7 +11,9 @@ import numpy as np
 
 from .. import checks
 from ..checks import Array
+from .declaration import plain
 from .files import NewerFormatError
+from .run_settings import COMMAND_SETTINGS
 
 VERSION_KEY = "version"  # A state of the first version has no such entry.
 
@@ -69,39 +71,10 @@ STATE_MIGRATIONS: dict[str, list[Callable[[Mapping[str, Any]], dict[str, Any]]]]
     "ValueBaseline": [_with_any_step_allowed, _with_no_rewards_seen],
 }
 
-# For each command, what a run that does not record a setting ran with. These never follow the
-# commands' defaults. A new setting gets the value under which the command behaves as before.
+# For each command, what a run that does not record a setting ran with.
 IMPLIED_SETTINGS: dict[str, dict[str, Any]] = {
-    "train": {
-        "algo": "trpo",
-        "baseline": "value",
-        "steps": 4000,
-        "discount": 0.99,
-        "gae_lambda": 0.95,
-        "envs": 1,
-        "env_kwargs": {},
-        "hidden_sizes": [64, 64],
-        "convolutions": False,
-        "wide_actions": False,
-        "init_std": 1.0,
-        "entropy": 0.0,
-        "learning_rate": 0.01,
-        "step_size": 0.05,
-        "tags": {},
-        "workers": 1,
-    },
-    "fit": {
-        "baseline": "value",
-        "discount": 0.99,
-        "ignore": [],
-        "decimal": None,
-        "learning_rate": 3e-3,
-        "validation": None,
-        "patience": None,
-        "anneal": None,
-        "calibrate": False,
-        "workers": 1,
-    },
+    command: {name: plain(name, s.former) for name, s in settings.items() if s.former is not None}
+    for command, settings in COMMAND_SETTINGS.items()
 }
 
 

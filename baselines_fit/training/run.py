@@ -1,6 +1,5 @@
 """The directory of a `fit` or `train` run: its settings, log and checkpoints, and its workers."""
 
-import json
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -9,44 +8,43 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..errors import NonFiniteWarning, WorkerError, warn
+from ..errors import NonFiniteWarning, WorkerError
 from ..fitting.model import Model
 from ..fitting.saving import save
 from ..logs.cells import Cell
 from ..logs.lock import LOCK_NAME
 from ..logs.logger import TabularLogger
 from ..logs.tensorboard import require_tensorboard
-from ..parallel.group import ALONE, Group, together
+from ..parallel.group import ALONE, Group, announcing_errors, together
 from ..parallel.launch import run_workers
-from ..storage.migrations import migrated_settings
 from .checkpoints import Checkpoints
 from .hooks import Checkpointing, Logging
 from .loop import Hook, TrainingLoop
 from .progress import progress_bar
+from .resuming import SEEDS_FILE, holds_a_run, require_same_settings, saved_settings
 
-SEEDS_FILE = "seeds.json"  # It marks a folder that has a run for each of several seeds.
-_RUN_FILES = ("progress.csv", "variant.json", "model.npz", "failures.jsonl", "checkpoints")
-# The data's checksum stands for the file, and tags change nothing that is computed.
-_MAY_CHANGE = ("iterations", "total_steps", "epochs", "file", "tags")
 _open_runs: dict[tuple[int, Path], object] = {}  # The key has the process, because of fork.
 
 
-class _Rows(list[dict[str, Cell]]):
+@dataclass
+class _Rows:
     """A logger's output that keeps the rows."""
 
+    rows: list[dict[str, Cell]]
+
     def write(self, row: Mapping[str, Cell]) -> None:
-        self.append(dict(row))
+        self.rows.append(dict(row))
 
     def keep_rows(self, count: int) -> None:
-        del self[count:]
+        del self.rows[count:]
 
 
+@dataclass
 class _Progress(Hook):
-    def __init__(self, advance: Callable[[int], None]) -> None:
-        self._advance = advance
+    advance: Callable[[int], None]
 
     def after_epoch(self, loop: TrainingLoop) -> None:
-        self._advance(loop.epoch)
+        self.advance(loop.epoch)
 
 
 @dataclass(frozen=True)
@@ -65,10 +63,11 @@ class Run:
 
     def __init__(self, options: RunOptions, group: Group) -> None:
         self.options = options
+        self.settings = options.settings
         self.group = group
-        self.rows = _Rows()
+        self.rows: list[dict[str, Cell]] = []
         self.logger = TabularLogger(options.out, group=group)
-        self.logger.add_output(self.rows)
+        self.logger.add_output(_Rows(self.rows))
         self.started = False
 
     def claim_directory(self) -> None:
@@ -80,9 +79,9 @@ class Run:
             raise ValueError(f"{out} holds the runs of several seeds; choose another --out")
         if not holds_a_run(out):
             # These come before the first checkpoint, which could not resume without them.
-            self.logger.log_variant(self.options.settings)
+            self.logger.log_variant(self.settings)
         elif self.options.resume:
-            require_same_settings(out, saved_settings(out), self.options.settings)
+            require_same_settings(out, saved_settings(out), self.settings)
         else:
             raise ValueError(f"{out} already holds a run; choose another --out, or pass --resume")
 
@@ -114,7 +113,7 @@ class Run:
         self.started = True
         # A run that is resumed with less than it has done keeps the length that it recorded.
         if loop.epoch <= (loop.max_epochs or 0):
-            together(group, lambda: self.logger.log_variant(self.options.settings))
+            together(group, lambda: self.logger.log_variant(self.settings))
         loop.hooks.append(Checkpointing(checkpoints))
         if self.options.tensorboard:
             together(group, lambda: self.logger.add_tensorboard_output(out / "tensorboard"))
@@ -160,7 +159,8 @@ def open_run(options: RunOptions, group: Group) -> Iterator[Run]:
         if group.rank != 0:  # Rank 0 gives the same warnings.
             stack.enter_context(warnings.catch_warnings(action="ignore", category=NonFiniteWarning))
         together(group, run.claim_directory)
-        yield run
+        with announcing_errors(group):
+            yield run
 
 
 @contextmanager
@@ -179,47 +179,15 @@ def _only_run_in(directory: Path) -> Iterator[None]:
         del _open_runs[key]
 
 
-def holds_a_run(out: Path) -> bool:
-    return any((out / name).exists() for name in _RUN_FILES)
-
-
-def require_same_settings(out: Path, saved: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
-    """Raise unless the run in ``out``, which has the saved settings, may resume with these."""
-    for name, value in json.loads(json.dumps(settings)).items():
-        before = saved.get(name)
-        # A setting that is None does not apply, whatever an earlier release implies for it.
-        if name in _MAY_CHANGE or value is None or before == value:
-            continue
-        difference = f"the run in {out} has {name} = {before!r}"
-        if name != "environment":
-            raise ValueError(f"{difference}, so it cannot resume with {value!r}")
-        if not isinstance(before, dict):  # Earlier releases did not describe the environment.
-            continue
-        if before.get("id") != value["id"]:
-            raise ValueError(f"{difference}, so it cannot resume with {value!r}")
-        # An argument such as a port or a path may rightly differ at each launch.
-        warn(f"{difference}, and goes on with {value!r}")
-
-
-def saved_settings(out: Path, name: str = "variant.json") -> dict[str, Any]:
-    """Return the settings of the run in a directory, with any that its release did not have."""
-    file = out / name
+def on_workers(
+    job: Callable[..., Any], group: Group | None, options: RunOptions, *args: Any
+) -> Any:
+    """Run ``job(group, options, *args)`` here, or in new workers; then give rank 0's result."""
+    workers = options.settings["workers"]
+    if group is not None or workers == 1:
+        return job(group or ALONE, options, *args)
     try:
-        return migrated_settings(dict(json.loads(file.read_bytes())))
-    except (ValueError, TypeError, FileNotFoundError, RecursionError) as error:
-        raise ValueError(
-            f"{file} does not hold a run's settings, so it cannot resume: {error}"
-        ) from None
-
-
-def on_workers(job: Callable[..., Any], workers: int, group: Group | None, *args: Any) -> Any:
-    """Run ``job(group, *args)`` here, or in new workers; then give rank 0's result."""
-    if group is not None and workers != 1:
-        raise ValueError("give either workers or a group (--workers or --mpi), not both")
-    if workers == 1:
-        return job(group or ALONE, *args)
-    try:
-        return run_workers(job, workers, *args)[0]
+        return run_workers(job, workers, options, *args)[0]
     except WorkerError as error:
         # Bad input raises the same error as it does without workers.
         cause = error.__cause__

@@ -1,0 +1,176 @@
+"""The settings of `train` and `fit`.
+
+Each is declared here once. Its keyword, flag, help, check and record follow from that, and so does
+how a run resumes. They lie this low because the reading of runs needs their former values too.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from .. import checks
+from .declaration import Setting, by_name, plain_mapping
+
+
+def _std(name: str, std: Any) -> float | str:
+    return std if std == "auto" else checks.number(name, std)
+
+
+def _tags(name: str, tags: Any) -> dict[str, Any]:
+    return plain_mapping(
+        name, dict.fromkeys(tags, True) if isinstance(tags, list | tuple) else tags
+    )
+
+
+_BASELINE = Setting("baseline", str | Callable[..., Any], "the value baseline", former="value")
+_DISCOUNT = Setting(
+    "discount", float, "the returns' gamma", check=checks.fraction, default=0.99, former=0.99
+)
+_SEED = Setting(
+    "seed",
+    int,
+    "the same seed and number of workers give the same run",
+    check=partial(checks.integer, minimum=0),
+)
+_WORKERS = Setting(
+    "workers", int, "the processes to start", check=checks.integer, default=1, former=1
+)
+
+# A setting that any algorithm lists in its `defaults` is refused by those that do not.
+TRAIN = by_name(
+    Setting(
+        "env_kwargs",
+        Mapping[str, Any],
+        "arguments of the environment",
+        check=plain_mapping,
+        default={},
+        former={},
+        flag="--env-arg",
+    ),
+    Setting("algo", str, "the algorithm", default="ppo", former="trpo"),
+    replace(_BASELINE, default="critic"),
+    Setting(
+        "iterations",
+        int,
+        "the batches to sample and learn from",
+        check=checks.integer,
+        default=100,
+        may_change=True,
+    ),
+    Setting(
+        "total_steps",
+        int,
+        "the run's length in steps, in place of iterations; rounded up to whole batches",
+        check=checks.integer,
+        may_change=True,
+    ),
+    _DISCOUNT,
+    Setting("steps", int, "steps in a batch, over all workers", check=checks.integer, former=4000),
+    Setting("envs", int, "each worker's environments", check=checks.integer, former=1),
+    Setting("gae_lambda", float, "the advantages' lambda", check=checks.fraction, former=0.95),
+    Setting(
+        "hidden_sizes",
+        Sequence[int],
+        "the widths of the policy's hidden layers",
+        check=checks.integers,
+        former=(64, 64),
+        metavar="WIDTH",
+    ),
+    Setting(
+        "init_std",
+        float,
+        "a Gaussian policy's first std, where the bounds are 1 from the centre; auto is "
+        "1 / sqrt(n) for an action of n numbers, but at most 0.6",
+        check=_std,
+        former=1.0,
+    ),
+    Setting(
+        "entropy",
+        float,
+        "the weight of the entropy bonus",
+        check=partial(checks.number, closed="["),
+        former=0.0,
+    ),
+    Setting(
+        "learning_rate", float, "Adam's rate; in PPO its greatest", check=checks.number, former=0.01
+    ),
+    Setting("step_size", float, "the most mean KL of a step", check=checks.number, former=0.05),
+    # These two hold only where the spaces call for them. A run without them keeps its form.
+    Setting("convolutions", bool, default=True, former=False),
+    Setting("wide_actions", bool, default=True, former=False),
+    Setting(
+        "tags",
+        Mapping[str, Any],
+        "more settings to record, by which runs can be grouped",
+        check=_tags,
+        default={},
+        former={},
+        may_change=True,  # They change nothing that is computed.
+        flag="--tag",
+    ),
+    _SEED,
+    _WORKERS,
+)
+
+# These defaults apply only with certain other flags and data, so `fit` chooses among them.
+VALIDATION = 0.2
+TABLE_EPOCHS = 100
+CALIBRATED_EPOCHS = 500  # This is only a limit, since a calibrated run stops by itself.
+CALIBRATED_PATIENCE = 50
+
+STOPPING = by_name(
+    Setting(
+        "epochs",
+        int,
+        "the passes over the data; "
+        f"default for a table: up to {CALIBRATED_EPOCHS} when calibrating, or else {TABLE_EPOCHS}",
+        check=checks.integer,
+        may_change=True,
+    ),
+    Setting(
+        "patience",
+        int,
+        "stop after N epochs with no better validation loss; "
+        f"default for a table: {CALIBRATED_PATIENCE} when calibrating without --epochs",
+        check=checks.integer,
+    ),
+    Setting(
+        "validation",
+        float,
+        f"the share to hold out; default: {VALIDATION}, "
+        "but 0 for a table without calibration or --patience",
+        check=partial(checks.number, high=1, closed="["),
+        metavar="SHARE",
+    ),
+)
+FIT_ROLLOUTS = by_name(replace(_BASELINE, default="value"), _DISCOUNT)
+FIT_TABLE = by_name(
+    Setting("target", Sequence[str], "a column to predict", metavar="COLUMN"),
+    Setting("ignore", Sequence[str], "a column to skip", default=(), former=(), metavar="COLUMN"),
+    Setting(
+        "decimal", str, "the decimal mark, for a column in which 1.250 could mean 1.25 or 1250"
+    ),
+    Setting("learning_rate", float, "Adam's rate", check=checks.number, default=3e-3, former=3e-3),
+    Setting(
+        "anneal",
+        float,
+        "multiplies the learning rate after each epoch",
+        check=partial(checks.number, high=1, closed="]"),
+        metavar="FACTOR",
+    ),
+    Setting(
+        "calibrate",
+        bool,
+        "stop, keep the best model and set its std, all by held-out rows; "
+        "default: on, unless --validation or --patience is given",
+        former=False,
+    ),
+)
+FIT_EITHER = by_name(
+    Setting("file", str, may_change=True),  # The checksum stands for it.
+    replace(_SEED, default=0),
+    _WORKERS,
+)
+
+COMMAND_SETTINGS = {"train": TRAIN, "fit": FIT_ROLLOUTS | FIT_TABLE | STOPPING | FIT_EITHER}

@@ -1,0 +1,55 @@
+"""The settings that a run's directory records, and whether the run may resume with others."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..errors import warn
+from ..parallel.group import ALONE, Group, gather_json, together
+from ..storage.migrations import migrated_settings
+from ..storage.run_settings import COMMAND_SETTINGS
+
+SEEDS_FILE = "seeds.json"  # It marks a folder that has a run for each of several seeds.
+_RUN_FILES = ("progress.csv", "variant.json", "model.npz", "failures.jsonl", "checkpoints")
+
+
+def holds_a_run(out: Path) -> bool:
+    return any((out / name).exists() for name in _RUN_FILES)
+
+
+def saved_settings(out: Path, name: str = "variant.json") -> dict[str, Any]:
+    """Return the settings of the run in a directory, with any that its release did not have."""
+    file = out / name
+    try:
+        return migrated_settings(dict(json.loads(file.read_bytes())))
+    except (ValueError, TypeError, FileNotFoundError, RecursionError) as error:
+        raise ValueError(
+            f"{file} does not hold a run's settings, so it cannot resume: {error}"
+        ) from None
+
+
+def resumed_settings(out: Path, group: Group = ALONE, name: str = "variant.json") -> dict[str, Any]:
+    """Return the saved settings, or none if no run has begun. Only rank 0 is sure to see them."""
+
+    def read() -> dict[str, Any]:
+        return saved_settings(out, name) if group.rank == 0 and (out / name).exists() else {}
+
+    return gather_json(group, together(group, read))[0]
+
+
+def require_same_settings(out: Path, saved: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
+    """Raise unless the run in ``out``, which has the saved settings, may resume with these."""
+    declared = COMMAND_SETTINGS[settings["command"]]
+    for name, value in json.loads(json.dumps(settings)).items():
+        before = saved.get(name)
+        # A setting that is None does not apply, whatever an earlier release implies for it.
+        if value is None or before == value or (name in declared and declared[name].may_change):
+            continue
+        if name == "environment" and not isinstance(before, dict):
+            continue  # Earlier releases did not describe the environment.
+        difference = f"the run in {out} has {name} = {before!r}"
+        if name != "environment" or saved[name].get("id") != value["id"]:
+            raise ValueError(f"{difference}, so it cannot resume with {value!r}")
+        # An argument such as a port or a path may rightly differ at each launch.
+        warn(f"{difference}, and goes on with {value!r}")

@@ -1,0 +1,152 @@
+"""What follows from a setting's declaration. A new setting is tested here without an edit."""
+
+import inspect
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+import pytest
+from helpers import episodes
+
+import baselines_fit as bf
+from baselines_fit.cli.flags import flag_of
+from baselines_fit.cli.main import main
+from baselines_fit.fitting.model import core_of
+from baselines_fit.policy_gradient.algorithms import ALGORITHMS, defaults_by_algorithm
+from baselines_fit.policy_gradient.settings import KEYWORDS
+from baselines_fit.storage.run_settings import COMMAND_SETTINGS, FIT_ROLLOUTS, TRAIN
+
+# These are two values for a setting, each with the text that its flag takes.
+BY_TYPE = {
+    int: [(2, "2"), (3, "3")],
+    float: [(0.25, "0.25"), (0.5, "0.5")],
+    Sequence[int]: [([3, 2], "3,2"), ([4], "4")],
+    Sequence[str]: [(["a"], "a"), (["b"], "b")],
+    Mapping[str, Any]: [({"g": 2}, "g=2"), ({"g": 3}, "g=3")],
+}
+WORDS = {"algo": ["trpo", "vpg"], "baseline": ["zero", "linear"], "decimal": ["point", "comma"]}
+GIVEN = [
+    pytest.param(command, setting, id=f"{command}-{name}")
+    for command, settings in COMMAND_SETTINGS.items()
+    for name, setting in settings.items()
+    if setting.help
+]
+
+
+def examples(setting):
+    """Give two values of the setting, each with its flags."""
+    flag = flag_of(setting)
+    if setting.name in WORDS:
+        return [(word, [flag, word]) for word in WORDS[setting.name]]
+    if setting.type is bool:
+        return [(True, [flag]), (False, [flag.replace("--", "--no-")])]
+    return [(value, [flag, text]) for value, text in BY_TYPE[setting.type]]
+
+
+def short_run(command, name, folder):
+    """Give the arguments of a short run to which this setting applies, but without its flag."""
+    if command == "train":
+        source = "Pendulum-v1"
+        algo = next(iter(defaults_by_algorithm(name)), "ppo")
+        others = {"algo": algo, "steps": 32, "iterations": 1, "baseline": "zero"}
+        if name == "total_steps":
+            del others["iterations"]
+    elif name in FIT_ROLLOUTS:
+        source = folder / "rollouts.npz"
+        bf.write_rollouts(source, [episodes(2, 5), episodes(2, 5)])
+        others = {"baseline": "zero"}
+    else:
+        source = folder / "table.csv"
+        rows = np.random.default_rng(0).random((30, 3))
+        np.savetxt(source, rows, delimiter=",", header="a,b,y")
+        others = {"target": "y", "epochs": 1}
+    flags = [f"--{other}={value}" for other, value in others.items() if other != name]
+    return [command, str(source), "--out", str(folder / "run"), *flags]
+
+
+def recorded(run):
+    return json.loads((run / "variant.json").read_text())
+
+
+@pytest.mark.parametrize(("command", "setting"), GIVEN)
+def test_a_setting_has_a_flag_is_recorded_and_is_compared(command, setting, tmp_path, capsys):
+    name = setting.name
+    run = tmp_path / "run"
+    arguments = short_run(command, name, tmp_path)
+    (first, first_flags), (second, second_flags) = examples(setting)
+    assert main([*arguments, *first_flags]) == 0
+    assert recorded(run)[name] == first
+
+    assert main([*arguments, "--resume"]) == 0
+    assert recorded(run)[name] == first
+
+    status = main([*arguments, "--resume", *second_flags])
+    if setting.may_change:
+        assert (status, recorded(run)[name]) == (0, second)
+    else:
+        assert (status, recorded(run)[name]) == (2, first)
+        refusal = f"has {name} = {first!r}, so it cannot resume with {second!r}"
+        assert refusal in capsys.readouterr().err
+
+
+def test_only_a_runs_length_its_tags_and_its_files_name_may_change():
+    changing = {
+        command: {name for name, setting in settings.items() if setting.may_change}
+        for command, settings in COMMAND_SETTINGS.items()
+    }
+    assert changing == {"train": {"iterations", "total_steps", "tags"}, "fit": {"epochs", "file"}}
+
+
+def test_a_run_that_records_only_what_the_first_release_did_gets_the_former_values(tmp_path):
+    """It fails for a new setting that has a default, but no former value."""
+    bf.train("Pendulum-v1", tmp_path, algo="trpo", baseline="value", iterations=1, steps=16)
+    whole = recorded(tmp_path)
+    kept = {name: whole[name] for name in ("command", "env", "iterations", "steps", "seed")}
+    (tmp_path / "variant.json").write_text(json.dumps(kept))
+    bf.train("Pendulum-v1", tmp_path, resume=True)
+    assert recorded(tmp_path) == whole
+
+
+@pytest.mark.parametrize("algo", ALGORITHMS)
+def test_an_algorithms_settings_are_declared_and_fill_its_learners_fields(algo):
+    kind = ALGORITHMS[algo]
+    assert kind.defaults.keys() <= KEYWORDS.keys()
+    assert all(
+        TRAIN[name].former is not None for name, value in kind.defaults.items() if value is not None
+    )
+    names = [field.name for field in fields(kind) if field.name in KEYWORDS]
+    given = {name: examples(TRAIN[name])[0][0] for name in names}
+    trained = bf.train("Pendulum-v1", algo=algo, iterations=1, steps=16, baseline="zero", **given)
+    learner = core_of(trained.policy).learner
+    assert "entropy" in names
+    assert {name: getattr(learner, name) for name in names} == given
+
+
+def test_the_signature_and_the_docstring_show_the_settings():
+    parameters = inspect.signature(bf.train).parameters
+    others = {"env", "out", "group", "resume", "tensorboard", "progress"}
+    assert parameters.keys() == KEYWORDS.keys() | others
+    for name in KEYWORDS:
+        assert parameters[name].default is None
+        assert f"\n    {name}: " in bf.train.__doc__
+    assert "gamma; default: 0.99" in bf.train.__doc__
+    assert "default: 1024 in ppo; 4000 in trpo, vpg" in bf.train.__doc__
+
+
+@pytest.mark.parametrize(
+    ("keyword", "ending"),
+    [("learning_rat", "; did you mean 'learning_rate'?"), ("wide_actions", "'wide_actions'")],
+)
+def test_an_unknown_keyword_is_refused(keyword, ending, tmp_path):
+    with pytest.raises(TypeError, match=f"unexpected keyword argument '{keyword}'") as raised:
+        bf.train("CartPole-v1", tmp_path / "run", **{keyword: 1})
+    assert str(raised.value).endswith(ending)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_long_seed_is_not_rounded(tmp_path):
+    seed = 2**62 + 1
+    assert main([*short_run("train", "seed", tmp_path), "--seed", str(seed)]) == 0
+    assert recorded(tmp_path / "run")["seed"] == seed
