@@ -104,7 +104,7 @@ def fit(group: Group, options: RunOptions, data: Data) -> tuple[list[Any], str]:
         else:
             _fit_in_turn(run, baseline, data)
         run.save(model=baseline)
-    return run.rows, verdict
+    return list(run.rows), verdict
 
 
 def _fit_in_turn(run: Run, baseline: Any, data: Data) -> None:

@@ -124,4 +124,4 @@ def fit(group: Group, options: RunOptions, data: Data) -> tuple[list[Any], str]:
         if options.out is not None and group.rank == 0:
             columns = json.dumps({"inputs": data.inputs, "targets": data.targets})
             write_npz(options.out / "model.npz", {**model_arrays(result), "columns": columns})
-    return run.rows, ""
+    return list(run.rows), ""

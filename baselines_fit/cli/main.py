@@ -8,7 +8,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from threading import current_thread, main_thread
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from .. import __version__
 from ..checks import printable
@@ -49,10 +49,6 @@ def _parser() -> argparse.ArgumentParser:
 
 def _say(kind: str, message: object) -> None:
     print(f"baselines-fit: {kind}: {printable(message)}", file=sys.stderr)
-
-
-def _show_warning(message: Any, *details: Any, **more: Any) -> None:
-    _say("warning", message)
 
 
 def _terminate(number: int, frame: object) -> NoReturn:
@@ -100,7 +96,7 @@ def _run_command(arguments: Sequence[str] | None, options: argparse.Namespace) -
     with warnings.catch_warnings():
         warnings.simplefilter("always", UserWarning)
         warnings.simplefilter("always", NonFiniteWarning)
-        warnings.showwarning = _show_warning
+        warnings.showwarning = lambda message, *_, **__: _say("warning", message)
         _parser().parse_args(arguments, options)
         COMMANDS[options.command].run(options)
     sys.stdout.flush()

@@ -1,10 +1,10 @@
 """From the arguments of `train` to the settings that its run records."""
 
-import inspect
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from difflib import get_close_matches
+from inspect import Parameter, getdoc, signature
 from typing import Any, TypeVar
 
 from .. import checks
@@ -33,15 +33,15 @@ KEYWORDS = {name: _with_algorithms_defaults(each) for name, each in TRAIN.items(
 
 def showing_keywords(function: Function) -> Function:
     """Spell out a function's ``**settings`` in its signature and its docstring."""
-    signature = inspect.signature(function)
-    env, out, *others, _ = signature.parameters.values()
+    written = signature(function)
+    env, out, *others, _ = written.parameters.values()
     keywords = [
-        inspect.Parameter(name, others[0].kind, default=None, annotation=setting.type | None)
+        Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=setting.type | None)
         for name, setting in KEYWORDS.items()
     ]
-    vars(function)["__signature__"] = signature.replace(parameters=[env, out, *keywords, *others])
+    vars(function)["__signature__"] = written.replace(parameters=[env, out, *keywords, *others])
     lines = [f"    {name}: {setting.description}" for name, setting in KEYWORDS.items()]
-    function.__doc__ = "\n".join([inspect.getdoc(function) or "", "", "Settings:", *lines])
+    function.__doc__ = "\n".join([getdoc(function) or "", "", "Settings:", *lines])
     return function
 
 
@@ -51,9 +51,8 @@ def run_settings(
     """Check the arguments. One that was left out is the saved setting, or else the default."""
     _refuse_unknown(given)
     given = {name: given.get(name) for name in TRAIN}
-    settings = algorithm_settings(
-        TRAIN["algo"].chosen(given["algo"], saved.get("algo")), given, saved
-    )
+    algo = TRAIN["algo"].chosen(given["algo"], saved.get("algo"))
+    settings = algorithm_settings(algo, given, saved)
     settings["baseline"] = _baseline_name(settings["baseline"], given["baseline"] is not None)
 
     if group is not None:
@@ -88,7 +87,8 @@ def is_std_chosen(given: Mapping[str, Any], saved: Mapping[str, Any]) -> bool:
 def _refuse_unknown(given: Mapping[str, Any]) -> None:
     for name in given:
         if name not in KEYWORDS:
-            hint = "".join(f"; did you mean {k!r}?" for k in get_close_matches(name, KEYWORDS, 1))
+            similar = get_close_matches(name, KEYWORDS, cutoff=0.75)
+            hint = f"; did you mean {similar[0]!r}?" if similar else ""
             raise TypeError(f"train() got an unexpected keyword argument {name!r}{hint}")
 
 

@@ -102,7 +102,7 @@ def _train(group: Group, options: RunOptions, makers: Portable, std_given: bool)
         iteration = partial(_iteration, run, policy, baseline, sampler)
         run.execute(iteration, settings["iterations"], objects)
         run.save(model=baseline, policy=policy)
-    return Trained(policy, baseline, run.rows)
+    return Trained(policy, baseline, list(run.rows))
 
 
 def trainable_settings(settings: Mapping[str, Any], std_given: bool) -> dict[str, Any]:

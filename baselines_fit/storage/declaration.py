@@ -9,30 +9,17 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Setting:
-    """All that the library knows of a setting, other than its use.
+    """All that the library knows of a setting, other than its use."""
 
-    Attributes:
-        name: Its keyword in Python, and its key in variant.json.
-        type: Its annotation, which also says how its flag is read.
-        help: What it means, for the flag and for the docstring. Without one it is only recorded.
-        check: Takes a name and a value, and returns the value to record or raises.
-        default: Its value in a new run, unless the algorithm has its own.
-        former: The value under which runs behaved that were stored before it existed. This never
-            follows the default.
-        may_change: Whether a run may resume with another value.
-        flag: Its flag, if that is not its name with dashes.
-        metavar: What the help calls the flag's value, if the type's word says too little.
-    """
-
-    name: str
-    type: Any
-    help: str = ""
+    name: str  # This is its keyword in Python, and its key in variant.json.
+    type: Any  # This is its annotation, which also says how its flag is read.
+    help: str = ""  # A setting without help is only recorded, and users cannot give it.
     _: KW_ONLY
-    check: Callable[[str, Any], Any] = lambda name, value: value
-    default: Any = None
-    former: Any = None
-    may_change: bool = False
-    flag: str = ""
+    check: Callable[[str, Any], Any] = lambda name, value: value  # It gives the value to record.
+    default: Any = None  # An algorithm's own default comes before this.
+    former: Any = None  # Runs from before it existed behaved so. This never follows the default.
+    may_change: bool = False  # It says whether a run may resume with another value.
+    flag: str = ""  # This is needed only if it is not the name with dashes.
     metavar: str = ""
 
     @property

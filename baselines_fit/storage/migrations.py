@@ -125,8 +125,3 @@ def critic_state_of_flat(
         return None
     parts = zip(shapes.items(), np.split(flat, stops[:-1]), strict=True)
     return migrated_state("Critic", {name: part.reshape(shape) for (name, shape), part in parts})
-
-
-def migrated_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A run's recorded settings, with those that it lacks filled in."""
-    return {**IMPLIED_SETTINGS.get(str(settings.get("command")), {}), **settings}

@@ -18,9 +18,9 @@ def _std(name: str, std: Any) -> float | str:
 
 
 def _tags(name: str, tags: Any) -> dict[str, Any]:
-    return plain_mapping(
-        name, dict.fromkeys(tags, True) if isinstance(tags, list | tuple) else tags
-    )
+    if isinstance(tags, list | tuple):
+        tags = dict.fromkeys(tags, True)
+    return plain_mapping(name, tags)
 
 
 _BASELINE = Setting("baseline", str | Callable[..., Any], "the value baseline", former="value")
@@ -119,6 +119,7 @@ TABLE_EPOCHS = 100
 CALIBRATED_EPOCHS = 500  # This is only a limit, since a calibrated run stops by itself.
 CALIBRATED_PATIENCE = 50
 
+# These serve a table, and rollouts that are a single batch.
 STOPPING = by_name(
     Setting(
         "epochs",

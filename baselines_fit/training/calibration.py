@@ -1,5 +1,7 @@
 """A hook that keeps a steadier copy of a regressor, whose std suits rows that it has not seen."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from ..checks import Array
@@ -12,6 +14,7 @@ FEWEST_ROWS = 5  # The errors on fewer rows say too little about the std.
 _LEAST_WEIGHT = 0.1
 
 
+@dataclass
 class Calibration(Hook):
     """After each epoch, makes ``calibrated`` the recent average of ``trained``, with a new std.
 
@@ -23,40 +26,31 @@ class Calibration(Hook):
     own rows. The hook has no state but ``calibrated``, which belongs in the checkpoints.
     """
 
-    def __init__(
-        self,
-        trained: GaussianMLPRegressor,
-        calibrated: GaussianMLPRegressor,
-        xs: Array,
-        ys: Array,
-        group: Group,
-    ) -> None:
-        self._trained = trained
-        self._calibrated = calibrated
-        self._xs = xs
-        self._ys = ys
-        self._group = group
+    trained: GaussianMLPRegressor
+    calibrated: GaussianMLPRegressor
+    xs: Array
+    ys: Array
+    group: Group
 
     def on_epoch(self, loop: TrainingLoop) -> None:
         # The weight starts at 1 and falls, so that the first, poor epochs are soon forgotten.
         weight = max(4 / (loop.epoch + 3), _LEAST_WEIGHT)
-        earlier = self._calibrated.get_param_values()
-        params = (1 - weight) * earlier + weight * self._trained.get_param_values()
-        self._calibrated.load_state_dict(self._trained.state_dict())
-        self._calibrated.set_param_values(params)
+        earlier = self.calibrated.get_param_values()
+        params = (1 - weight) * earlier + weight * self.trained.get_param_values()
+        self.calibrated.load_state_dict(self.trained.state_dict())
+        self.calibrated.set_param_values(params)
 
         log_std = self._held_out_log_std()
         if np.isfinite(log_std).all():
             params[-len(log_std) :] = log_std  # The log stds are the last parameters.
-            self._calibrated.set_param_values(params)
+            self.calibrated.set_param_values(params)
 
     def _held_out_log_std(self) -> Array:
         """Return the log std of each output's errors, in the network's normalised units."""
-        model = self._calibrated
+        model = self.calibrated
         with np.errstate(all="ignore"):
-            errors = (model.predict(self._xs) - self._ys) / model.normalization.y_std
-            totals = self._group.allreduce(np.append(np.square(errors).sum(axis=0), len(errors)))
-            squared_errors = totals[:-1]
-            rows = totals[-1]
+            errors = (model.predict(self.xs) - self.ys) / model.normalization.y_std
+            totals = self.group.allreduce(np.append(np.square(errors).sum(axis=0), len(errors)))
+            squared_errors, rows = totals[:-1], totals[-1]
             # Given n errors, the next follows Student's t, whose variance divides by n - 2.
             return np.maximum(0.5 * np.log(squared_errors / (rows - 2)), MIN_LOG_STD)

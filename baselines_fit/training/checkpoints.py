@@ -76,18 +76,18 @@ class Checkpoints:
         The write is atomic, and flushed to disk. Then all but the newest ``keep`` checkpoints are
         removed, and any of later steps are renamed to end in ``.superseded``.
         """
-        file = self._file(checks.integer("step", step, 0))
+        step = checks.integer("step", step, 0)
         group = self._group
         own = together(group, self._states)
-        models = described(self._objects)
         arrays = prefixed("0/", own)
         if group.size > 1:
             arrays |= _differences_from_rank_zero(group, own)
+        models = described(self._objects)
         contents = {"objects": list(self._objects), "ranks": group.size, "models": models}
         arrays["format_version"] = np.array(FORMAT_VERSION)
         arrays["checkpoint"] = np.array(json.dumps(contents))
         together(group, lambda: self._write(step, arrays) if group.rank == 0 else None)
-        return file
+        return _file_in(self.directory, step)
 
     def restore(self, step: int | None = None, *, missing: str = "error") -> int | None:
         """Load a checkpoint into the objects. If one of them refuses it, none is changed.
@@ -122,28 +122,22 @@ class Checkpoints:
             warn_of_differences(self._objects, models)
         return int(found["step"])
 
-    def _file(self, step: int) -> Path:
-        return _file_in(self.directory, step)
-
     def _states(self) -> dict[str, Array]:
         states = {}
         for name, item in self._objects.items():
             for key, value in item.state_dict().items():
-                if isinstance(value, str):
-                    array = np.asarray(value)
-                else:
-                    array = checks.numeric(f"objects[{name!r}].state_dict()[{key!r}]", value)
-                states[f"{name}/{key}"] = array
+                if not isinstance(value, str):
+                    value = checks.numeric(f"objects[{name!r}].state_dict()[{key!r}]", value)
+                states[f"{name}/{key}"] = np.asarray(value)
         return states
 
     def _write(self, step: int, arrays: Mapping[str, Array]) -> None:
-        write_npz(self._file(step), arrays)
+        write_npz(_file_in(self.directory, step), arrays)
         # Later steps are from a course that this run has left, and must not pass for its newest.
-        for other in self.steps():
-            if other > step:
-                self._file(other).replace(self._file(other).with_suffix(".superseded"))
+        for later in [_file_in(self.directory, other) for other in self.steps() if other > step]:
+            later.replace(later.with_suffix(".superseded"))
         for old in self.steps()[: -self._keep]:
-            self._file(old).unlink()
+            _file_in(self.directory, old).unlink()
         # A process that was killed may have left a draft.
         for draft in self.directory.glob(".checkpoint-*.tmp"):
             draft.unlink()
@@ -158,15 +152,13 @@ class Checkpoints:
             raise FileNotFoundError(f"{self.directory} has no checkpoint{which}")
         candidates = steps[::-1] if chosen is None else [chosen]
         step, arrays, contents = _first_whole(self.directory, candidates, self._max_bytes)
-        self._check_contents(self._file(step), contents)
-        return {**arrays, "step": np.array(step)}
-
-    def _check_contents(self, file: Path, contents: Mapping[str, Any]) -> None:
+        file = _file_in(self.directory, step)
         absent = [name for name in self._objects if name not in contents["objects"]]
         if absent:
             raise ValueError(f"{file} holds {contents['objects']}, not {absent}")
         if contents["ranks"] != self._group.size:
             raise ValueError(f"{file} is of {contents['ranks']} workers, not {self._group.size}")
+        return {**arrays, "step": np.array(step)}
 
     def _load(self, states: Mapping[str, Array], models: Described) -> None:
         """Load all of the objects, or after an error put back those that were loaded."""
@@ -185,10 +177,7 @@ class Checkpoints:
 def newest_checkpoint(directory: Path, max_bytes: int) -> dict[str, Array]:
     """Return all the arrays of the newest whole checkpoint, or none if there is no checkpoint."""
     steps = steps_in(directory)
-    if not steps:
-        return {}
-    _, arrays, _ = _first_whole(directory, steps[::-1], max_bytes)
-    return arrays
+    return _first_whole(directory, steps[::-1], max_bytes)[1] if steps else {}
 
 
 def steps_in(directory: Path) -> list[int]:

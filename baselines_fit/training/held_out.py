@@ -1,5 +1,6 @@
 """Scores a baseline after each epoch, on episodes that it is not fitted to."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from .loop import Hook, TrainingLoop
 _LEAST_SPREAD = 1e-3
 
 
+@dataclass
 class HeldOutEpisodes(Hook):
     """Records how well the values predict the discounted returns of this rank's held-out paths.
 
@@ -23,13 +25,10 @@ class HeldOutEpisodes(Hook):
     that are all off by the same amount.
     """
 
-    def __init__(
-        self, baseline: Any, paths: list[Path], group: Group, discount: float | None
-    ) -> None:
-        self._baseline = baseline
-        self._paths = paths
-        self._group = group
-        self._discount = discount
+    baseline: Any
+    paths: list[Path]
+    group: Group
+    discount: float | None
 
     def on_epoch(self, loop: TrainingLoop) -> None:
         for name, value in self.figures().items():
@@ -40,7 +39,7 @@ class HeldOutEpisodes(Hook):
         returns, values = self._returns_and_values()
         with np.errstate(all="ignore"):
             columns = np.column_stack([returns, returns - values])
-            moments = moments_of(columns[np.isfinite(columns).all(axis=1)], self._group)
+            moments = moments_of(columns[np.isfinite(columns).all(axis=1)], self.group)
         return_variance, error_variance = moments.var
         squared_error = error_variance + moments.mean[1] ** 2 if moments.weight else np.nan
         # Where the returns hardly vary, the least error would look large beside their variance.
@@ -53,10 +52,10 @@ class HeldOutEpisodes(Hook):
         }
 
     def _returns_and_values(self) -> tuple[Any, Any]:
-        if self._discount is not None:
-            write_advantages(self._paths, self._baseline, self._discount, gae_lambda=1.0)
-            values = [path["values"] for path in self._paths]
+        if self.discount is not None:
+            write_advantages(self.paths, self.baseline, self.discount, gae_lambda=1.0)
+            values = [path["values"] for path in self.paths]
         else:
-            values = [self._baseline.predict(path) for path in self._paths]
-        returns = [path["returns"] for path in self._paths]
+            values = [self.baseline.predict(path) for path in self.paths]
+        returns = [path["returns"] for path in self.paths]
         return np.concatenate([[], *returns]), np.concatenate([[], *values])

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import warn
 from ..parallel.group import ALONE, Group, gather_json, together
-from ..storage.migrations import migrated_settings
+from ..storage.migrations import IMPLIED_SETTINGS
 from ..storage.run_settings import COMMAND_SETTINGS
 
 SEEDS_FILE = "seeds.json"  # It marks a folder that has a run for each of several seeds.
@@ -22,11 +22,12 @@ def saved_settings(out: Path, name: str = "variant.json") -> dict[str, Any]:
     """Return the settings of the run in a directory, with any that its release did not have."""
     file = out / name
     try:
-        return migrated_settings(dict(json.loads(file.read_bytes())))
+        recorded = dict(json.loads(file.read_bytes()))
     except (ValueError, TypeError, FileNotFoundError, RecursionError) as error:
         raise ValueError(
             f"{file} does not hold a run's settings, so it cannot resume: {error}"
         ) from None
+    return IMPLIED_SETTINGS.get(str(recorded.get("command")), {}) | recorded
 
 
 def resumed_settings(out: Path, group: Group = ALONE, name: str = "variant.json") -> dict[str, Any]:

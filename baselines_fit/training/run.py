@@ -26,17 +26,14 @@ from .resuming import SEEDS_FILE, holds_a_run, require_same_settings, saved_sett
 _open_runs: dict[tuple[int, Path], object] = {}  # The key has the process, because of fork.
 
 
-@dataclass
-class _Rows:
+class _Rows(list[dict[str, Cell]]):
     """A logger's output that keeps the rows."""
 
-    rows: list[dict[str, Cell]]
-
     def write(self, row: Mapping[str, Cell]) -> None:
-        self.rows.append(dict(row))
+        self.append(dict(row))
 
     def keep_rows(self, count: int) -> None:
-        del self.rows[count:]
+        del self[count:]
 
 
 @dataclass
@@ -65,9 +62,9 @@ class Run:
         self.options = options
         self.settings = options.settings
         self.group = group
-        self.rows: list[dict[str, Cell]] = []
+        self.rows = _Rows()
         self.logger = TabularLogger(options.out, group=group)
-        self.logger.add_output(_Rows(self.rows))
+        self.logger.add_output(self.rows)
         self.started = False
 
     def claim_directory(self) -> None:
@@ -135,9 +132,7 @@ def open_run(options: RunOptions, group: Group) -> Iterator[Run]:
     """Give this rank's `Run`. The directory changes only if the run is new, or may resume."""
     if options.tensorboard:
         together(group, lambda: require_tensorboard() if group.rank == 0 else None)
-    lock = None
-    if options.out is not None and group.rank == 0:
-        lock = options.out / LOCK_NAME
+    lock = options.out / LOCK_NAME if options.out is not None and group.rank == 0 else None
     had_lock = lock is not None and lock.exists()
     with ExitStack() as stack:
 
