@@ -36,6 +36,8 @@ def rows_in(folder):
 def assert_same_run(first, second):
     logs = [without_times(bf.read_log(folder).to_dict("records")) for folder in (first, second)]
     assert logs[0] == logs[1]
+    assert logs[0]
+    assert (first / "model.npz").exists()
     for file in first.glob("*.npz"):
         assert_same_state(bf.load(file), bf.load(second / file.name), generator=True)
 
@@ -146,9 +148,19 @@ def contents(folder):
     return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
-@pytest.mark.parametrize("fault", ["seed", "damaged", "missing", "newer", "foreign", "no --resume"])
+REFUSALS = {
+    "seed": "has seed = 0",
+    "damaged": "no checkpoint could be read",
+    "missing": "has a log but no checkpoint",
+    "newer": "format version 99",
+    "foreign": "must have shape",
+    "no --resume": "already holds a run",
+}
+
+
+@pytest.mark.parametrize("fault", REFUSALS)
 @pytest.mark.parametrize("lock", [True, False])
-def test_a_refused_resume_changes_no_file(fault, lock, tmp_path):
+def test_a_refused_resume_changes_no_file(fault, lock, tmp_path, capsys):
     run = shutil.copytree(DATA / "format1" / "unfinished_train", tmp_path / "run")
     (checkpoint,) = (run / "checkpoints").iterdir()
     with (run / "progress.csv").open("a") as log:
@@ -168,4 +180,5 @@ def test_a_refused_resume_changes_no_file(fault, lock, tmp_path):
     before = contents(run)
     flags = {"seed": ["--resume", "--seed", "1"], "no --resume": []}.get(fault, ["--resume"])
     assert main(["train", "CartPole-v1", "--out", str(run), "--iterations", "9", *flags]) == 2
+    assert REFUSALS[fault] in capsys.readouterr().err
     assert contents(run) == before

@@ -40,8 +40,13 @@ def test_a_resume_gives_seeds_that_had_not_begun_the_same_settings(tmp_path, cap
     assert train(lot, *SHORT, "--seeds", "0-1") == 0
     whole = shutil.move(lot / "seed-1", tmp_path / "whole")
     before = contents(lot)
-    for flags in (["--seeds", "0-1"], ["--resume", "--entropy", "0.2"], ["--seed", "1"]):
+    for flags, message in (
+        (["--seeds", "0-1"], "already holds a run"),
+        (["--resume", "--entropy", "0.2"], "has entropy = 0.1"),
+        (["--seed", "1"], "holds the runs of several seeds"),
+    ):
         assert train(lot, *flags) == 2
+        assert message in capsys.readouterr().err
     assert contents(lot) == before
 
     assert train(lot, "--resume") == 0

@@ -104,3 +104,19 @@ def test_calibration_that_is_asked_for_needs_enough_rows(fit, capsys):
     run = fit(100, "run", "--calibrate", "--validation", "0.02", status=2)
     assert "needs 5 held-out rows, but --validation gives 2" in capsys.readouterr().err
     assert not run.exists()
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--epochs", "0"],
+        ["--learning-rate", "0"],
+        ["--anneal", "1.5"],
+        ["--validation", "1"],
+        ["--validation", "0", "--patience", "2"],
+        ["--validation", "0", "--calibrate"],
+    ],
+)
+def test_a_flag_that_is_out_of_range_is_named(fit, flags, capsys):
+    assert not fit(100, "run", *flags, status=2).exists()
+    assert f"{flags[0]} must be" in capsys.readouterr().err

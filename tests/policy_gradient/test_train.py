@@ -11,6 +11,7 @@ from helpers import assert_same_state, python, regression, regressor, without_ti
 
 import baselines_fit as bf
 from baselines_fit.cli.main import main
+from baselines_fit.parallel.group import ALONE
 
 
 def test_conjugate_gradient_takes_the_natural_step(engine):
@@ -71,7 +72,7 @@ def test_the_same_seed_gives_the_same_run():
 
 @pytest.mark.parametrize("what", [0, 1], ids=["observation", "reward"])
 @pytest.mark.parametrize("steps", [[750], range(502, 998)], ids=["once", "throughout"])
-def test_a_nan_costs_at_most_its_iteration(what, steps, tmp_path):
+def test_a_nan_costs_at_most_its_iteration(what, steps, tmp_path, capsys):
     settings = {"algo": "trpo", "iterations": 8, "steps": 500, "seed": 0}
     with pytest.warns(bf.NonFiniteWarning):
         log = bf.train(lambda: Glitch(what, steps), tmp_path, **settings).log
@@ -80,6 +81,7 @@ def test_a_nan_costs_at_most_its_iteration(what, steps, tmp_path):
     ] == [1]
     assert max(row["AverageReturn"] for row in log[2:]) > 2 * log[0]["AverageReturn"]
     assert main(["replay", str(tmp_path / "failures-0002.npz")]) == 0
+    assert "came with the data" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -169,3 +171,11 @@ def test_functions_that_make_different_environments_are_told_apart(make, tmp_pat
     ]
     with pytest.warns(UserWarning, match="has environment = .*2.0.*goes on with .*10.0"):
         run(tmp_path / "0", 10.0, 0, resume=True)
+
+
+@pytest.mark.parametrize(
+    "both", [{"iterations": 1, "total_steps": 9}, {"workers": 2, "group": ALONE}], ids="-".join
+)
+def test_two_ways_to_say_one_thing_are_refused(both):
+    with pytest.raises(ValueError, match="not both"):
+        bf.train("CartPole-v1", **both)
