@@ -24,9 +24,9 @@ class Setting:
 
     @property
     def description(self) -> str:
-        return (
-            self.help if self.default in (None, (), {}) else f"{self.help}; default: {self.default}"
-        )
+        if self.default in (None, (), {}):
+            return self.help
+        return f"{self.help}; default: {self.default}"
 
     def chosen(self, *candidates: Any, label: str = "") -> Any:
         """Check the first candidate that is not None, or else the default.
