@@ -1,4 +1,4 @@
-"""The examples in the README and the manual run as they stand, and their links lead somewhere."""
+"""The examples in the README and the manual run, their links resolve, and no key is left out."""
 
 import re
 import shlex
@@ -6,11 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from groups import NEEDS_MPI, mpiexec
-from helpers import ROOT
+from helpers import ROOT, episodes, regression, regressor, unbounded
 
 import baselines_fit as bf
+from baselines_fit.baselines.names import BASELINES
 from baselines_fit.cli.main import main
 from baselines_fit.policy_gradient.algorithms import ALGORITHMS
 
@@ -120,6 +122,112 @@ def test_every_public_name_is_documented():
     # A name before "=" is a keyword argument, and one after "-" is a flag.
     documented = set(re.findall(r"(?<![\w-])\w+(?![\w=])", " ".join(code)))
     assert [name for name in bf.__all__ if name not in documented] == []
+
+
+def documented_keys(*headings, prefix=""):
+    """The keys in the first column of the tables under these headings of the page of keys."""
+    parts = prose(ROOT / "docs" / "logs.md").split("\n## ")
+    sections = dict(part.split("\n", 1) for part in parts)
+    text = "\n".join(sections[heading] for heading in headings)
+    cells = re.findall(r"^\|([^|]*)\|", text, re.MULTILINE)
+    return {prefix + key for key in INLINE_CODE.findall(" ".join(cells))}
+
+
+def baseline_keys():
+    return documented_keys("Every model", "Baselines", prefix="vf_")
+
+
+def logged_keys(directory):
+    return set(bf.read_log(directory).columns)
+
+
+def test_a_regressors_keys_are_documented(tmp_path):
+    with bf.TabularLogger(tmp_path) as log:
+        regressor(logger=log).fit(*regression())
+    assert logged_keys(tmp_path) == documented_keys("Every model")
+
+
+def test_the_baselines_keys_are_documented(tmp_path):
+    with bf.TabularLogger(tmp_path) as log:
+        for name, kind in BASELINES.items():
+            shape = (8, 8, 1) if name == "conv" else (64,)
+            baseline = kind(shape, logger=log)
+            paths = episodes(count=2, width=64)
+            for path in paths:
+                path.update(terminated=False, final_observation=path["observations"][-1])
+            bf.add_advantages(paths, baseline)
+            baseline.fit(paths)
+            log.dump_tabular()
+    assert logged_keys(tmp_path) == baseline_keys()
+
+
+def test_the_keys_of_a_critics_second_head_are_documented(tmp_path):
+    observations, rewards = regression(outputs=2)
+    ends = np.ones(len(rewards), bool)
+    with bf.TabularLogger(tmp_path) as log:
+        bf.Critic(4, heads=2, logger=log).update(observations, rewards, observations, ends, ~ends)
+    others = logged_keys(tmp_path) - baseline_keys()
+    assert others == documented_keys("Baselines", prefix="vf_Head1_")
+
+
+def test_the_trainers_keys_are_documented():
+    logged = set()
+    for algo in ALGORITHMS:
+        (row,) = bf.train("CartPole-v1", algo=algo, iterations=1, steps=64).log
+        logged |= set(row)
+    own = documented_keys("Episodes", "The trainer") | documented_keys(
+        "The policy", prefix="policy_"
+    )
+    of_models = baseline_keys() | documented_keys("Every model", prefix="policy_")
+    assert logged - of_models - own == {"Iteration"}
+    assert own <= logged
+
+
+def test_the_loops_keys_are_documented(tmp_path):
+    xs, ys = regression()
+    model = unbounded(optimizer=bf.AdamOptimizer(max_epochs=1))
+    with bf.TabularLogger(tmp_path) as log:
+        hooks = [
+            bf.Validation(model, xs, ys),
+            bf.EarlyStopping(model, patience=1),
+            bf.Annealing(model, 0.5),
+            bf.Logging(log),
+            bf.Checkpointing(bf.Checkpoints(tmp_path, {"model": model})),
+        ]
+        bf.TrainingLoop(lambda _: model.fit(xs, ys, log=False), max_epochs=1, hooks=hooks).run()
+    assert logged_keys(tmp_path) == documented_keys("The loop")
+
+
+def test_the_keys_of_fit_on_rollouts_are_documented(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    bf.write_rollouts("several.npz", [episodes(), episodes()])
+    bf.write_rollouts("one.npz", [episodes()])
+    run_commands("baselines-fit fit several.npz --out several")
+    run_commands("baselines-fit fit one.npz --epochs 1 --out one")
+    shared = documented_keys("Episodes") | {"Iteration"}
+    assert logged_keys("several") - baseline_keys() == shared | {"ExplainedVariance"}
+    assert logged_keys("one") - baseline_keys() == shared | documented_keys("The fit command")
+
+
+def test_the_keys_of_fit_on_a_table_are_documented(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.savetxt("table.csv", np.column_stack(regression(width=2)), delimiter=",", header="a,b,y")
+    run_commands("baselines-fit fit table.csv --target y --epochs 1 --anneal 0.5 --out run")
+    assert logged_keys("run") - documented_keys("Every model") == documented_keys("The loop")
+
+
+@pytest.mark.slow
+def test_the_callbacks_keys_are_documented():
+    sb3 = pytest.importorskip("stable_baselines3")
+
+    def keys_with(callback):
+        model = sb3.PPO("MlpPolicy", "CartPole-v1", n_steps=64, n_epochs=1, seed=0, device="cpu")
+        model.learn(64, callback=callback, log_interval=None)
+        return set(model.logger.name_to_value)
+
+    added = keys_with(bf.BaselineCallback()) - keys_with(None)
+    assert added
+    assert added <= baseline_keys()
 
 
 def anchors(page):
