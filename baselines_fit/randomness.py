@@ -1,5 +1,6 @@
 """Seeds, and a generator's state as an array."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,9 @@ def resolved_seed(seed: Any) -> int:
     return checks.integer("seed", seed, 0)
 
 
-def generator_state(rng: np.random.Generator) -> Array:
-    """Return a PCG64 generator's state as six words. Its two 128-bit numbers take two each."""
-    state: Any = rng.bit_generator.state
+def generator_state(rng: np.random.Generator | Mapping[str, Any]) -> Array:
+    """Return a PCG64 generator, or its ``bit_generator.state``, as six words."""
+    state: Any = rng if isinstance(rng, Mapping) else rng.bit_generator.state
     position = divmod(state["state"]["state"], _WORD)
     increment = divmod(state["state"]["inc"], _WORD)
     return np.array([*position, *increment, state["has_uint32"], state["uinteger"]], np.uint64)

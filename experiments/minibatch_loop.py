@@ -4,7 +4,7 @@ import common
 
 common.use_one_core()
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,7 +13,8 @@ import peers
 from common import seconds
 
 import baselines_fit as bf
-from baselines_fit.engines.base import ADAM_BETAS, AdamState, Block, Minibatches
+from baselines_fit.batch import Batch
+from baselines_fit.engines.base import ADAM_BETAS, AdamState, Minibatches
 from baselines_fit.engines.losses import NegativeLogLikelihood
 from baselines_fit.fitting.model import core_of
 
@@ -64,20 +65,22 @@ class Task:
         model, rng = self.model(seed), np.random.default_rng(seed)
         zeros = np.zeros_like(model.get_param_values(trainable=True))
         start = AdamState(model.get_param_values(), zeros, zeros)
-        descent = core_of(model).learner.engine.descent(start, NegativeLogLikelihood(), np.inf, 1)
-        order, edges = np.arange(BATCH), np.array([0, BATCH])
+        engine, edges = core_of(model).learner.engine, np.array([0, BATCH])
 
-        def loop() -> None:
+        def pieces() -> Iterator[Minibatches]:
             drawn = rng.integers(ROWS, size=(STEPS, BATCH)) if up_front else None
             for step in range(STEPS):
                 index = rng.integers(ROWS, size=BATCH) if drawn is None else drawn[step]
                 first, second = (1 - beta ** (step + 1) for beta in ADAM_BETAS)
                 schedule = np.array([[BATCH, RATE * second**0.5 / first, 1e-8 * second**0.5]])
-                block = Block(self.x.take(index, 0), self.y.take(index, 0))
-                descent.run(Minibatches(block, order, edges, schedule), None)
+                rows = Batch({"inputs": self.x.take(index, 0), "targets": self.y.take(index, 0)})
+                yield Minibatches(rows, edges, schedule)
+
+        def loop() -> None:
+            state = engine.descend(start, pieces(), NegativeLogLikelihood(), np.inf, None, 1)
+            model.set_param_values(state.params)
 
         time = seconds(loop)
-        model.set_param_values(descent.result().params)
         return Outcome(time, self.loss(model.predict(self.x)))
 
     def pytorch(self, seed: int) -> Outcome:

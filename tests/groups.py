@@ -25,7 +25,10 @@ def on_shared_memory(function, workers, *args, **options):
 
 
 def mpiexec(workers, *command):
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent)}
+    environment = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(map(str, Path(__file__).parents[:2])),
+    }
     command = [MPIEXEC, "-n", workers, sys.executable, *command]
     return subprocess.run(
         list(map(str, command)), env=environment, capture_output=True, text=True, timeout=180

@@ -1,28 +1,31 @@
 """What all baselines share: fitting on paths, and the figures that they log."""
 
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from .. import checks
+from ..batch import Batch
 from ..checks import Array
-from ..fitting.core import Widths
-from ..fitting.fit import Fit, Screened
-from ..fitting.learner import Context, Learner, State, shared_part
+from ..fitting.fit import Fit
+from ..fitting.learner import Learner
 from ..fitting.model import Model
 from ..fitting.options import Options
 from ..fitting.report import FitReport
+from ..optimizers.context import State
+from ..parallel.group import together
 from ..paths import spaces
-from ..paths.advantages import usual_settings
+from ..paths.advantages import Scorer
 from ..paths.path import Path, entry, listed
-from ..stats.moments import column_moments
-from .features import Features, PathRows
-from .figures import Extremes, batch_figures, max_abs
-from .steps import with_steps_within
+from ..regressors.rows import regression_template
+from ..stats.moments import Moments
+from .features import Features
+from .figures import batch_figures
+from .rewards import finite_rewards
+from .steps import is_bootstrapped, with_steps_within
 
 _JOINED_VALUES = 2**20
 
@@ -35,7 +38,7 @@ class _LastFit(NamedTuple):
     after: State
 
 
-class Baseline(Model):
+class Baseline(Model, Scorer):
     """Predicts the value of each step of a path, and is fitted to a batch of paths at a time."""
 
     __slots__ = ("_discount", "_features", "_last_fit")
@@ -46,14 +49,14 @@ class Baseline(Model):
         features: Features,
         options: Options,
         arguments: Mapping[str, Any],
-        widths: Widths | None = None,
+        template: Batch | None = None,
     ) -> None:
         self._features = features
         self._discount: float | None = None  # This is that of the advantages it last served.
         self._last_fit: _LastFit | None = None
         super().__init__(
             learner,
-            widths or Widths(features.width, 1),
+            regression_template(features.width, 1) if template is None else template,
             options._replace(name=options.name or "vf"),
             {**arguments, "env_spec": features.space},
         )
@@ -63,9 +66,17 @@ class Baseline(Model):
 
         A path is a dict of arrays with time first. If the call raises, the baseline is as it was.
         """
-        paths = list(paths) if isinstance(paths, Iterator) else paths
-        with self._fitting(paths):
-            return self._fit(lambda: self._features.rows(paths), log=True)
+        fit = Fit(self._core)
+
+        def read() -> tuple[list[Path], Batch, bool]:
+            given = listed(paths)
+            return given, self._features.batch(given), any(map(is_bootstrapped, given))
+
+        given, batch, bootstrapped = together(fit.group, read)
+        with self._fitting(given):
+            with fit.on(batch):
+                fitted, figures = self._train(fit, given, bootstrapped)
+            return fit.finish(fitted, figures)
 
     def predict(self, path: Path) -> Array:
         """Return the value of each of a path's steps, in float64, with the steps first."""
@@ -78,7 +89,7 @@ class Baseline(Model):
 
         The baseline notes the discount, to log how large a value the rewards allow.
         """
-        discount, gae_lambda = usual_settings(discount, gae_lambda)
+        discount, gae_lambda = super().advantage_settings(discount, gae_lambda)
         self._discount = discount
         return discount, gae_lambda
 
@@ -103,11 +114,11 @@ class Baseline(Model):
         return any(not np.array_equal(state[name], a) for name, a in self._core.new_state().items())
 
     @contextmanager
-    def _fitting(self, paths: Any) -> Iterator[None]:
+    def _fitting(self, paths: list[Path]) -> Iterator[None]:
         """Note the state from before a fit, for the paths that still await their advantages."""
-        before = shared_part(self._core.state)
+        before = self._core.state
         yield
-        awaiting = [path for path in listed(paths) if "advantages" not in path]
+        awaiting = [path for path in paths if "advantages" not in path]
         checksums = set(self._checksums(awaiting))
         self._last_fit = _LastFit(checksums, before, self._core.state) if checksums else None
 
@@ -128,7 +139,7 @@ class Baseline(Model):
         return self._features.of_path(path, name)
 
     def _values(self, xs: Array, warn_of: str | None = None) -> Array:
-        return self._core.predict(xs, warn_of=warn_of).mean[:, 0]
+        return self._core.predict(xs, warn_of=warn_of).outputs[:, 0]
 
     def predict_paths(self, paths: list[Path], names: list[str]) -> list[Array]:
         """For `add_advantages`: `predict` for many paths, in few calls of the network.
@@ -136,7 +147,7 @@ class Baseline(Model):
         ``names`` are for error messages. It is the caller who warns of values that are not finite.
         """
         if type(self).predict is not Baseline.predict:  # A subclass's own method must be used.
-            return [self.predict(path) for path in paths]
+            return super().predict_paths(paths, names)
         predictions: list[Array] = []
         for inputs in _in_groups(map(self._inputs, paths, names)):
             stops = np.cumsum([len(xs) for xs in inputs])
@@ -147,49 +158,40 @@ class Baseline(Model):
         """Do nothing. rllab's trainers call this, but `fit` has already logged everything."""
 
     def _train(
-        self, fit: Fit, state: State, screened: Screened
+        self, fit: Fit, paths: list[Path], bootstrapped: bool
     ) -> tuple[State | None, dict[str, float]]:
-        rows = cast(PathRows, screened.good)
-        bootstrapped = bool(fit.context.group.allreduce(int(rows.bootstrapped)))
+        """Give the state after a fit, or None if it stays; and the figures from before it."""
+        state, rows = fit.state, fit.good
+        bootstrapped = bool(fit.group.allreduce(int(bootstrapped)))
         drops_steps = bootstrapped and self._features.uses_step
-        # The figures are of the values that the paths were bootstrapped from.
-        seen = (
-            replace(rows, xs=with_steps_within(rows.xs, state["step_range"]))
-            if drops_steps
-            else rows
-        )
+        predict = self._candidates(state, fit.context.threads)
+        parts, extremes = [], []
+        for chunk in rows.chunks() if len(rows) else [rows]:
+            # The figures are of the values that the paths were bootstrapped from.
+            xs = with_steps_within(chunk["xs"], state["step_range"]) if drops_steps else chunk["xs"]
+            parts.append(np.hstack([chunk["ys"], predict(xs)]))
+            observations = xs[:, : self._features.observed]
+            extremes += [observations.min(initial=0), observations.max(initial=0)]
         # Only bootstrapped targets can leave the range that the rewards allow.
         discount = self._discount if bootstrapped else None
-        scored, figures = self._score(state, seen, discount, fit.context)
+        rewards = finite_rewards([] if discount is None else paths)
+        figures, moments = batch_figures(
+            np.concatenate(parts), np.array(extremes), rewards, discount, fit.group
+        )
         if drops_steps:
             # A model that has seen only step 0 gives every step that step's value.
-            steps = rows.xs[:, -1]
+            steps = rows.columns["xs"][:, -1]
             steps[np.isfinite(steps)] = 0
-        return fit.run(scored, screened), figures
+        return fit.run(self._scored(state, moments), rows), figures
 
-    def _score(
-        self, state: State, rows: PathRows, discount: float | None, context: Context
-    ) -> tuple[State, dict[str, float]]:
-        """The state once it knows its errors on these unseen rows, and the log's figures."""
-        predict = self._core.learner.candidates(state, context.threads)
-        largest = np.zeros(3)
-        parts = []
-        for chunk in rows.chunks():
-            predictions = predict(chunk.xs)
-            sized = (chunk.ys, predictions[:, 0], chunk.xs[:, : self._features.observed])
-            largest = np.maximum(largest, [max_abs(array) for array in sized])
-            parts.append(((chunk.ys, chunk.ys - predictions), None))
-        moments = column_moments(
-            lambda: parts, 1 + self._core.learner.candidate_count, context.group
-        )
+    def _candidates(self, state: State, threads: int) -> Callable[[Array], Array]:
+        """Return a function whose columns are the baseline's values, and those of any parts."""
+        predict = self._core.learner.predictor(state, threads)
+        return lambda xs: predict(xs, False).outputs
 
-        target, value, observation = largest
-        reward = 0.0 if discount is None else max_abs(rows.finite_rewards())
-        extremes = Extremes(target, value, observation, reward)
-        figures = batch_figures(moments, extremes, discount, context.group)
-        if moments.weight:
-            state = self._core.learner.scored(state, moments.mean[1:], moments.var[1:])
-        return state, figures
+    def _scored(self, state: State, errors: Moments) -> State:
+        """Take in the moments of `batch_figures`, on rows that it has not been fitted to."""
+        return state
 
 
 def _in_groups(inputs: Iterable[Array]) -> Iterator[list[Array]]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..checks import Array
-from ..fitting.learner import State
+from ..optimizers.context import State
 
 _ERROR_MEMORY = 0.7
 _SHARPNESS = 3  # A model's weight is its recent squared error to the power of minus this.

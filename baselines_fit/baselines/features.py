@@ -1,35 +1,23 @@
 """From paths to the rows that a baseline's learner sees."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any
 
 import numpy as np
 
-from .. import checks
+from ..batch import Batch, rounding_of
 from ..checks import Array, frozen
-from ..fitting.rows import Rows, rounding_of
+from ..deferred import deferred_kernel
 from ..paths import spaces
-from ..paths.path import Path, entry, listed, series, steps_of
-from .steps import is_bootstrapped
+from ..paths.path import Path, entry, series, steps_of
 
 
-@dataclass(frozen=True)
-class PathRows(Rows):
-    """The rows of paths laid end to end."""
-
-    paths: Sequence[Path] = ()
-    bootstrapped: bool = False
-
-    def finite_rewards(self) -> Array:
-        parts = [
-            checks.numeric("rewards", p["rewards"])
-            for p in self.paths
-            if p.get("rewards") is not None
-        ]
-        rewards = np.concatenate([np.zeros(0), *parts], axis=None)
-        return rewards[np.isfinite(rewards)]
+@deferred_kernel
+def _widen(bits: Array, table: Array, out: Array) -> None:
+    """Look up float16 rows, given as their bits. NumPy converts them several times slower."""
+    for row in range(bits.shape[0]):
+        for column in range(bits.shape[1]):
+            out[row, column] = table[bits[row, column]]
 
 
 @cache
@@ -61,12 +49,11 @@ class Features:
             return observations
         return self._join([observations], [steps_of(path, name, len(observations))])
 
-    def rows(self, paths: Any) -> PathRows:
-        paths = listed(paths)
+    def batch(self, paths: list[Path]) -> Batch:
+        """Return the paths' rows end to end as ``xs``, and their returns as ``ys``."""
         observations = []
         steps = []
         returns = []
-        bootstrapped = False
         for number, path in enumerate(paths):
             name = f"paths[{number}]"
             own = self._observations(path, name)
@@ -74,7 +61,6 @@ class Features:
             returns.append(series(path, "returns", name, len(own)))
             if self.uses_step:
                 steps.append(steps_of(path, name, len(own)))
-            bootstrapped = bootstrapped or is_bootstrapped(path, name, returns[-1])
         xs = self._join(observations, steps) if paths else np.zeros((0, self.width))
         ys = np.concatenate(returns or [np.zeros(0)])[:, None]
         starts = np.cumsum([0, *map(len, returns)])
@@ -84,8 +70,8 @@ class Features:
             return self._origin(paths[number], number, observations[number])
 
         dtypes = {part.dtype for part in observations if len(part)}
-        epsilon = max(map(rounding_of, dtypes), default=0.0)
-        return PathRows(xs, ys, None, range(len(xs)), epsilon, locate, paths, bootstrapped)
+        rounding = max(map(rounding_of, dtypes), default=0.0)
+        return Batch({"xs": xs, "ys": ys}, rounding=rounding, locate=locate)
 
     def _observations(self, path: Path, name: str) -> Array:
         if self.space is None:
@@ -113,12 +99,10 @@ class Features:
             return observations[0]
         xs = np.empty((sum(map(len, observations)), self.width), dtype)
         if all(part.dtype == np.float16 for part in observations):
-            from ..stats.kernels import widen  # NumPy converts several times slower.
-
             start = 0
             for part in observations:
                 bits = frozen(np.ascontiguousarray(part)).view(np.uint16)
-                widen(bits, _every_float16(), xs[start : start + len(part)])
+                _widen(bits, _every_float16(), xs[start : start + len(part)])
                 start += len(part)
         else:
             np.concatenate(observations, out=xs[:, : self.observed])

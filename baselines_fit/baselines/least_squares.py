@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ..batch import Batch
 from ..checks import Array
 from ..engines.base import Prediction
-from ..fitting.learner import DivergedError
-from ..fitting.rows import finite_rows
 from ..networks.gaussian import HALF_LOG_2PI
+from ..optimizers.base import DivergedError
 from ..parallel.group import Group
 
 _PREDICT_VALUES = 2**19
@@ -52,8 +52,8 @@ def predict_in_chunks(xs: Array, values: Callable[[Array], Array]) -> Prediction
     bad_rows = 0
     for start in range(0, len(xs), chunk_rows):
         span = slice(start, start + chunk_rows)
-        finite = finite_rows([xs[span]])
+        finite = Batch({"xs": xs[span]}).finite()
         with np.errstate(all="ignore"):
             means[span, 0] = np.where(finite, values(xs[span]), math.nan)
         bad_rows += int(np.count_nonzero(~finite))
-    return Prediction(means, means[:0], bad_rows)
+    return Prediction(means, bad_rows)

@@ -6,14 +6,16 @@ from typing import Any
 import numpy as np
 
 from .. import checks
+from ..batch import Batch
 from ..checks import Array
 from ..engines.base import Predictor
-from ..fitting.learner import Context, Learner, Portion, State, Step
+from ..fitting.learner import Learner, Step
 from ..fitting.options import arguments_of, checked_options
-from ..fitting.rows import Chunk
+from ..optimizers.context import Context, State
 from ..parallel.group import Group
 from ..paths import spaces
 from ..paths.path import Path
+from ..stats.moments import batch_mean, batch_moments
 from ..storage.files import PathLike
 from .baseline import Baseline
 from .features import Features
@@ -49,24 +51,23 @@ class LinearLearner(Learner):
 
         return lambda xs, with_std: predict_in_chunks(xs, values)
 
-    def train(self, state: State, portion: Portion, context: Context) -> Step:
-        rows = portion.rows
+    def train(self, state: State, rows: Batch, context: Context) -> Step:
         group = context.group
         # The Gram matrix and, in a last row, the right-hand side are added up in one exchange.
         sums = np.zeros((self.size + 1, self.size))
         for chunk in rows.chunks():
-            design = _design(chunk.xs)
+            design = _design(chunk["xs"])
             sums[:-1] += design.T @ design
-            sums[-1] += chunk.ys[:, 0] @ design
+            sums[-1] += chunk["ys"][:, 0] @ design
         sums = group.allreduce(sums)
         coefficients = solve(sums[:-1], sums[-1], self.reg_coeff, group)
         both = np.stack([state["coefficients"], coefficients], axis=1)
 
-        def squared_errors(chunk: Chunk) -> Array:
-            return np.square(chunk.ys - _design(chunk.xs) @ both)
+        def squared_errors(chunk: Batch) -> Array:
+            return np.square(chunk["ys"] - _design(chunk["xs"]) @ both)
 
-        variance = rows.target_moments(group).var[0]
-        before, after = rows.average(squared_errors, 2, group)
+        variance = batch_moments(rows, "ys", group).var[0]
+        before, after = batch_mean(rows, squared_errors, 2, group)
         fitted = {"coefficients": coefficients, "step_range": step_range(rows, group)}
         return Step(fitted, unit_loss(before, variance), unit_loss(after, variance))
 

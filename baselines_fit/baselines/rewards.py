@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .. import checks
 from ..checks import Array
-from ..fitting.learner import State
+from ..optimizers.context import State
 from ..parallel.group import ALONE, Group, gather
+from ..paths.path import Path
 
 _OUTLIER = 100.0  # In widths of the believed range.
 _MOST_TRIMMED = 10  # A size that more steps of the first batch have is no accident.
@@ -32,6 +34,13 @@ class Spread(NamedTuple):
     def stands_out(self, distance: Array) -> Array:
         """Whether rewards that differ by this much are far apart, beside most of the batch's."""
         return distance > _RARE * (self.upper_quartile - self.quartile)
+
+
+def finite_rewards(paths: list[Path]) -> Array:
+    """Give those that the paths have, as one column."""
+    given = [path["rewards"] for path in paths if path.get("rewards") is not None]
+    rewards = np.concatenate([[], *(checks.numeric("rewards", part) for part in given)], axis=None)
+    return rewards[np.isfinite(rewards), None]
 
 
 def spread_of(rewards: Array, group: Group) -> Spread:
@@ -73,10 +82,10 @@ def with_records(state: State, spread: Spread) -> State:
     }
 
 
-def believed(state: State, rewards: Array, group: Group = ALONE) -> Array:
+def believed(state: State, rewards: Array) -> Array:
     """Give a new batch's rewards as they will be once a fit has seen them."""
     finite = rewards[np.isfinite(rewards).all(axis=1)]
-    return clipped(with_records(state, spread_of(finite, group)), rewards)
+    return clipped(with_records(state, spread_of(finite, ALONE)), rewards)
 
 
 def width_between(low: Array, high: Array) -> Array:
@@ -84,15 +93,10 @@ def width_between(low: Array, high: Array) -> Array:
     return np.where(high - low > _ROUNDING * np.abs(high), high - low, 0)
 
 
-def believed_width(state: State) -> Array:
-    _, low, high, _ = state["rewards.records"]
-    return width_between(low, high)
-
-
 def clipped(state: State, rewards: Array) -> Array:
     """Clip the finite rewards. Equal ones are judged by their size, and zeros judge nothing."""
     _, low, high, _ = state["rewards.records"]
-    width = believed_width(state)
+    width = width_between(low, high)
     unit = np.where(width > 0, width, np.abs(high))
     margin = np.where(unit > 0, _OUTLIER * unit, np.inf)
     return np.where(np.isfinite(rewards), np.clip(rewards, low - margin, high + margin), rewards)

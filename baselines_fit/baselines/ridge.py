@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..batch import Batch
 from ..checks import Array
-from ..fitting.learner import Portion, State
-from ..parallel.group import Group
+from ..optimizers.context import Context, State
 from ..stats.normalization import normalize_into
 from .least_squares import solve
 
@@ -53,8 +53,7 @@ class Ridge:
         xs = xs[:, self._columns]
         mean = state["x_mean"][:, self._columns]
         std = state["x_std"][:, self._columns]
-        inputs = np.empty(xs.shape, np.float32)
-        normalize_into(inputs, xs, mean, std, CLIP)
+        inputs = normalize_into(np.empty(xs.shape, np.float32), xs, mean, std, CLIP)
         extra = np.ones((len(xs), self._size - xs.shape[1]), np.float32)
         if self.uses_step:
             # A cubic must not be followed past the steps that it has seen.
@@ -76,17 +75,18 @@ class Ridge:
         standardised += np.einsum("ij,j->i", extra, of_extra)
         return standardised * state["y_std"][0] + state["y_mean"][0]
 
-    def fit(self, state: State, portion: Portion, group: Group) -> State:
+    def fit(self, state: State, batch: Batch, context: Context) -> State:
+        group = context.group
         last_step = max(state["step_range"][1], 0.0) if self.uses_step else 0.0
         state = {**state, "ridge.last_step": np.array(last_step)}
 
         # With the target as a last column, one product gives both sides of the normal equations.
         sums = np.zeros((self._size + 1, self._size + 1))
-        for chunk in portion.rows.chunks():
-            y = ((chunk.ys - state["y_mean"]) / state["y_std"]).astype(np.float32)
-            design = np.hstack([*self._design(state, chunk.xs), y])
+        for chunk in batch.chunks():
+            y = ((chunk["ys"] - state["y_mean"]) / state["y_std"]).astype(np.float32)
+            design = np.hstack([*self._design(state, chunk["xs"]), y])
             sums += design.T @ design
-        equations = group.allreduce(sums[:-1]) / portion.counts.sum()
+        equations = group.allreduce(sums[:-1]) / context.counts.sum()
         equations = CARRIED * state["ridge.equations"] + (1 - CARRIED) * equations
 
         penalty = np.full(self._size, PENALTY)

@@ -10,35 +10,36 @@ import math
 import numpy as np
 
 from .. import checks
+from ..batch import Batch
 from ..checks import Array
-from ..fitting.rows import Rows
 from ..parallel.group import Group, gather
 from ..paths.path import Path, is_terminated
 
 UNLIMITED = (-(2.0**53), 2.0**53)
 
 
-def is_bootstrapped(path: Path, name: str, returns: Array) -> bool:
+def is_bootstrapped(path: Path) -> bool:
     """Whether the path's last return holds a value as well as its last reward.
 
     The returns of a whole episode may have been rescaled, so a difference counts only in a path
     that was cut, or that `add_advantages` has written values to.
     """
-    if not (path.get("cut", False) or "values" in path) or is_terminated(path, name):
+    if not (path.get("cut", False) or "values" in path) or is_terminated(path, "a path"):
         return False
+    returns = checks.numeric("returns", path["returns"]).ravel()
     if len(returns) == 0 or path.get("rewards") is None:
         return False
     if path.get("cut", False) and "values" in path:
         return True  # Its last value may have been 0, but the step number must not explain that.
     last_return = float(returns[-1])
-    last_reward = float(checks.numeric(f"{name}['rewards']", path["rewards"])[-1:].sum())
+    last_reward = float(checks.numeric("rewards", path["rewards"])[-1:].sum())
     # The tolerance allows for returns that were rounded to a narrower dtype.
     return math.isfinite(last_return) and not math.isclose(last_return, last_reward, rel_tol=1e-3)
 
 
-def step_range(rows: Rows, group: Group) -> Array:
+def step_range(rows: Batch, group: Group) -> Array:
     """The least and the greatest step number among the group's rows."""
-    steps = rows.xs[rows.numbers(), -1].astype(np.float64)
+    steps = rows.columns["xs"][rows.numbers(), -1].astype(np.float64)
     extremes = gather(group, [steps.min(initial=UNLIMITED[1]), steps.max(initial=UNLIMITED[0])])
     return np.array([extremes[:, 0].min(), extremes[:, 1].max()])
 

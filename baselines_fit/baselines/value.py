@@ -2,30 +2,39 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from .. import checks
+from ..batch import Batch
 from ..checks import Array
 from ..engines.base import Prediction, Predictor
-from ..fitting.fit import Fit, Screened
-from ..fitting.learner import Context, Learner, Portion, State, Step
-from ..fitting.optimization import OPTIMIZER_PREFIX, optimize
+from ..fitting.fit import Fit
+from ..fitting.learner import Learner, Step, optimize
 from ..fitting.options import arguments_of, checked_options
-from ..fitting.rows import Rows
-from ..networks.mlp import MLP
+from ..networks.layers import mlp
 from ..networks.network import Network
 from ..optimizers.adam import AdamOptimizer
+from ..optimizers.context import OPTIMIZER_PREFIX, Context, State
 from ..parallel.group import Group
 from ..paths import spaces
+from ..paths.path import Path
 from ..regressors.gaussian_learner import GaussianLearner
+from ..stats.moments import Moments
 from ..storage.files import PathLike
 from . import blend
 from .baseline import Baseline
-from .features import Features, PathRows
+from .features import Features
 from .least_squares import predict_in_chunks
-from .rewards import believed, initial_records, spread_of, width_between, with_records
+from .rewards import (
+    believed,
+    finite_rewards,
+    initial_records,
+    spread_of,
+    width_between,
+    with_records,
+)
 from .ridge import CLIP, Ridge
 from .steps import UNLIMITED, step_range, with_steps_within
 
@@ -44,8 +53,6 @@ FIRST_LAYER_SCALE = 0.3  # The network starts nearly linear, and bends only as t
 class ValueLearner(Learner):
     mlp: GaussianLearner
     ridge: Ridge
-
-    candidate_count = 3
 
     def initial_state(self, rng: np.random.Generator | None) -> State:
         state = self.mlp.initial_state(rng)
@@ -67,6 +74,7 @@ class ValueLearner(Learner):
         return sizes | self.mlp.param_sizes(state, trainable)
 
     def candidates(self, state: State, threads: int) -> Callable[[Array], Array]:
+        """Return a function whose columns are the blend, the network and the ridge model."""
         predict_mlp = self.mlp.predictor(state, threads)
         mlp_weight, ridge_weight = blend.weights(state)
         bias = blend.expected_bias(state)
@@ -74,7 +82,7 @@ class ValueLearner(Learner):
         def columns(xs: Array) -> Array:
             if self.ridge.uses_step:
                 xs = with_steps_within(xs, state["step_range"])
-            of_mlp = predict_mlp(xs, False).mean[:, 0]
+            of_mlp = predict_mlp(xs, False).outputs[:, 0]
             of_ridge = self.ridge.predict(state, xs)
             blended = mlp_weight * of_mlp + ridge_weight * of_ridge + bias
             return np.array([blended, of_mlp, of_ridge]).T
@@ -89,24 +97,21 @@ class ValueLearner(Learner):
 
         return predict
 
-    def scored(self, state: State, means: Array, variances: Array) -> State:
-        return blend.scored(state, means[1:], variances[1:])
-
-    def begin(self, state: State, rows: Rows, context: Context) -> State:
+    def begin(self, state: State, rows: Batch, context: Context) -> State:
         return self.mlp.begin(state, rows, context)
 
-    def train(self, state: State, portion: Portion, context: Context) -> Step:
-        rows = int(portion.counts.sum())
+    def train(self, state: State, batch: Batch, context: Context) -> Step:
+        rows = int(context.counts.sum())
         size = int(np.clip(rows // STEPS_PER_EPOCH, *MINIBATCH_ROWS))
         size = max(size, rows // MAX_STEPS_PER_EPOCH)
         flop_per_epoch = 6 * self.mlp.network.size
         epochs = min(max(FLOP_PER_ROW // flop_per_epoch, 1), MAX_EPOCHS)
         adam = AdamOptimizer(LEARNING_RATE, epochs, size, decay="linear")
-        step = optimize(adam, self.mlp.objective(state, portion, context), state)
+        step = optimize(adam, self.mlp.objective(state, batch, context), state)
         fitted = dict(step.state)
         if self.ridge.uses_step:
-            fitted["step_range"] = step_range(portion.rows, context.group)
-        return step._replace(state=blend.started(self.ridge.fit(fitted, portion, context.group)))
+            fitted["step_range"] = step_range(batch, context.group)
+        return step._replace(state=blend.started(self.ridge.fit(fitted, batch, context)))
 
 
 class ValueBaseline(Baseline):
@@ -134,23 +139,24 @@ class ValueBaseline(Baseline):
     ) -> None:
         arguments = arguments_of(locals())
         features = Features(spaces.describe(env_spec), checks.flag("time_feature", time_feature))
-        tower = MLP((features.width, *HIDDEN_SIZES, 1), "tanh")
+        tower = mlp((features.width, *HIDDEN_SIZES, 1), "tanh")
         network = Network(features.width, 1, tower, "vector", learn_std=False)
-        mlp = GaussianLearner(network, "fused", "float32", AdamOptimizer(), None, clip_inputs=CLIP)
-        learner = ValueLearner(mlp, Ridge(features.width, features.uses_step))
+        part = GaussianLearner(network, "fused", "float32", AdamOptimizer(), None, clip_inputs=CLIP)
+        learner = ValueLearner(part, Ridge(features.width, features.uses_step))
         super().__init__(learner, features, checked_options(arguments), arguments)
 
     def believed_rewards(self, rewards: Array) -> Array:
         """For `add_advantages`: a batch's rewards, with any absurd ones clipped."""
         return believed(self._core.state, rewards)
 
-    def level_error(self, rewards: Array, deltas: Array, discount: float) -> float:
+    def level_error(self, rewards: Array, deltas: Array, discounts: Array) -> float:
         """For `add_advantages`: what all values lack, in a batch in which no episode terminates.
 
         Bootstrapped returns take hundreds of fits to bring in a constant in every reward, and until
         then it drowns the rest. Equal rewards are left alone, since low values then lead a policy
         to unvisited states.
         """
+        (discount,) = discounts
         deltas = deltas[np.isfinite(deltas)]
         if discount == 1 or len(deltas) < _LEAST_STEPS or not self._core.state["rewards.fits"]:
             return 0.0
@@ -159,12 +165,17 @@ class ValueBaseline(Baseline):
         return float(deltas.mean() / (1 - discount)) if varies and is_drowned else 0.0
 
     def _train(
-        self, fit: Fit, state: State, screened: Screened
+        self, fit: Fit, paths: list[Path], bootstrapped: bool
     ) -> tuple[State | None, dict[str, float]]:
-        fitted, figures = super()._train(fit, state, screened)
-        rewards = cast(PathRows, screened.good).finite_rewards()[:, None]
-        spread = spread_of(rewards, fit.context.group)
+        fitted, figures = super()._train(fit, paths, bootstrapped)
+        spread = spread_of(finite_rewards(paths), fit.group)
         return None if fitted is None else with_records(fitted, spread), figures
+
+    def _candidates(self, state: State, threads: int) -> Callable[[Array], Array]:
+        return self._core.learner.candidates(state, threads)
+
+    def _scored(self, state: State, errors: Moments) -> State:
+        return blend.scored(state, errors.mean[2:], errors.var[2:])
 
     def set_param_values(self, flat: Any, trainable: bool = False) -> None:
         """Replace the parameters with a vector like that of `get_param_values`."""

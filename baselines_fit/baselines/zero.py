@@ -4,11 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from ..batch import Batch
 from ..engines.base import Prediction, Predictor
-from ..fitting.learner import Context, Learner, Portion, State, Step
+from ..fitting.learner import Learner, Step
 from ..fitting.options import arguments_of, checked_options
+from ..optimizers.context import Context, State
 from ..parallel.group import Group
 from ..paths import spaces
+from ..stats.moments import batch_moments
 from ..storage.files import PathLike
 from .baseline import Baseline
 from .features import Features
@@ -20,13 +23,11 @@ class ZeroLearner(Learner):
         return {}
 
     def predictor(self, state: State, threads: int) -> Predictor:
-        return lambda xs, with_std: Prediction(np.zeros((len(xs), 1)), np.zeros((0, 1)), 0)
+        return lambda xs, with_std: Prediction(np.zeros((len(xs), 1)), 0)
 
-    def train(self, state: State, portion: Portion, context: Context) -> Step:
-        rows = portion.rows
-        group = context.group
-        squared = rows.average(lambda chunk: np.square(chunk.ys, dtype=np.float64), 1, group)[0]
-        loss = unit_loss(squared, rows.target_moments(group).var[0])
+    def train(self, state: State, batch: Batch, context: Context) -> Step:
+        (mean,), (variance,), _ = batch_moments(batch, "ys", context.group)
+        loss = unit_loss(mean * mean + variance, variance)
         return Step(state, loss, loss, evaluations=0)
 
 

@@ -94,7 +94,8 @@ def _names(
     source: Path, model: GaussianRegressor, arrays: Mapping[str, Array], table: Table
 ) -> tuple[list[str], list[str]]:
     """Return the names of the model's inputs and of its targets."""
-    inputs, outputs = core_of(model).widths
+    network = core_of(model).learner.network
+    inputs, outputs = network.inputs, network.outputs
     if "columns" in arrays:
         try:
             columns = json.loads(str(arrays["columns"]))

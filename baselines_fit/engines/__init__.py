@@ -1,1 +1,1 @@
-"""Engines: sums of a loss and its gradient over rows."""
+"""Engines: the outputs and the gradients of networks."""

@@ -15,8 +15,3 @@ def aligned_zeros(size: int, dtype: Any) -> Array:
     bytes_to_next_line = -padded.ctypes.data % LINE_BYTES
     start = bytes_to_next_line // padded.itemsize
     return padded[start : start + size]
-
-
-def aligned_matrix(rows: int, columns: int, dtype: Any) -> Array:
-    """Return a matrix of zeros in C order whose first element begins a cache line."""
-    return aligned_zeros(rows * columns, dtype).reshape(rows, columns)

@@ -1,110 +1,55 @@
-"""The interface that both engines implement."""
+"""The open engine: a network's forward and backward passes, and all that is built from the two."""
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..batch import Batch
 from ..checks import Array
-from ..stats.normalization import Normalization
+from ..networks.network import Network
+from ..stats.normalization import Normalization, identity, normalize_into
+from .inputs import Inputs, RawImages
 from .losses import Loss
 
 ADAM_BETAS = (0.9, 0.999)
-# Adam's moments below this become 0: dead units decay into denormals, which are very slow.
-ADAM_FLOOR = 1e-30
+_OUTPUT_CHUNK_ROWS = 2**16
 
 
-def input_limit(clip: float | None, dtype: np.dtype) -> float:
-    """Return where prediction clips normalised inputs, so that no finite row overflows."""
-    largest = float(np.finfo(dtype).max) / 1e8
-    return min(math.inf if clip is None else clip, largest)
+class Gradients(NamedTuple):
+    """Those that were asked for. That of the parameters is flat, and covers the trainable ones."""
 
-
-class InputScaling(NamedTuple):
-    """Raw inputs become ``(x - mean) / std``, within ±``clip``. The arrays have a leading axis."""
-
-    mean: Array
-    std: Array
-    clip: float | None
-
-
-@dataclass(frozen=True)
-class Block:
-    """Normalised rows, in the working dtype and in C order.
-
-    With a ``scaling``, ``x`` holds raw images instead, which the engine normalises as it goes.
-
-    The old outputs are the network's from before the update; a KL and a surrogate are measured
-    from them. ``old_log_std`` has a single row where the std does not depend on the input.
-    """
-
-    x: Array
-    y: Array
-    weights: Array | None = None
-    advantages: Array | None = None
-    old_mean: Array | None = None
-    old_log_std: Array | None = None
-    scaling: InputScaling | None = None
-
-    def rows(self, positions: slice | Array) -> "Block":
-        """Return a block of the rows at these positions."""
-
-        def select(array: Array | None) -> Array | None:
-            return None if array is None else array[positions]
-
-        std_per_row = self.old_log_std is not None and len(self.old_log_std) == len(self.x)
-        return Block(
-            x=self.x[positions],
-            y=self.y[positions],
-            weights=select(self.weights),
-            advantages=select(self.advantages),
-            old_mean=select(self.old_mean),
-            old_log_std=select(self.old_log_std) if std_per_row else self.old_log_std,
-            scaling=self.scaling,
-        )
+    params: Any
+    inputs: Any
 
 
 class Sums(NamedTuple):
-    """Weighted sums over rows.
-
-    ``loss`` leaves out the KL penalty. ``gradient`` includes it, and covers only the trainable
-    parameters.
-    """
+    """Weighted sums over rows. ``loss`` leaves out the KL penalty, and ``gradient`` includes it."""
 
     loss: float
     kl: float
-    gradient: Array | None
+    gradient: Any
 
 
 class Prediction(NamedTuple):
-    """Outputs in float64 and in the targets' units.
+    """Outputs in float64 and in the targets' units. Rows that were not finite are NaN."""
 
-    Rows that were not finite are NaN, and ``bad_rows`` counts them. ``log_std`` has no rows unless
-    it was asked for.
-    """
-
-    mean: Array
-    log_std: Array
+    outputs: Array
     bad_rows: int
 
 
 class Minibatches(NamedTuple):
-    """Steps of Adam, of which step k trains on the block's rows ``order[edges[k]:edges[k + 1]]``.
+    """Steps of Adam, of which step k trains on the batch's rows from ``edges[k]`` to the next edge.
 
     ``schedule[k]`` holds the divisor of the gradient's sum, the step size and epsilon, the last
     two with Adam's bias corrections folded in.
     """
 
-    block: Block
-    order: Array
+    batch: Batch
     edges: Array
     schedule: Array
-
-    def positions(self, step: int) -> Array:
-        """Return the positions in the block of the rows that a step trains on."""
-        return self.order[self.edges[step] : self.edges[step + 1]]
 
 
 class AdamState(NamedTuple):
@@ -115,43 +60,129 @@ class AdamState(NamedTuple):
     second_moment: Array
 
 
-# A predictor takes raw rows, and whether to give the log std too.
+# A predictor takes raw rows, and whether to give all the outputs or only the means.
 Predictor = Callable[[Array, bool], Prediction]
 # A reduction adds a gradient up across the ranks of a group.
 Reduce = Callable[[Array], Array]
 
 
-class Descent(Protocol):
-    """A run of Adam, which works on its own copy of the parameters and moments."""
+class Engine(ABC):
+    """The arithmetic of one network. It keeps no parameters, and knows nothing of groups or logs.
 
-    def run(self, minibatches: Minibatches, reduce: Reduce | None) -> None:
-        """Take the steps, with ``reduce`` between each gradient and its update."""
-        ...
+    A subclass gives `forward` and `backward`. It may override the other methods with faster ones
+    that use ``threads``. A batch has its normalised rows as the column ``inputs``.
+    """
 
-    def result(self) -> AdamState:
-        """Return copies of the parameters and moments as they are now."""
-        ...
+    chunk_rows: int  # A tape holds the activations of no more rows than this.
 
+    def __init__(self, network: Network, dtype: str) -> None:
+        self.network = network
+        self.dtype = np.dtype(dtype)
+        # A prediction clips normalised inputs here at the latest, so that no finite row overflows.
+        self.input_limit = float(np.finfo(dtype).max) / 1e8
 
-class Engine(Protocol):
-    """The arithmetic of one network. An engine keeps no parameters."""
+    @abstractmethod
+    def forward(self, params: Array, inputs: Inputs) -> tuple[Array, Any]:
+        """Return the network's outputs for normalised rows, and a tape for one `backward`."""
+
+    @abstractmethod
+    def backward(
+        self, tape: Any, output_gradients: Array, *, params: bool = True, inputs: bool = False
+    ) -> Gradients:
+        """Return the gradients of ``(outputs * output_gradients).sum()`` that are asked for."""
+
+    @abstractmethod
+    def fisher_product(self, params: Array, batch: Batch, vector: Array, threads: int) -> Array:
+        """Multiply the weighted sum of the rows' Fisher matrices by a trainable-length vector."""
+
+    def sums(
+        self, params: Array, batch: Batch, loss: Loss, threads: int, *, with_gradient: bool
+    ) -> Sums:
+        """Return the batch's weighted sums of the loss, the KL and, if asked, the gradient."""
+        totals = np.zeros(2 + self.network.trainable if with_gradient else 2)
+        for chunk in batch.chunks(self.chunk_rows):
+            outputs, tape = self.forward(params, chunk["inputs"])
+            # A KL is a small difference of large terms, and a penalty magnifies its error.
+            losses, kls, gradients = self._row_losses(outputs.astype(np.float64), chunk, loss)
+            totals[:2] += np.sum(losses), np.sum(kls)
+            if with_gradient:
+                totals[2:] += self.backward(tape, gradients).params
+        return Sums(totals[0], totals[1], totals[2:] if with_gradient else None)
+
+    def _row_losses(self, outputs: Array, batch: Batch, loss: Loss) -> tuple[Array, Any, Array]:
+        """Return each row's weighted loss and KL, and the gradient in its outputs."""
+        losses, gradients = loss(outputs, batch)
+        kls: Any = 0.0
+        if "old_outputs" in batch.columns:
+            distribution = self.network.distribution
+            old = batch["old_outputs"].astype(outputs.dtype)
+            kls = distribution.kl(old, outputs)
+            gradients = gradients + loss.kl_penalty * distribution.kl_gradient(old, outputs)
+        if "weights" not in batch.columns:
+            return losses, kls, gradients
+        weights = batch["weights"]
+        return weights * losses, weights * kls, weights[:, None] * gradients
+
+    def descend(
+        self,
+        start: AdamState,
+        pieces: Iterable[Minibatches],
+        loss: Loss,
+        max_norm: float,
+        reduce: Reduce | None,
+        threads: int,
+    ) -> AdamState:
+        """Take Adam's steps on a copy of the state. Each gradient is reduced, and then clipped."""
+        from .fused.adam import adam_update
+
+        state = AdamState(*map(np.array, start))
+        for batch, edges, schedule in pieces:
+            for (first, stop), numbers in zip(pairwise(edges.tolist()), schedule, strict=True):
+                rows = batch.select(slice(first, stop))
+                if 0 < stop - first <= self.chunk_rows:
+                    outputs, tape = self.forward(state.params, rows["inputs"])
+                    gradient, _ = self.backward(tape, self._row_losses(outputs, rows, loss)[2])
+                else:
+                    sums = self.sums(state.params, rows, loss, threads, with_gradient=True)
+                    gradient = sums.gradient.astype(self.dtype)
+                adam_update(*state, reduce(gradient) if reduce else gradient, numbers, max_norm)
+        return state
 
     def predictor(
         self, params: Array, constants: Normalization, clip: float | None, threads: int
     ) -> Predictor:
         """Return a function that normalises raw rows, runs the network and denormalises."""
-        ...
+        limit = min(clip or np.inf, self.input_limit)
+        means = self.network.outputs
 
-    def sums(
-        self, params: Array, block: Block, loss: Loss, threads: int, *, with_gradient: bool
-    ) -> Sums:
-        """Return the block's weighted sums of the loss, the KL and, if asked, the gradient."""
-        ...
+        def predict(xs: Array, with_std: bool) -> Prediction:
+            outputs = np.empty((len(xs), self.network.width))
+            bad_rows = 0
+            for start in range(0, len(xs), self.chunk_rows):
+                rows = slice(start, start + self.chunk_rows)
+                x = np.empty(xs[rows].shape, self.dtype)
+                normalize_into(x, xs[rows], constants.x_mean, constants.x_std, limit)
+                bad = ~np.isfinite(xs[rows]).all(axis=1, keepdims=True)
+                bad_rows += int(bad.sum())
+                outputs[rows] = np.where(bad, np.nan, self.forward(params, np.where(bad, 0, x))[0])
+            outputs[:, :means] = outputs[:, :means] * constants.y_std + constants.y_mean
+            if self.network.width > means:
+                outputs[:, means:] += np.log(constants.y_std)
+            return Prediction(outputs if with_std else outputs[:, :means].copy(), bad_rows)
 
-    def fisher_product(self, params: Array, block: Block, vector: Array, threads: int) -> Array:
-        """Multiply the weighted sum of the rows' Fisher matrices by a trainable-length vector."""
-        ...
+        return predict
 
-    def descent(self, start: AdamState, loss: Loss, max_norm: float, threads: int) -> Descent:
-        """Begin a run of Adam that clips the norm of each gradient to ``max_norm``."""
-        ...
+    def outputs(self, params: Array, inputs: Inputs, threads: int) -> Array:
+        """Return the outputs of `forward` for any number of rows, and keep no tape."""
+        constants = identity(self.network.inputs, self.network.outputs)
+        limit = None
+        if isinstance(inputs, RawImages):
+            constants = constants._replace(x_mean=inputs.mean, x_std=inputs.std)
+            limit = inputs.clip
+            inputs = inputs.pixels
+        predict = self.predictor(params, constants, limit, threads)
+        outputs = np.empty((len(inputs), self.network.width), self.dtype)
+        for start in range(0, len(inputs), _OUTPUT_CHUNK_ROWS):
+            rows = slice(start, start + _OUTPUT_CHUNK_ROWS)
+            outputs[rows] = predict(inputs[rows], True).outputs
+        return outputs

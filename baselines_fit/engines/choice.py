@@ -1,11 +1,12 @@
 """Chooses an engine, and builds it on first use."""
 
 from functools import lru_cache
+from itertools import dropwhile
 
 from .. import checks
-from ..networks.convolution import ConvNet
-from ..networks.mlp import MLP
-from ..networks.network import Network, Tower
+from ..networks.convolution import Convolution, Image
+from ..networks.layers import Dense, Layer, Tower, UsersNetwork
+from ..networks.network import Network
 from .base import Engine
 
 ENGINES = ("auto", "fused", "pytensor", "theano")
@@ -14,7 +15,7 @@ ENGINES = ("auto", "fused", "pytensor", "theano")
 def engine_name(requested: str, network: Network) -> str:
     """Check the ``engine`` argument against a network, and resolve "auto"."""
     checks.choice("engine", requested, ENGINES)
-    fusable = all(map(_is_fusable, network.towers))
+    fusable = all(map(_is_fusable, filter(None, [network.mean, network.std])))
     if requested == "fused" and not fusable:
         raise ValueError(
             "engine='fused' runs only the built-in layers, with named nonlinearities; "
@@ -30,22 +31,28 @@ def build_engine(name: str, network: Network, dtype: str) -> Engine:
 
     A network that holds a user's code gets its own, since that code may change or be unhashable.
     """
-    if all(_has_named_nonlinearity(tower) for tower in network.towers):
-        return _shared_engine(name, network, dtype)
-    return _new_engine(name, network, dtype)
+    has_code = any(map(_holds_code, network.mean + network.std))
+    return (_new_engine if has_code else _shared_engine)(name, network, dtype)
 
 
 def _is_fusable(tower: Tower) -> bool:
-    has_convolutions = isinstance(tower, ConvNet) and len(tower.layers) > 0
-    return (isinstance(tower, MLP) or has_convolutions) and _has_named_nonlinearity(tower)
+    """A fused tower ends in a linear dense layer. An image meets convolutions, and then one too."""
+    last = tower[-1]
+    if any(map(_holds_code, tower)) or not isinstance(last, Dense) or last.activation != "identity":
+        return False
+    if not isinstance(tower[0], Image):
+        return True
+    after = next(dropwhile(lambda layer: isinstance(layer, Convolution), tower[1:]))
+    return isinstance(tower[1], Convolution) and isinstance(after, Dense)
 
 
-def _has_named_nonlinearity(tower: Tower) -> bool:
-    return isinstance(getattr(tower, "nonlinearity", None), str)
+def _holds_code(layer: Layer) -> bool:
+    return isinstance(layer, UsersNetwork) or callable(layer.activation)
 
 
 def _new_engine(name: str, network: Network, dtype: str) -> Engine:
     # Numba and the graph libraries are slow to import, so each waits until it is needed.
+    name = engine_name(name, network)
     if name == "fused":
         from .fused.engine import FusedEngine
 

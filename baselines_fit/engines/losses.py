@@ -1,39 +1,67 @@
-"""The losses that engines compute. A loss is a frozen value that carries its own settings.
+"""A loss is a frozen value that holds its settings, and a few lines of NumPy under its equation.
 
-The arithmetic of each is written twice, once in each engine, and the tests compare the two.
-Optimisers and learners only hand a loss on. So a new setting needs a field here, which must be a
-number, and its arithmetic in the two engines.
+The fused engine also has compiled loops for exactly these two classes. A change to one of them
+must be made there too, and a subclass takes the open path.
 """
 
 import math
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from dataclasses import KW_ONLY, dataclass
+
+import numpy as np
+
+from ..batch import Batch
+from ..checks import Array
+from ..networks.gaussian import Gaussian
+from ..networks.network import Distribution
 
 
-@dataclass(frozen=True, kw_only=True)
-class Loss:
-    """What is minimised for each row: a subclass's term, plus ``kl_penalty`` × KL(old ‖ new).
+@dataclass(frozen=True)
+class Loss(ABC):
+    """What is minimised for each row. An engine weighs it by the batch's ``weights``, if any.
 
-    The KL is measured from the block's old outputs, and is 0 for a block that has none.
+    Where the batch has ``old_outputs``, the engine adds ``kl_penalty`` × KL(old ‖ new).
     """
 
+    _: KW_ONLY
     kl_penalty: float = 0.0
 
+    @abstractmethod
+    def __call__(self, outputs: Array, batch: Batch) -> tuple[Array, Array]:
+        """Return each row's loss, and its gradient in the row's outputs."""
 
-@dataclass(frozen=True, kw_only=True)
+
+@dataclass(frozen=True)
 class NegativeLogLikelihood(Loss):
-    """-log N(y; mean, std), for a network that gives a Gaussian."""
+    """-log N(target; mean, std)."""
+
+    def __call__(self, outputs: Array, batch: Batch) -> tuple[Array, Array]:
+        targets = batch["targets"]
+        log_prob, gradient = Gaussian(targets.shape[1]).log_prob_and_gradient(outputs, targets)
+        return -log_prob, -gradient
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Surrogate(Loss):
-    """A policy's loss: -min(r A, clip(r, 1 - ``clip``, 1 + ``clip``) A) - ``entropy`` × H(p).
+    """-min(r A, clip(r, 1 - ``clip``, 1 + ``clip``) A) - ``entropy`` × H(p).
 
-    A is the advantage, and r is p(y) / p_old(y). This is PPO's loss (Schulman et al., 2017), and
-    without clipping it is TRPO's (Schulman et al., 2015).
-
-    The block must have advantages and old outputs. The distribution p is the network's: a
-    Gaussian, or categorical ones, for each of which y is one-hot.
+    A is the advantage, and r is p(action) / p_old(action). This is PPO's loss (Schulman et al.,
+    2017), and without clipping it is TRPO's (Schulman et al., 2015).
     """
 
+    distribution: Distribution
     clip: float = math.inf
     entropy: float = 0.0
+
+    def __call__(self, outputs: Array, batch: Batch) -> tuple[Array, Array]:
+        p = self.distribution
+        actions = batch["actions"]
+        old_outputs = batch["old_outputs"].astype(outputs.dtype)
+        log_prob, log_prob_gradient = p.log_prob_and_gradient(outputs, actions)
+        ratio = np.exp(log_prob - p.log_prob(old_outputs, actions))
+        gain = ratio * batch["advantages"]
+        clipped_gain = np.clip(ratio, 1 - self.clip, 1 + self.clip) * batch["advantages"]
+        losses = -np.minimum(gain, clipped_gain) - self.entropy * p.entropy(outputs)
+        slope = np.where(clipped_gain < gain, 0, gain)  # The gradient of r is r ∇ log p.
+        gradient = -slope[:, None] * log_prob_gradient - self.entropy * p.entropy_gradient(outputs)
+        return losses, gradient

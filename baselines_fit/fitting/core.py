@@ -7,15 +7,17 @@ import copy
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 import numpy as np
 
+from ..batch import Batch
 from ..checks import Array, frozen
 from ..engines.base import Prediction, Predictor
 from ..errors import NonFiniteWarning, warn
 from ..optimizers.adam import AdamOptimizer, FirstOrderOptimizer
 from ..optimizers.conjugate_gradient import ConjugateGradientOptimizer
+from ..optimizers.context import OPTIMIZER_PREFIX, State
 from ..optimizers.lbfgs import LbfgsOptimizer
 from ..optimizers.penalty_lbfgs import PenaltyLbfgsOptimizer
 from ..parallel.shared_memory import Rendezvous
@@ -23,12 +25,12 @@ from ..parallel.threads import available_threads
 from ..randomness import generator_state, restored_generator
 from ..storage.migrations import current_version, migrated_state, versioned_state
 from ..storage.settings import encode
-from ..storage.state_dicts import checked_mapping, checked_state, prefixed
-from .learner import Learner, State, own_part, shared_part
-from .optimization import OPTIMIZER_PREFIX
+from ..storage.state_dicts import checked_mapping, checked_state, prefixed, under
+from .learner import Learner
 from .options import PROCESS_ARGUMENTS, Options
 
 STATE_PREFIX = "state."  # A file's arrays that hold the state have names that begin with this.
+OWN_PREFIX = "own."  # A state dict has the memory under this.
 SAVED_OPTIMIZERS = {
     kind.__name__: kind
     for kind in (
@@ -43,11 +45,14 @@ SAVED_OPTIMIZERS = {
 SomeLearner = TypeVar("SomeLearner", bound=Learner)
 
 
-class Widths(NamedTuple):
-    """The columns of the rows that a learner is fitted to."""
+class Memory(Protocol):
+    """The rows that one rank keeps between fits. Like a state, it is replaced whole."""
 
-    inputs: int
-    targets: int
+    def entries(self) -> State: ...
+
+    def restored(self, entries: Mapping[str, Any]) -> Self:
+        """Return the memory that has these `entries`, or raise a `ValueError`."""
+        ...
 
 
 class Core(Generic[SomeLearner]):
@@ -55,13 +60,14 @@ class Core(Generic[SomeLearner]):
         self,
         kind: str,
         learner: SomeLearner,
-        widths: Widths,
+        template: Batch,
         options: Options,
         arguments: Mapping[str, Any],
     ) -> None:
         self.kind = kind  # This is the name of the library's class, under which a file is saved.
         self.learner = learner
-        self.widths = widths
+        self.template = template  # This has no rows, but the learner's columns, the inputs first.
+        self.memory: Any = None  # A model that has a `Memory` sets it.
         self.options = options
         self.settings = {k: v for k, v in arguments.items() if k not in PROCESS_ARGUMENTS}
         self.settings["seed"] = options.seed
@@ -86,8 +92,9 @@ class Core(Generic[SomeLearner]):
     def new_state(self) -> State:
         return self.learner.initial_state(np.random.default_rng(self.options.seed))
 
-    def commit(self, state: State) -> State:
-        """Replace the state whole, and give it back as it is now held."""
+    def commit(self, state: State, memory: Memory | None = None) -> State:
+        """Replace the state whole, and the memory if one is given. Return the state as held."""
+        self.memory = self.memory if memory is None else memory
         self._state = {name: frozen(array) for name, array in state.items()}
         for follow in self.followers:
             follow(self._state)
@@ -107,7 +114,7 @@ class Core(Generic[SomeLearner]):
         state = self.state
         if optimizer.kind != old.optimizer.kind:
             kept = {name: a for name, a in state.items() if not name.startswith(OPTIMIZER_PREFIX)}
-            self.commit({**kept, **learner.initial_optimizer_state()})
+            self.commit({**kept, **optimizer.initial_state(old.network.trainable, old.dtype)})
         self.learner = learner
         self.settings["optimizer"] = optimizer
 
@@ -122,7 +129,7 @@ class Core(Generic[SomeLearner]):
         """Rows that are not finite get NaN, and a warning if ``warn_of`` names their array."""
         prediction = self._current_predictor()(xs, with_std)
         if prediction.bad_rows and warn_of is not None:
-            first = int(np.isnan(prediction.mean).any(axis=1).argmax())
+            first = int(np.isnan(prediction.outputs).any(axis=1).argmax())
             warn(
                 f"{warn_of} is not finite in {prediction.bad_rows} of {len(xs)} rows, first in "
                 f"row {first}; those rows are predicted as NaN",
@@ -145,24 +152,26 @@ class Core(Generic[SomeLearner]):
         """What must be the same on every rank of a group."""
         described = encode(self.settings, SAVED_OPTIMIZERS)
         described |= described.pop("regressor_args", None) or {}
-        for name, array in shared_part(self.state).items():
+        for name, array in self.state.items():
             described[f"the shape of {name}"] = list(array.shape)
         may_differ = dict.fromkeys(("seed", "threads", "name"))
         return {**described, "class": self.kind, **may_differ}
 
     def state_dict(self) -> dict[str, Array]:
-        copies = {name: array.copy() for name, array in self.state.items()}
+        own = {} if self.memory is None else prefixed(OWN_PREFIX, self.memory.entries())
+        copies = {name: array.copy() for name, array in {**self.state, **own}.items()}
         return versioned_state(self.kind, {**copies, "generator": generator_state(self.rng)})
 
-    def load_state_dict(
-        self, given: Any, checked_own_part: Callable[[Mapping[str, Any]], State]
-    ) -> None:
+    def load_state_dict(self, given: Any) -> None:
         entries = migrated_state(self.kind, checked_mapping(given))
+        memory = None
+        if self.memory is not None:
+            memory = self.memory.restored(under(OWN_PREFIX, entries))
+            entries = {name: a for name, a in entries.items() if not name.startswith(OWN_PREFIX)}
         template = {**self.learner.initial_state(None), "generator": generator_state(self.rng)}
-        shared = checked_shared_part(shared_part(entries), template)
-        own = checked_own_part(own_part(entries))
-        self.rng = restored_generator(shared.pop("generator"))
-        self.commit({**shared, **own})
+        state = checked_like(entries, template)
+        self.rng = restored_generator(state.pop("generator"))
+        self.commit(state, memory)
 
     def file_arrays(self, state_dict: Mapping[str, Array]) -> dict[str, Array]:
         """The arrays of a file that holds this model with the given state."""
@@ -174,7 +183,7 @@ class Core(Generic[SomeLearner]):
         }
 
 
-def checked_shared_part(entries: Mapping[str, Any], template: State) -> dict[str, Array]:
+def checked_like(entries: Mapping[str, Any], template: State) -> dict[str, Array]:
     checked = checked_state(entries, template)
     for name in ("x_std", "y_std"):
         if name in checked and not (checked[name] > 0).all():

@@ -1,20 +1,26 @@
 """Failure records: a JSON line for each failed batch, and beside it an .npz that repeats it."""
 
 import json
+import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from ..batch import Batch, joined
 from ..checks import Array
-from ..parallel.group import Group, gather_bytes, gather_json
+from ..logs.logger import TabularLogger
+from ..optimizers.context import Context, State
+from ..parallel.group import gather_bytes, gather_json
+from ..randomness import generator_state
 from ..storage.atomic import append_whole
 from ..storage.files import pack, unpack, write_npz
-from .fit import Incident
+from ..storage.migrations import versioned_state
+from .core import Core
 from .report import Failure
 
 # The first failures are kept, since the later ones tend to follow from them.
@@ -23,121 +29,117 @@ MAX_RECORD_BYTES = 256 * 2**20  # This is for all the .npz files beside one erro
 MAX_LINES_BYTES = 16 * 2**20
 _LISTED_ROWS = 1000
 
-ModelArrays = Callable[[Incident], Mapping[str, Array]]
+
+class Incident(NamedTuple):
+    """A failed batch, with the state from before it."""
+
+    batch: Batch
+    context: Context
+    state: State
+    cause: Literal["data", "constants", "step"]
+    reason: str
+    action: Literal["dropped", "rolled back"] = "rolled back"
+    generator: Mapping[str, Any] | None = None  # Its earlier state, if the batch drew from it.
 
 
-class _Record(NamedTuple):
-    """The .npz file of a failure, if it gets one, and a sentence for the user about it."""
-
-    file: Path | None
-    note: str
-
-
-class Recorder:
-    """Records one fit's failures. Every rank calls it, and rank 0 writes."""
-
-    def __init__(
-        self,
-        file: Path | None,
-        group: Group,
-        model_arrays: ModelArrays,
-        name: str,
-        log_row: int | None = None,
-    ) -> None:
-        self.file = file
-        self.group = group
-        self.model_arrays = model_arrays
-        self.name = name
-        self.log_row = log_row
-        self.outcomes: list[str] = []  # Each says what became of a batch and of its record.
-
-    def __call__(self, incident: Incident) -> Failure:
-        with ExitStack() as reservation:
-            return self._record(incident, reservation)
-
-    def _record(self, incident: Incident, reservation: ExitStack) -> Failure:
-        group = self.group
-        numbers = incident.portion.rows.numbers()
-        record = (
-            self._choose_record(incident, reservation) if group.rank == 0 else _Record(None, "")
-        )
+def record(core: Core[Any], incident: Incident) -> tuple[Failure, str]:
+    """Return the failure, and a sentence about its record. Every rank calls, and rank 0 writes."""
+    group = core.options.group
+    lines = core.options.error_file
+    directory = getattr(core.options.logger, "directory", None)
+    if lines is None and isinstance(directory, str | Path):
+        lines = Path(directory, "failures.jsonl")
+    numbers = incident.batch.numbers()
+    generator = generator_state(incident.generator or incident.context.rng)
+    file, note = None, "No record was written; give the model an error_file to keep one"
+    writes = group.rank == 0
+    with ExitStack() as reservation:
+        if writes and lines is not None:
+            file, note = _choose_record(lines, incident, reservation)
         # The ranks send their rows only if rank 0 has room for them.
-        (wanted,) = group.broadcast(np.array([record.file is not None], np.uint8))
-        parts = gather_bytes(group, _packed(incident, numbers)) if wanted else []
-        if group.rank == 0 and self.file is not None:
-            summary = self._summary(incident)
-            record = self._write_rows(record, incident, summary, parts)
-            record = self._write_line(self.file, record, incident, summary)
+        parts = []
+        if group.broadcast(np.array([file is not None], np.uint8))[0]:
+            columns = incident.batch.with_columns(rows=numbers).columns
+            parts = gather_bytes(group, pack({**columns, "generator": generator}))
+        summary = _summary(core, incident)
+        if file is not None:
+            state = versioned_state(core.kind, {**incident.state, "generator": generator})
+            try:
+                write_npz(file, core.file_arrays(state) | _record_arrays(parts, summary))
+            except OSError as error:
+                file, note = None, f"The record could not be written: {error}"
+        if writes and lines is not None:
+            line = {**summary, "file": file and file.name, "rows": numbers[:_LISTED_ROWS].tolist()}
+            note = _write_line(lines, line, file) or note
+    where, note = gather_json(group, [file and str(file), note])[0]
+    return Failure(numbers, incident.reason, where and Path(where)), note
 
-        own = [None if record.file is None else str(record.file), record.note]
-        where, note = gather_json(group, own)[0]
-        self.outcomes.append(f"{incident.action}: {incident.reason}. {note}")
-        return Failure(numbers, incident.reason, None if where is None else Path(where))
 
-    def message(self) -> str:
-        """The fit's one warning, which tells of its first failure."""
-        first = self.outcomes[0]
-        subject = "Rows were" if first.startswith("dropped") else "A batch was"
-        message = f"{self.name}: {subject} {first}."
-        if len(self.outcomes) > 1:
-            message += f" {len(self.outcomes) - 1} more failed in this fit."
-        return message
+def message(core: Core[Any], outcomes: list[str]) -> str:
+    """Return a fit's one warning, which tells of its first failure."""
+    subject = "Rows were" if outcomes[0].startswith("dropped") else "A batch was"
+    more = f" {len(outcomes) - 1} more failed in this fit." if len(outcomes) > 1 else ""
+    return f"{core.options.name or core.kind}: {subject} {outcomes[0]}.{more}"
 
-    def _choose_record(self, incident: Incident, reservation: ExitStack) -> _Record:
-        if self.file is None:
-            return _Record(None, "No record was written; give the model an error_file to keep one")
-        try:
-            file = _reserved_record(self.file, _bytes(incident), reservation)
-        except OSError as error:
-            return _Record(None, f"The record could not be written: {error}")
-        if file is None:
-            return _Record(
-                None,
-                f"It is listed in {self.file} without its rows, as records there are capped "
-                f"at {MAX_RECORDS} files and {MAX_RECORD_BYTES >> 20} MiB",
-            )
-        return _Record(file, f"The record is {file}, listed in {self.file}")
 
-    def _summary(self, incident: Incident) -> dict[str, Any]:
-        return {
-            "time": datetime.now(UTC).isoformat(timespec="seconds"),
-            "model": self.name,
-            "log_row": self.log_row,
-            "action": incident.action,
-            "cause": incident.cause,
-            "reason": incident.reason,
-            "row_counts": incident.portion.counts.tolist(),
-            "progress": incident.portion.progress,
-        }
+def _summary(core: Core[Any], incident: Incident) -> dict[str, Any]:
+    logger = core.options.logger
+    return {
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "model": core.options.name or core.kind,
+        "log_row": logger.rows_written if isinstance(logger, TabularLogger) else None,
+        "action": incident.action,
+        "cause": incident.cause,
+        "reason": incident.reason,
+        "row_counts": incident.context.counts.tolist(),
+        "progress": incident.context.progress,
+    }
 
-    def _write_rows(
-        self, record: _Record, incident: Incident, summary: Mapping[str, Any], parts: list[bytes]
-    ) -> _Record:
-        if record.file is None:
-            return record
-        failure = {"failure": np.array(json.dumps(summary)), **_joined(parts)}
-        try:
-            write_npz(record.file, {**self.model_arrays(incident), **failure})
-        except OSError as error:
-            return _Record(None, f"The record could not be written: {error}")
-        return record
 
-    def _write_line(
-        self, file: Path, record: _Record, incident: Incident, summary: Mapping[str, Any]
-    ) -> _Record:
-        line = {
-            **summary,
-            "file": None if record.file is None else record.file.name,
-            "rows": incident.portion.rows.select(slice(_LISTED_ROWS)).numbers().tolist(),
-        }
-        try:
-            if file.exists() and file.stat().st_size > MAX_LINES_BYTES:
-                raise OSError(f"{file} is at its cap of {MAX_LINES_BYTES >> 20} MiB")
-            append_whole(file, json.dumps(line).encode() + b"\n")
-        except OSError as error:
-            subject = f"The record is {record.file}, but it" if record.file else "The record"
-            return record._replace(note=f"{subject} could not be listed: {error}")
-        return record
+def _record_arrays(parts: list[bytes], summary: Mapping[str, Any]) -> dict[str, Array]:
+    """Return the ranks' columns end to end, with each row's rank, and what describes them."""
+    batches = []
+    generators = []
+    for rank, columns in enumerate(map(unpack, parts)):
+        generators.append(columns.pop("generator"))
+        rows = len(columns["rows"])
+        batches.append(Batch({"weights": np.ones(rows), **columns, "ranks": np.full(rows, rank)}))
+    whole = joined(batches).columns
+    names = [name for name in whole if name not in ("rows", "ranks")]
+    failure = np.array(json.dumps({**summary, "columns": names}))
+    return {**whole, "generators": np.array(generators), "failure": failure}
+
+
+def _write_line(lines: Path, line: Mapping[str, Any], file: Path | None) -> str:
+    """Return what went wrong, if anything did."""
+    try:
+        if lines.exists() and lines.stat().st_size > MAX_LINES_BYTES:
+            raise OSError(f"{lines} is at its cap of {MAX_LINES_BYTES >> 20} MiB")
+        append_whole(lines, json.dumps(line).encode() + b"\n")
+    except OSError as error:
+        subject = f"The record is {file}, but it" if file else "The record"
+        return f"{subject} could not be listed: {error}"
+    return ""
+
+
+def _choose_record(
+    lines: Path, incident: Incident, reservation: ExitStack
+) -> tuple[Path | None, str]:
+    columns = incident.batch.columns.values()
+    # Each row also has a weight, a number and a rank, of eight bytes each.
+    row_bytes = 24 + sum(a.itemsize * math.prod(a.shape[1:]) for a in columns)
+    size = row_bytes * int(incident.context.counts.sum())
+    size += sum(array.nbytes for array in incident.state.values())
+    try:
+        file = _reserved_record(lines, size, reservation)
+    except OSError as error:
+        return None, f"The record could not be written: {error}"
+    if file is not None:
+        return file, f"The record is {file}, listed in {lines}"
+    return None, (
+        f"It is listed in {lines} without its rows, as records there are capped "
+        f"at {MAX_RECORDS} files and {MAX_RECORD_BYTES >> 20} MiB"
+    )
 
 
 def _reserved_record(error_file: Path, size: int, reservation: ExitStack) -> Path | None:
@@ -169,31 +171,3 @@ def _sizes_of_records(error_file: Path) -> dict[int, int]:
         if match := re.fullmatch(re.escape(error_file.stem) + r"-(\d+)\.npz", file.name):
             sizes[int(match[1])] = file.stat().st_size
     return sizes
-
-
-def _bytes(incident: Incident) -> int:
-    """About how large an incident's record will be."""
-    rows = incident.portion.rows
-    # Each row also has a weight, a number and a rank, of eight bytes each.
-    row_bytes = 24 + sum(array.shape[1] * array.itemsize for array in (rows.xs, rows.ys))
-    state_bytes = sum(array.nbytes for array in incident.state.values())
-    return row_bytes * int(incident.portion.counts.sum()) + state_bytes
-
-
-def _packed(incident: Incident, numbers: Array) -> bytes:
-    """This rank's part of a record."""
-    xs, ys, weights = incident.portion.rows.read()
-    if weights is None:
-        weights = np.ones(len(xs))
-    generators = incident.generator[None]
-    return pack({"xs": xs, "ys": ys, "weights": weights, "rows": numbers, "generators": generators})
-
-
-def _joined(parts: list[bytes]) -> dict[str, Array]:
-    """The ranks' arrays end to end, with each row's rank."""
-    loaded = [unpack(part) for part in parts]
-    joined = {"ranks": np.repeat(np.arange(len(loaded)), [len(part["rows"]) for part in loaded])}
-    for name in loaded[0]:
-        # A rank without rows is left out, since its empty arrays may have another dtype.
-        joined[name] = np.concatenate([part[name] for part in loaded if len(part[name])])
-    return joined

@@ -1,201 +1,223 @@
-"""One fit, for every model and group: subsample, begin, then keep or roll back each batch."""
+"""One fit, for every model and group: screen, train, and then commit or leave the model as it was.
+
+A model's ``fit`` reads like this. Every rank decides alike at each step.
+
+    fit = Fit(core)
+    batch = together(fit.group, read_the_arguments)
+    with fit.on(batch):
+        fitted = fit.run(fit.state, fit.good)
+    return fit.finish(fitted, figures)
+"""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
-from itertools import pairwise
-from typing import Literal, NamedTuple
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import numpy as np
 
+from ..batch import AllBut, Batch
 from ..checks import Array
-from ..optimizers.minibatches import edges_of
-from ..parallel.group import Group, gather, gather_json
-from ..randomness import generator_state
-from .learner import (
-    Context,
-    DivergedError,
-    Learner,
-    LossRoseError,
-    Portion,
-    State,
-    Step,
-    non_finite_entries,
-)
+from ..errors import NonFiniteError, NonFiniteWarning, warn
+from ..logs.logger import TabularLogger, logger
+from ..optimizers.base import DivergedError
+from ..optimizers.context import Context, State
+from ..parallel.blas import one_blas_thread
+from ..parallel.group import announcing_errors, gather, gather_json
+from .agreement import agree
+from .batching import batches, subsample
+from .core import Core
+from .failures import Incident, message, record
+from .learner import Step
 from .report import Failure, FitReport
-from .rows import Rows
 
 _MAX_RISE = 10  # A loss that ends this many times max(1, |loss|) above its start has diverged.
-
-Cause = Literal["data", "constants", "step"]
-Action = Literal["dropped", "rolled back"]
+_NO_ROWS = np.zeros(0, np.int64)
 
 
-class Incident(NamedTuple):
-    """A failed batch, with the state and the random generator from before it."""
-
-    portion: Portion
-    state: State
-    generator: Array
-    cause: Cause
-    reason: str
-    action: Action
+class LossRoseError(DivergedError):
+    """The state stayed finite, but the loss ended far above its start or was not finite."""
 
 
-class Screened(NamedTuple):
-    """The rows that can be fitted, and the sorted numbers of those that are not finite."""
-
-    good: Rows
-    bad: Array
-
-
-@dataclass
 class Fit:
-    """Trains batch by batch, and keeps what the report needs. Every rank decides alike."""
+    def __init__(self, core: Core[Any]) -> None:
+        self._started = time.perf_counter()
+        self._core = core
+        self._failures: list[Failure] = []
+        self._outcomes: list[str] = []  # Each says what became of a failed batch and its record.
+        self._trained_rows = 0
+        self._total_kl = math.nan
+        self.group = core.options.group
+        self.state = core.state  # Within `on`, this is rank 0's.
+        self.steps: list[Step] = []
 
-    learner: Learner
-    context: Context
-    on_nonfinite: str
-    record: Callable[[Incident], Failure]
-    steps: list[Step] = field(default_factory=list)
-    failures: list[Failure] = field(default_factory=list)
-    trained_rows: int = 0
-    total_kl: float = math.nan
+    @contextmanager
+    def on(self, batch: Batch, bad: Array | None = None) -> Iterator[None]:
+        """Set the bad rows aside, agree with the other ranks, and train within the block.
 
-    def run(self, state: State, screened: Screened) -> State | None:
-        """Give the new state, or None if no batch trained."""
-        good, bad = screened
-        used = self._subsample(good)
-        used_counts, bad_counts = gather(self.context.group, [len(used), len(bad)]).T
-        if bad_counts.any() and self.on_nonfinite == "drop":
-            self._drop(state, screened, bad_counts)
-            bad = bad[:0]
-            bad_counts = np.zeros_like(bad_counts)
-        counts = used_counts + bad_counts
+        The ``bad`` rows are by default those that are not finite. ``self.good`` has the others,
+        unless they weigh nothing.
+        """
+        core, group = self._core, self.group
+        with announcing_errors(group):
+            self._bad, left_out = _screen(batch) if bad is None else (bad, bad)
+        self._locate = batch.locate
+        self.good = Batch(batch.columns, AllBut(len(batch), left_out)) if len(left_out) else batch
+        ranks = np.array([[len(batch), len(self.good), len(self._bad), 0.0]])
+        ranks[0, -1] = batch.rounding if len(self.good) else 0
+        if group.size > 1:
+            ranks, self.state = agree(core, ranks[0])
+        given, good, self._bad_counts = ranks[:, :-1].T.astype(np.int64)
+        if not given.any():
+            raise ValueError("there are no rows to fit" + " in the whole group" * (group.size > 1))
+        if not (good.any() or self._bad_counts.any()):
+            raise ValueError("weights are all zero; at least one must be positive")
+        self.context = Context(group, core.rng, core.threads, good, rounding=ranks[:, -1].max())
+        blas_limit = one_blas_thread() if core.learner.uses_blas else nullcontext()
+        with announcing_errors(group), blas_limit, np.errstate(all="ignore"):
+            yield
 
-        begun = self.learner.begin(state, used, self.context) if used_counts.any() else state
+    def admit(self, state: State) -> bool:
+        """Record the bad rows, and say whether the others may still train."""
+        if not self._bad_counts.any():
+            return True
+        reason = self._describe(self._bad)
+        if self._core.options.on_nonfinite != "drop":
+            context = self.context._replace(counts=self.context.counts + self._bad_counts)
+            self._fail(Incident(self._with_bad(self.good), context, state, "data", reason))
+            return False
+        context = self.context._replace(counts=self._bad_counts)
+        dropped = Batch(self.good.columns, self._bad)
+        self._fail(Incident(dropped, context, state, "data", reason, action="dropped"))
+        self._bad, self._bad_counts = _NO_ROWS, np.zeros_like(self._bad_counts)
+        return True
+
+    def run(self, state: State, rows: Batch) -> State | None:
+        """Keep or roll back each batch of the rows. Give the new state, or None if none trained."""
+        learner = self._core.learner
+        on_nonfinite = self._core.options.on_nonfinite
+        if (learner.batchsize is None or on_nonfinite == "drop") and not self.admit(state):
+            return None
+        if learner.subsample_factor < 1:
+            rows = subsample(rows, learner.subsample_factor, self.context.rng)
+        whole = self.context._replace(counts=gather(self.group, len(rows)))
+        begun = learner.begin(state, rows, whole) if whole.counts.any() else state
         overflowed = non_finite_entries(begun)
         current = state if overflowed else begun
-        trained: list[Rows] = []
-        for portion in self._batches(used, bad, counts):
-            bad_data = self._bad_data(portion, screened) if bad_counts.any() else ""
-            if bad_data:
-                self._fail(portion, current, "data", bad_data)
+
+        # Bad rows join the others whatever the subsample was, so that none goes unnoticed.
+        whole = whole._replace(counts=whole.counts + self._bad_counts)
+        if not whole.counts.any():
+            return None
+        parts: Any = [(rows, whole)]
+        if learner.batchsize is not None:
+            parts = batches(self._with_bad(rows), learner.batchsize, learner.reads_in_order, whole)
+        trained = []
+        for batch, context in parts:
+            has_bad = self._bad_counts.any()
+            if has_bad and (reason := self._describe(np.intersect1d(batch.numbers(), self._bad))):
+                self._fail(Incident(batch, context, current, "data", reason))
             elif overflowed:
                 reason = f"the data was finite, but so large that {overflowed[0]} overflowed"
-                self._fail(portion, current, "constants", reason)
-            elif (step := self._attempt(current, portion)) is not None:
+                self._fail(Incident(batch, context, current, "constants", reason))
+            elif (step := self._attempt(current, batch, context)) is not None:
                 current = step.state
                 self.steps.append(step._replace(state={}))
-                self.trained_rows += int(portion.counts.sum())
-                trained.append(portion.rows)
-            if self.failures and self.on_nonfinite == "raise":
+                self._trained_rows += int(context.counts.sum())
+                trained.append(batch)
+            if self._failures and on_nonfinite == "raise":
                 return None
-        if not self.steps:
-            return None
+        if trained and learner.trust_region:
+            # The KL is over the rows that trained, since the others may not even be finite.
+            if self._trained_rows < whole.counts.sum():
+                rows = Batch(rows.columns, np.concatenate([batch.numbers() for batch in trained]))
+            self._total_kl = learner.divergence(state, current, rows, whole)
+        return current if trained else None
 
-        # The KL is over the rows that trained, since the others may not even be finite.
-        if self.trained_rows < counts.sum() and self.learner.trust_region:
-            used = replace(used, index=np.concatenate([rows.numbers() for rows in trained]))
-        self.total_kl = self.learner.divergence(state, current, used, self.context)
-        return current
-
-    def admit(self, state: State, screened: Screened) -> bool:
-        """Record the rows that are not finite, and say whether the others may still train.
-
-        This is for a model that adds rows of its own between the screening and `run`.
-        """
-        good, bad = screened
-        group = self.context.group
-        good_counts, bad_counts = gather(group, [len(good), len(bad)]).T
-        if not bad_counts.any():
-            return True
-        if self.on_nonfinite == "drop":
-            self._drop(state, screened, bad_counts)
-            return True
-        whole = Portion(replace(good, index=range(len(good.xs))), good_counts + bad_counts)
-        self._fail(whole, state, "data", _describe(good, bad, group))
-        return False
-
-    def _drop(self, state: State, screened: Screened, counts: Array) -> None:
-        good, bad = screened
-        reason = _describe(good, bad, self.context.group)
-        self._fail(Portion(replace(good, index=bad), counts), state, "data", reason, "dropped")
-
-    def report(self, seconds: float) -> FitReport:
-        def mean(name: str) -> float:
-            values = [getattr(step, name) for step in self.steps]
-            return math.fsum(values) / len(values) if values else math.nan
-
-        return FitReport(
-            loss_before=mean("loss_before"),
-            loss_after=mean("loss_after"),
-            mean_kl=mean("kl"),
-            total_kl=self.total_kl,
-            rows=self.trained_rows,
+    def finish(
+        self, state: State | None, figures: Mapping[str, float] | None, memory: Any = None
+    ) -> FitReport:
+        """Commit what is new, and log the report with the figures unless they are None."""
+        core = self._core
+        if self._failures and core.options.on_nonfinite == "raise":
+            raise NonFiniteError(message(core, self._outcomes))
+        measures = [[step.loss_before, step.loss_after, step.kl] for step in self.steps]
+        loss_before, loss_after, mean_kl = np.mean(measures or [[math.nan] * 3], axis=0).tolist()
+        report = FitReport(
+            loss_before=loss_before,
+            loss_after=loss_after,
+            mean_kl=mean_kl,
+            total_kl=self._total_kl,
+            rows=self._trained_rows,
             batches=len(self.steps),
             stalled=sum(step.stalled for step in self.steps),
             evaluations=sum(step.evaluations for step in self.steps),
-            seconds=seconds,
-            failures=self.failures,
+            seconds=time.perf_counter() - self._started,
+            failures=self._failures,
         )
-
-    def _bad_data(self, portion: Portion, screened: Screened) -> str:
-        """Say where a batch's rows are not finite on any rank, or give "" if they all are."""
-        among = np.intersect1d(portion.rows.numbers(), screened.bad)
-        return _describe(screened.good, among, self.context.group)
-
-    def _subsample(self, rows: Rows) -> Rows:
-        _, share = self.learner.batching
-        if share == 1 or len(rows) == 0:
-            return rows
-        drawn = self.context.rng.integers(len(rows), size=max(1, int(share * len(rows))))
-        return rows.select(np.sort(drawn))
-
-    def _batches(self, used: Rows, bad: Array, counts: Array) -> Iterator[Portion]:
-        """Bad rows join the others whatever the subsample was, so that none goes unnoticed."""
-        total = int(counts.sum())
-        if total == 0:
-            return
-        if len(bad):
-            used = replace(used, index=np.sort(np.concatenate([used.numbers(), bad])))
-        batch_size, _ = self.learner.batching
-        parts = math.ceil(total / (batch_size or total))
-        if parts == 1:
-            yield Portion(used, counts)
-            return
-
-        group = self.context.group
-        order = None if self.learner.reads_in_order else self.context.rng.permutation(len(used))
-        edges = np.array([edges_of(counts, rank, parts, 0, parts) for rank in range(group.size)])
-        for number, (starts, stops) in enumerate(pairwise(edges.T)):
-            span = slice(starts[group.rank], stops[group.rank])
-            rows = used.select(span if order is None else np.sort(order[span]))
-            progress = (number / parts, (number + 1) / parts)
-            yield Portion(rows, stops - starts, progress)
-
-    def _attempt(self, state: State, portion: Portion) -> Step | None:
-        generator = generator_state(self.context.rng)
+        before = core.state, core.memory
         try:
-            return checked_step(self.learner.train(state, portion, self.context))
+            core.commit(self.state if state is None else state, memory)
+            if figures is not None:
+                self._log(report, figures)
+            if report.failures:
+                warn(message(core, self._outcomes), NonFiniteWarning)
+        except BaseException:  # A logger may raise, and so may a warning.
+            core.commit(*before)
+            raise
+        return report
+
+    def _attempt(self, state: State, batch: Batch, context: Context) -> Step | None:
+        generator = context.rng.bit_generator.state
+        try:
+            return checked_step(self._core.learner.train(state, batch, context))
         except DivergedError as error:
             reason = f"the data was finite, and the step diverged: {error}"
-        self._fail(portion, state, "step", reason, generator=generator)
+        self._fail(Incident(batch, context, state, "step", reason, generator=generator))
         return None
 
-    def _fail(
-        self,
-        portion: Portion,
-        state: State,
-        cause: Cause,
-        reason: str,
-        action: Action = "rolled back",
-        generator: Array | None = None,
-    ) -> None:
-        if generator is None:
-            generator = generator_state(self.context.rng)
-        incident = Incident(portion, state, generator, cause, reason, action)
-        self.failures.append(self.record(incident))
+    def _fail(self, incident: Incident) -> None:
+        failure, note = record(self._core, incident)
+        self._failures.append(failure)
+        self._outcomes.append(f"{incident.action}: {incident.reason}. {note}")
+
+    def _with_bad(self, rows: Batch) -> Batch:
+        if len(self._bad) == 0:
+            return rows
+        return Batch(rows.columns, np.sort(np.concatenate([rows.numbers(), self._bad])))
+
+    def _describe(self, bad: Array) -> str:
+        """Say where each rank's first bad row is, or give "" if no rank has one."""
+        own = ""
+        if len(bad):
+            own = (self._locate or self.good.describe)(int(bad[0]))
+            if self.group.size > 1:
+                own = f"on rank {self.group.rank}, {own}"
+            if len(bad) > 1:
+                own += f" ({len(bad)} rows are not finite)"
+        return "; ".join(filter(None, gather_json(self.group, own)))
+
+    def _log(self, report: FitReport, figures: Mapping[str, float]) -> None:
+        """Put the entries in the current row of the model's logger, under the model's name."""
+        core = self._core
+        entries: dict[str, float] = {}
+        # A call that only gathers rows has no losses, and must not overwrite the last fit's.
+        if report.batches or report.failures:
+            entries = {"LossBefore": report.loss_before, "LossAfter": report.loss_after}
+            entries["dLoss"] = report.loss_before - report.loss_after
+        if core.learner.trust_region:
+            entries |= {"MeanKL": report.mean_kl, "TotalKL": report.total_kl}
+        entries |= {"RolledBack": len(report.failures), "Stalled": report.stalled}
+        entries |= {"FitTime": report.seconds, **figures}
+        prefix = f"{core.options.name}_" if core.options.name else ""
+        named = {prefix + key: value for key, value in entries.items()}
+        destination = logger if core.options.logger is None else core.options.logger
+        if isinstance(destination, TabularLogger):
+            destination.record_figures(named, core.identity)
+        else:
+            for key, value in named.items():
+                destination.record_tabular(key, value)
 
 
 def checked_step(step: Step) -> Step:
@@ -207,20 +229,17 @@ def checked_step(step: Step) -> Step:
     return step
 
 
-def screen(rows: Rows) -> Screened:
-    """Set aside the rows that are not finite, and those that weigh nothing."""
-    bad, weightless = rows.screen()
-    left_out = np.union1d(bad, weightless) if len(weightless) else bad
-    return Screened(rows.without(left_out), bad)
+def non_finite_entries(state: State) -> list[str]:
+    return [name for name, array in state.items() if not np.isfinite(array).all()]
 
 
-def _describe(rows: Rows, bad: Array, group: Group) -> str:
-    """Say where each rank's first bad row is, or give "" if no rank has one."""
-    own = ""
-    if len(bad):
-        own = rows.describe(int(bad[0]))
-        if group.size > 1:
-            own = f"on rank {group.rank}, {own}"
-        if len(bad) > 1:
-            own += f" ({len(bad)} rows are not finite)"
-    return "; ".join(filter(None, gather_json(group, own)))
+def _screen(batch: Batch) -> tuple[Array, Array]:
+    """Return the rows that are not finite; and those along with the ones that weigh nothing."""
+    bad, left_out = [_NO_ROWS], [_NO_ROWS]
+    for chunk in batch.chunks():
+        finite = chunk.finite()
+        usable = finite & (chunk["weights"] != 0) if "weights" in chunk.columns else finite
+        if not usable.all():
+            bad.append(chunk.numbers()[~finite])
+            left_out.append(chunk.numbers()[~usable])
+    return np.concatenate(bad), np.concatenate(left_out)

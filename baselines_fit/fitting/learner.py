@@ -2,57 +2,15 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from ..checks import Array
-from ..engines.base import Engine, Predictor
-from ..networks.network import Network
-from ..parallel.group import Group
-from .rows import Rows
-
-# A state is replaced as a whole and never edited, so rolling back is keeping the old one.
-State = Mapping[str, Array]
-# The ranks of a group share a state, except for the entries whose names begin with this.
-OWN_PREFIX = "own."
-
-
-def shared_part(state: State) -> dict[str, Array]:
-    return {name: array for name, array in state.items() if not name.startswith(OWN_PREFIX)}
-
-
-def own_part(state: State) -> dict[str, Array]:
-    return {name: array for name, array in state.items() if name.startswith(OWN_PREFIX)}
-
-
-class Context(NamedTuple):
-    """What a fit lends to its learner.
-
-    ``watcher`` is None except in a replay, where it wraps an engine to see what passes through.
-    """
-
-    group: Group
-    rng: np.random.Generator
-    threads: int
-    watcher: Callable[[Engine, Network], Engine] | None = None
-
-    def watched(self, engine: Engine, network: Network) -> Engine:
-        """Return the engine to train with, given the learner's own."""
-        return engine if self.watcher is None else self.watcher(engine, network)
-
-
-class Portion(NamedTuple):
-    """This rank's rows of one batch.
-
-    ``counts`` holds each rank's number of rows. ``progress`` says from where to where in the fit
-    the batch lies, on a scale from 0 to 1.
-    """
-
-    rows: Rows
-    counts: Array
-    progress: tuple[float, float] = (0.0, 1.0)
+from ..batch import Batch
+from ..engines.base import Predictor
+from ..optimizers.base import Optimizer
+from ..optimizers.context import Context, State
+from ..optimizers.objective import Objective
 
 
 class Step(NamedTuple):
@@ -66,34 +24,14 @@ class Step(NamedTuple):
     evaluations: int = 1
 
 
-class DivergedError(ArithmeticError):
-    """A batch of finite rows failed. Every rank raises it together."""
-
-
-class LossRoseError(DivergedError):
-    """The state stayed finite, but the loss ended far above its start or was not finite."""
-
-
 class Learner(ABC):
     """The part of a model that differs between models. Its methods return new states."""
 
-    # This is the number of columns that `candidates` gives.
-    candidate_count: ClassVar[int] = 1
-
-    @property
-    def trust_region(self) -> bool:
-        """Whether each batch's KL is limited."""
-        return False
-
-    @property
-    def reads_in_order(self) -> bool:
-        """Whether batches are consecutive rows, because the rows are too many to shuffle."""
-        return False
-
-    @property
-    def batching(self) -> tuple[int | None, float]:
-        """The rows in a batch (None for all), and the share of the rows that a fit draws."""
-        return None, 1.0
+    trust_region = False  # Whether the KL is limited, and `divergence` measures it.
+    batchsize: int | None = None  # The most rows in a batch. None takes all of a fit's.
+    subsample_factor = 1.0  # The share of the rows that a fit draws.
+    reads_in_order = False  # Whether the rows are too many to shuffle between batches.
+    uses_blas = True
 
     @abstractmethod
     def initial_state(self, rng: np.random.Generator | None) -> State:
@@ -103,25 +41,16 @@ class Learner(ABC):
     def predictor(self, state: State, threads: int) -> Predictor:
         """Return a function that predicts raw rows from this state."""
 
-    @abstractmethod
-    def train(self, state: State, portion: Portion, context: Context) -> Step:
-        """Fit one batch of finite rows, or raise `DivergedError`."""
-
-    def candidates(self, state: State, threads: int) -> Callable[[Array], Array]:
-        """Return a function whose columns are a baseline's values and those of its parts."""
-        predict = self.predictor(state, threads)
-        return lambda xs: predict(xs, False).mean
-
-    def scored(self, state: State, means: Array, variances: Array) -> State:
-        """Take in each candidate's residuals on rows that it has not been fitted to."""
-        return state
-
-    def begin(self, state: State, rows: Rows, context: Context) -> State:
+    def begin(self, state: State, batch: Batch, context: Context) -> State:
         """Adapt to all of a fit's rows, before its first batch."""
         return state
 
-    def divergence(self, old: State, new: State, rows: Rows, context: Context) -> float:
-        """Return the mean KL between two states' predictions, or NaN without a trust region."""
+    @abstractmethod
+    def train(self, state: State, batch: Batch, context: Context) -> Step:
+        """Fit one batch of finite rows, or raise `DivergedError`."""
+
+    def divergence(self, old: State, new: State, batch: Batch, context: Context) -> float:
+        """Return the mean KL between two states' predictions."""
         return math.nan
 
     def param_sizes(self, state: State, trainable: bool) -> dict[str, int]:
@@ -129,5 +58,19 @@ class Learner(ABC):
         return {name: array.size for name, array in state.items()}
 
 
-def non_finite_entries(state: State) -> list[str]:
-    return [name for name, array in state.items() if not np.isfinite(array).all()]
+def optimize(optimizer: Optimizer, objective: Objective, state: State) -> Step:
+    """Run an optimiser on one batch, from the state's parameters and the optimiser's entries."""
+    point, entries = optimizer.minimize(objective, state)
+    # The start is measured only now, since most optimisers will have done it on their way.
+    before = objective.measure(objective.origin)
+    after = objective.measure(point)
+    params = objective.params_at(point)
+    has_trust_region = objective.step_size is not None
+    return Step(
+        state={**state, **entries, "params": params},
+        loss_before=before.loss,
+        loss_after=after.loss,
+        kl=after.kl if has_trust_region else math.nan,
+        stalled=has_trust_region and np.array_equal(params, objective.start),
+        evaluations=objective.evaluations,
+    )

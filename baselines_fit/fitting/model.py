@@ -1,21 +1,25 @@
 """The methods that every regressor, baseline and policy has."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, ClassVar
 
+import numpy as np
+
+from .. import checks
+from ..batch import Batch
 from ..checks import Array
-from ..storage.state_dicts import checked_state
-from .call import fit_model, record_entries, rehearse
-from .core import Core, Widths
-from .fit import Fit, Screened
-from .learner import Learner, State
+from ..logs.logger import TabularLogger
+from ..optimizers.base import DivergedError
+from ..optimizers.context import Context
+from ..parallel.group import ALONE
+from ..parallel.shared_memory import Rendezvous, SharedMemoryGroup
+from .core import Core
+from .learner import Learner
 from .options import Options
 from .parameters import flat_parameters, with_flat_parameters
 from .pickling import pickled_parts, unpickled_arguments
-from .ranks import arrange_rendezvous, join_rendezvous
-from .report import FitReport
-from .rows import Rows
 
 # The library's own models, by the names under which they are saved.
 MODELS: dict[str, type["Model"]] = {}
@@ -39,9 +43,9 @@ class Model:
             MODELS[cls.__name__] = cls
 
     def __init__(
-        self, learner: Learner, widths: Widths, options: Options, arguments: Mapping[str, Any]
+        self, learner: Learner, template: Batch, options: Options, arguments: Mapping[str, Any]
     ) -> None:
-        self._core = Core(self._kind, learner, widths, options, arguments)
+        self._core = Core(self._kind, learner, template, options, arguments)
 
     def get_param_values(self, trainable: bool = False) -> Array:
         """Return the parameters as one new vector.
@@ -64,7 +68,7 @@ class Model:
 
         It may be from an earlier release. If it does not fit, the model stays as it was.
         """
-        self._core.load_state_dict(state, self._checked_own_part)
+        self._core.load_state_dict(state)
 
     def init_par_objs(self, n_parallel: int, *, timeout: float = 3600) -> None:
         """Prepare to fit in ``n_parallel`` processes that you start yourself.
@@ -72,31 +76,37 @@ class Model:
         Call this in the parent, pass the model to each ``Process`` as an argument, and call
         `init_rank` there. A rank waits up to ``timeout`` seconds for the others.
         """
-        arrange_rendezvous(self._core, n_parallel, timeout)
+        self._core.rendezvous = Rendezvous(checks.integer("n_parallel", n_parallel), timeout)
 
     def init_rank(self, rank: int) -> None:
         """Join the processes of `init_par_objs`. From now on they all fit this model together."""
-        join_rendezvous(self._core, rank)
+        core = self._core
+        if core.rendezvous is None:
+            raise ValueError(
+                "init_rank needs init_par_objs(n_parallel) in the parent first, and the model "
+                "passed to Process as an argument"
+            )
+        rank = checks.integer("rank", rank, 0)
+        if rank >= core.rendezvous.size:
+            raise ValueError(f"rank must be from 0 to {core.rendezvous.size - 1}, got {rank}")
+        core.options = core.options._replace(group=SharedMemoryGroup(core.rendezvous, rank))
+        if rank > 0 and isinstance(core.options.logger, TabularLogger):
+            core.options.logger.stop_writing()
 
     def force_compile(self) -> None:
         """Compile now, so that workers started afterwards need not. The model does not change."""
-        rehearse(self._core)
-
-    def _fit(self, prepare: Callable[[], Rows], log: bool) -> FitReport:
-        return fit_model(self._core, prepare, self._train, self._log if log else None)
-
-    def _train(
-        self, fit: Fit, state: State, screened: Screened
-    ) -> tuple[State | None, dict[str, float]]:
-        """Give the state after a fit, or None if it stays; and more entries for the log."""
-        return fit.run(state, screened), {}
-
-    def _log(self, entries: Mapping[str, float]) -> None:
-        record_entries(self._core, entries)
-
-    def _checked_own_part(self, entries: Mapping[str, Any]) -> State:
-        """Give checked copies of a state's entries that belong to one rank. Most have none."""
-        return checked_state(entries, {})
+        core = self._core
+        rng = np.random.default_rng(0)
+        context = Context(ALONE, rng, threads=1, counts=np.array([4]))
+        for dtype in (np.float32, np.float64):
+            columns = {
+                name: rng.random((4, *a.shape[1:])).astype(bool if a.dtype == bool else dtype)
+                for name, a in core.template.columns.items()
+            }
+            batch = Batch(columns)
+            with suppress(DivergedError), np.errstate(all="ignore"):
+                core.learner.train(core.learner.begin(core.state, batch, context), batch, context)
+            core.predict(next(iter(columns.values())))
 
     def __getstate__(self) -> dict[str, Any]:
         parts = pickled_parts(self._core)

@@ -3,113 +3,123 @@
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
+from .. import checks
+from ..batch import Batch, rounding_of
 from ..checks import Array
+from ..optimizers.base import DivergedError
+from ..optimizers.context import Context
 from ..parallel.blas import one_blas_thread
 from ..parallel.group import ALONE
-from .fit import checked_step
-from .learner import Context, DivergedError, LossRoseError, Portion, non_finite_entries
+from ..storage.migrations import record_columns
+from .core import Core
+from .fit import LossRoseError, checked_step, non_finite_entries
 from .model import Model, core_of
-from .rows import checked_rows
 from .watcher import Watcher
 
 Record = Mapping[str, Array]
 
 
-class _Summary(NamedTuple):
-    """What a record says about its failure. The fields are those of an `Incident`."""
-
-    action: str
-    reason: str
-    cause: str | None
-    progress: tuple[float, float]
-
-
 def replay(file: Path, model: Model, record: Record) -> Iterator[str]:
     """Yield sentences about a record. The model must be as it was before the failed batch."""
-    summary = _read_summary(file, record)
     core = core_of(model)
-    inputs, outputs = core.widths
-    weights = None if (record["weights"] == 1).all() else record["weights"]
-    rows = checked_rows(record["xs"], record["ys"], weights, (inputs,), outputs)
-    yield f"{core.kind}, {len(rows)} rows, {summary.action}. Recorded reason: {summary.reason}"
-
-    bad, _ = rows.screen()
-    if len(bad):
-        cell = _describe_cell(record, *rows.first_non_finite(int(bad[0])))
-        yield (
-            f"Repeated: {len(bad)} of the rows are not finite. "
-            f"The first non-finite value came with the data: {cell}"
-        )
-        return
-
-    if record["ranks"].any():
-        yield "The ranks' parts are joined here, so minibatches differ from those of the run."
-    portion = Portion(rows, np.array([len(rows)]), summary.progress)
-    with one_blas_thread(), np.errstate(all="ignore"):
-        sentences = _train_again(model, portion, record, summary.cause)
-    yield from sentences
-
-
-def _read_summary(file: Path, record: Record) -> _Summary:
-    for key in ("failure", "xs", "ys", "weights", "rows", "ranks"):
+    for key in ("failure", "weights", "rows", "ranks"):
         if key not in record:
             raise ValueError(f"{file} is not a failure record: it lacks the key {key!r}")
     try:
-        fields = json.loads(str(record["failure"]))
-        action = fields["action"]
-        reason = fields["reason"]
-        begin, end = fields["progress"]
+        summary = json.loads(str(record["failure"]))
+        begin, end = map(float, summary["progress"])
+        batch = _batch_of(core, record, summary.get("columns"))
+        what = f"{summary['action']}. Recorded reason: {summary['reason']}"
     except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{file} is damaged: its summary cannot be read ({error})") from None
-    return _Summary(action, reason, fields.get("cause"), (begin, end))
+        raise ValueError(f"{file} is damaged: its batch cannot be read ({error})") from None
+    yield f"{core.kind}, {len(batch)} rows, {what}"
+
+    bad = ~batch.finite()
+    valid = batch["valid"] if "valid" in batch.columns else np.ones(len(batch), bool)
+    if bad.any():
+        bad = bad & valid if (bad & valid).any() else bad  # Other rows may hold any padding.
+        cell = _describe_largest(record, batch, np.flatnonzero(bad)[:1])
+        yield (
+            f"Repeated: {bad.sum()} of the rows are not finite. "
+            f"The first non-finite value came with the data: {cell}"
+        )
+    elif not valid.all():
+        yield (
+            f"Repeated: {(~valid).sum()} of the rows are not valid. The first non-finite value "
+            "came with the data: a later reward or value reached their advantages."
+        )
+    else:
+        if record["ranks"].any():
+            yield "The ranks' parts are joined here, so minibatches differ from those of the run."
+        rounding = rounding_of(batch[next(iter(core.template.columns))].dtype)
+        context = Context(ALONE, core.rng, 1, np.array([len(batch)]), (begin, end), rounding)
+        largest = _describe_largest(record, batch, np.arange(len(batch)))
+        with one_blas_thread(), np.errstate(all="ignore"):
+            sentences = _train_again(core, batch, context, summary.get("cause"), largest)
+        yield from sentences
 
 
-def _train_again(model: Model, portion: Portion, record: Record, cause: str | None) -> list[str]:
+def _batch_of(core: Core[Any], record: Record, names: list[str] | None) -> Batch:
+    """Return the record's rows, if they have the columns that its model trains on."""
+    if names is None:
+        columns = record_columns(core.kind, record["xs"], record["ys"])
+    else:
+        columns = {name: record[name] for name in names}
+    columns["weights"] = record["weights"]
+    rows = record["rows"].size
+    expected = {**columns, **core.template.columns}
+    shapes = {name: (rows, *column.shape[1:]) for name, column in expected.items()}
+    for name, shape in (shapes | dict.fromkeys(("weights", "rows", "ranks"), (rows,))).items():
+        if checks.numeric(name, {**record, **columns}[name]).shape != shape or rows == 0:
+            raise ValueError(f"{name} must have shape {shape}, and some rows")
+    for name, column in core.template.columns.items():
+        columns[name] = columns[name] != 0 if column.dtype == bool else columns[name]
+    if (columns["weights"] == 1).all():
+        del columns["weights"]
+    return Batch(columns)
+
+
+def _train_again(
+    core: Core[Any], batch: Batch, context: Context, cause: str | None, largest: str
+) -> list[str]:
     """Train on finite rows with a watched engine, and return sentences about what happened."""
-    core = core_of(model)
-    watcher = Watcher()
-    context = Context(ALONE, core.rng, threads=1, watcher=watcher.wrap)
-    largest = _describe_largest_cell(record, portion)
-
     if cause == "constants":
-        overflowed = non_finite_entries(core.learner.begin(core.state, portion.rows, context))
+        overflowed = non_finite_entries(core.learner.begin(core.state, batch, context))
         if overflowed:
             return [
                 f"Repeated. The first non-finite value arose in the constant {overflowed[0]}; "
                 f"{largest}"
             ]
-
+    watcher = Watcher()
     try:
-        checked_step(core.learner.train(core.state, portion, context))
+        checked_step(core.learner.train(core.state, batch, context._replace(watcher=watcher.of)))
     except DivergedError as error:
         sentences = [f"Repeated: the data was finite, and the step diverged: {error}."]
         if watcher.finding is not None:
             sentences.append(f"The first non-finite value arose in {watcher.finding}.")
         elif isinstance(error, LossRoseError):
             sentences.append("No value became non-finite on the way; the loss rose too far.")
-        sentences.append(f"The largest value in the data: {largest}")
-        return sentences
+        return [*sentences, f"The largest value in the data: {largest}"]
     return ["Not repeated: these rows train here without a failure."]
 
 
-def _describe_largest_cell(record: Record, portion: Portion) -> str:
-    magnitudes = {"xs": np.abs(portion.rows.xs), "ys": np.abs(portion.rows.ys)}
-    name = max(magnitudes, key=lambda name: float(magnitudes[name].max(initial=0)))
-    row, column = np.unravel_index(magnitudes[name].argmax(), magnitudes[name].shape)
-    return _describe_cell(record, name, int(row), int(column))
-
-
-def _describe_cell(record: Record, name: str, row: int, column: int | None = None) -> str:
-    """Say what a cell of the record holds, and where it was among the rows of the run."""
+def _describe_largest(record: Record, batch: Batch, rows: Array) -> str:
+    """Say which cell of these rows is the largest or is NaN, and where it was in the run."""
+    sizes = {
+        name: np.abs(column[rows], dtype=np.float64).reshape(len(rows), -1)
+        for name, column in batch.columns.items()
+        if column.dtype != bool and column.size
+    }
+    name = list(sizes)[np.argmax([each.max() for each in sizes.values()])]
+    position, column = np.unravel_index(sizes[name].argmax(), sizes[name].shape)
+    row = rows[position]
     place = f"row {record['rows'][row]}"
     if record["ranks"].any():
         place += f" of rank {record['ranks'][row]}"
-    value = record[name][row]
-    if column is not None:
+    if batch[name].ndim > 1:
         place += f", column {column}"
-        value = value[column]
-    return f"{name} has {value:.6g} at {place}."
+    return f"{name} has {np.ravel(batch[name][row])[column]:.6g} at {place}."

@@ -47,16 +47,3 @@ class FitReport:
     evaluations: int
     seconds: float
     failures: list[Failure]
-
-
-def log_entries(report: FitReport, trust_region: bool) -> dict[str, float]:
-    kl = {"MeanKL": report.mean_kl, "TotalKL": report.total_kl} if trust_region else {}
-    return {
-        "LossBefore": report.loss_before,
-        "LossAfter": report.loss_after,
-        "dLoss": report.loss_before - report.loss_after,
-        **kl,
-        "RolledBack": len(report.failures),
-        "Stalled": report.stalled,
-        "FitTime": report.seconds,
-    }

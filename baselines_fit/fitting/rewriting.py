@@ -3,9 +3,7 @@
 import numpy as np
 
 from ..checks import Array
-from ..networks.convolution import ConvNet
 from ..networks.network import Network
-from ..stats.moments import Moments
 from ..stats.normalization import Normalization
 
 
@@ -18,15 +16,18 @@ def preserve_outputs(
     """
     flat = params.astype(np.float64)
     arrays = network.split(flat)  # These are views, so changing them changes `flat`.
-    mean_arrays = len(network.mean.shapes)
+    mean_arrays = network.mean_arrays
     outputs = network.outputs
 
     # The first layer of each tower takes up the change in the inputs' constants.
-    first_layers = [0] if network.std is None else [0, mean_arrays]
-    columns = first_layer_columns(network)
+    # A filter's weight meets many pixels of one channel. They must share their constants, and the
+    # filter must meet no padding.
+    first_layers = [0, mean_arrays] if network.std else [0]
+    columns = network.first_inputs
     for first in first_layers:
         weights, bias = arrays[first : first + 2]
-        bias += ((new.x_mean - old.x_mean) / old.x_std)[0, columns] @ weights
+        # This avoids BLAS, whose bits change with its number of threads.
+        bias += np.einsum("i,ij", ((new.x_mean - old.x_mean) / old.x_std)[0, columns], weights)
         weights *= (new.x_std / old.x_std)[0, columns, None]
 
     # The mean's last layer and the log std take up the change in the targets' constants.
@@ -35,33 +36,9 @@ def preserve_outputs(
     shift = ((old.y_mean - new.y_mean) / new.y_std)[0]
     weights[:, :outputs] *= ratio
     bias[:outputs] = bias[:outputs] * ratio + shift
-    if network.learn_std and not network.categorical:
+    if network.learn_std and network.std_kind != "none":
         flat[-outputs:] += np.log(ratio)
     return flat.astype(params.dtype)
-
-
-def first_layer_columns(network: Network) -> slice | Array:
-    """Return the input that each row of the first weights multiplies.
-
-    A filter's weight meets many pixels of one channel. They must share their constants, and the
-    filter must meet no padding.
-    """
-    if not isinstance(network.mean, ConvNet):
-        return slice(None)
-    height, width = network.mean.layers[0].size
-    return network.mean.grid[:, :height, :width].ravel()
-
-
-def input_moments(network: Network, moments: Moments) -> Moments:
-    """Return the moments to standardise with: for images, each pixel gets its channel's."""
-    if not isinstance(network.mean, ConvNet):
-        return moments
-    channels = network.mean.grid.reshape(network.mean.map_shapes[0][0], -1)
-    mean = moments.mean.copy()
-    var = moments.var.copy()
-    var[channels] = (var[channels].mean(axis=1) + mean[channels].var(axis=1))[:, None]
-    mean[channels] = mean[channels].mean(axis=1, keepdims=True)
-    return Moments(mean, var, moments.weight)
 
 
 def reset_std(network: Network, params: Array, chosen: Array, log_std: Array) -> Array:

@@ -9,18 +9,19 @@ They are the mean and the variance of all rows so far, but for three kinds of ac
 """
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
 from ..checks import Array
+from ..deferred import deferred_kernel
+from ..engines.inputs import Inputs, RawImages
+from ..networks.convolution import Image
 from ..networks.network import Network
+from ..optimizers.context import Context, State
 from ..parallel.group import Group, gather
-from ..stats.moments import Moments, column_moments, merged
-from ..stats.normalization import input_scale
-from .learner import State
-from .optimization import constants_of
-from .rewriting import first_layer_columns, input_moments, preserve_outputs
+from ..stats.moments import Moments, centred_sums, kernel_ready, merged, moments_from, moments_of
+from ..stats.normalization import constants_of, input_scale, normalize_into
+from .rewriting import preserve_outputs
 
 INPUT_CLIP = 10.0  # In standard deviations, as is the next.
 _OUTLIER = 100.0
@@ -46,37 +47,62 @@ def initial_statistics(inputs: int) -> State:
     }
 
 
+def standardized(state: State, network: Network, observations: Array) -> Inputs:
+    """Return the observations as a batch's ``inputs``."""
+    constants = state["x_mean"], state["x_std"], INPUT_CLIP
+    if network.image is not None:
+        return RawImages(observations, *constants)
+    return normalize_into(np.empty(observations.shape, np.float32), observations, *constants)
+
+
 def with_inputs_seen(
-    state: State, network: Network, observations: Array, epsilon: float, group: Group
+    state: State, network: Network, observations: Array, context: Context
 ) -> State:
     """Add the group's observations to the statistics, and keep the network's outputs in place."""
+    group, rounding, image = context.group, context.rounding, network.image
     is_first = state["x_count"] == 0
     seen = Moments(state["x_mean"], state["x_var"], state["x_weight"])
-    usual = _bulk(network, observations, group) if is_first else seen
+    usual = _bulk(image, observations, group) if is_first else seen
     # An input that has never varied has nothing to be judged by.
-    varies = np.sqrt(usual.var) > epsilon * np.abs(usual.mean)
+    varies = np.sqrt(usual.var) > rounding * np.abs(usual.mean)
     unit = np.where(varies, np.sqrt(usual.var), np.inf)
 
-    clipped = _share_beyond(network, observations, usual.mean, INPUT_CLIP * unit, group)
+    counts = np.zeros(network.inputs + 1)
+    counts[-1] = len(observations)
+    if observations.itemsize > 1:  # A byte cannot be absurd, and images would take long to check.
+        _count_beyond(
+            kernel_ready(observations), usual.mean.flatten(), INPUT_CLIP * unit[0], counts
+        )
+    counts = group.allreduce(counts)
+    clipped = counts[:-1] / counts[-1]
+    if image is not None:
+        clipped[image.channels] = clipped[image.channels].mean(axis=1, keepdims=True)
     surging = (clipped > _MOST_CLIPPED) & ~is_first
     surges = _SURGE_MEMORY * state["x_surges"] + surging
     woken = surges >= _LASTING_SURGE
-    reach = np.where(woken | (clipped == 0), np.inf, _OUTLIER * unit)
-    batch = input_moments(network, _moments_within(observations, usual.mean, reach, group))
 
+    reach = np.where(woken | (clipped == 0), np.inf, _OUTLIER * unit)
+    if np.isfinite(reach).any():
+        batch = _moments_within(observations, usual.mean, reach, group)
+    else:
+        batch = moments_of(observations, group)
+    if image is not None:
+        batch = _by_channel(image, batch)
     # A long past would keep the scale of an input that has just woken far too small.
     past = np.where(woken | ~varies, np.minimum(seen.weight, batch.weight), seen.weight)
-    moments = _where(surging & ~woken, seen, merged(seen._replace(weight=past), batch))
-    moments, narrow = _with_faults_forgotten(moments, Moments(*state["x_narrow"]), batch, epsilon)
+    moments = np.where(surging & ~woken, seen, merged(seen._replace(weight=past), batch))
+    moments, narrow = _with_faults_forgotten(Moments(*moments), state["x_narrow"], batch, rounding)
+    mean, var, weight = moments
+
     updated = {
         **state,
-        "x_mean": moments.mean,
-        "x_std": input_scale(moments.mean, moments.var, epsilon),
-        "x_var": moments.var,
+        "x_mean": mean,
+        "x_std": input_scale(mean, var, rounding),
+        "x_var": var,
         "x_count": np.asarray(state["x_count"] + batch.weight),
-        "x_weight": np.asarray(moments.weight),
+        "x_weight": weight,
         "x_surges": np.where(woken, 0, surges),
-        "x_narrow": np.array(narrow),
+        "x_narrow": narrow,
     }
     if is_first:  # The first weights were drawn for standardised inputs, so they stay.
         return updated
@@ -85,16 +111,15 @@ def with_inputs_seen(
 
 
 def _with_faults_forgotten(
-    moments: Moments, narrow: Moments, batch: Moments, epsilon: float
-) -> tuple[Moments, Moments]:
+    moments: Moments, earlier: Array, batch: Moments, rounding: float
+) -> tuple[Array, Array]:
     """Return the statistics, and the moments of the latest rows while those are far narrower."""
-    narrow = merged(narrow, batch)
-    nothing = Moments(*np.zeros((3, *narrow.mean.shape)))
-    narrow = _where(_NARROWER**2 * narrow.var < moments.var, narrow, nothing)
+    latest = merged(Moments(*earlier), batch)
+    mean, var, weight = narrow = np.where(_NARROWER**2 * latest.var < moments.var, latest, 0)
     # A flag that is seldom raised is constant for long stretches, and keeps its scale.
-    varies = np.sqrt(narrow.var) > epsilon * np.abs(narrow.mean)
-    prevails = varies & (narrow.weight >= _NARROW_SHARE * moments.weight)
-    return _where(prevails, narrow, moments), _where(prevails, nothing, narrow)
+    varies = np.sqrt(var) > rounding * np.abs(mean)
+    prevails = varies & (weight >= _NARROW_SHARE * moments.weight)
+    return np.where(prevails, narrow, moments), np.where(prevails, 0, narrow)
 
 
 def _rewritten(network: Network, state: State, updated: State, has_left: Array) -> Array:
@@ -106,7 +131,7 @@ def _rewritten(network: Network, state: State, updated: State, has_left: Array) 
     weights = network.split(state["params"].astype(np.float64))[0]
     sizes = np.sqrt(np.square(weights).mean(axis=1))
     most_growth = np.ones(network.inputs)
-    most_growth[first_layer_columns(network)] = np.maximum(_MOST_WEIGHT / sizes, 1)
+    most_growth[network.first_inputs] = np.maximum(_MOST_WEIGHT / sizes, 1)
 
     old = constants_of(state)
     new = constants_of(updated)
@@ -119,53 +144,43 @@ def _rewritten(network: Network, state: State, updated: State, has_left: Array) 
     return preserve_outputs(network, state["params"], old, new)
 
 
-def _bulk(network: Network, observations: Array, group: Group) -> Moments:
+def _bulk(image: Image | None, observations: Array, group: Group) -> Moments:
     """Return a centre and a spread for the first batch, which no tenth of its rows can move."""
     sample = observations[:: max(1, len(observations) // _SAMPLE_ROWS)].astype(np.float64)
-    own = np.full((3, network.inputs), np.nan)
+    own = np.full((3, sample.shape[1]), np.nan)
     if len(sample):
         trimmed = min(math.ceil(len(sample) / 10), (len(sample) - 1) // 2)
         own = np.sort(sample, axis=0)[[trimmed, len(sample) // 2, -1 - trimmed]]
     ranks = gather(group, own)
     low, middle, high = np.median(ranks[~np.isnan(ranks[:, 0, 0])], axis=0)
-    mean, var, _ = input_moments(network, Moments(middle, np.square((high - low) / 2), 0))
+    bulk = Moments(middle, np.square((high - low) / 2), 0)
+    mean, var, _ = bulk if image is None else _by_channel(image, bulk)
     return Moments(mean[None], var[None], 0)
 
 
-def _share_beyond(
-    network: Network, observations: Array, centre: Array, reach: Array, group: Group
-) -> Array:
-    """Return the share of each input's values, or of its channel's, that is beyond the reach."""
-    counts = np.zeros(network.inputs + 1)
-    counts[-1] = len(observations)
-    if observations.itemsize > 1:  # A byte cannot be absurd, and images would take long to check.
-        for chunk in _chunks(observations):
-            beyond = np.abs(chunk - centre) > reach
-            if beyond.any():
-                counts[:-1] += beyond.sum(axis=0)
-    counts = group.allreduce(counts)
-    shares = counts[:-1] / counts[-1]
-    return input_moments(network, Moments(shares, np.zeros_like(shares), 0)).mean[None]
+def _by_channel(image: Image, moments: Moments) -> Moments:
+    """Give each pixel the moments of its channel."""
+    channels = image.channels
+    mean, var = moments.mean.copy(), moments.var.copy()
+    var[channels] = (var[channels].mean(axis=1) + mean[channels].var(axis=1))[:, None]
+    mean[channels] = mean[channels].mean(axis=1, keepdims=True)
+    return Moments(mean, var, moments.weight)
 
 
-def _moments_within(observations: Array, centre: Array, reach: Array, group: Group) -> Moments:
-    """Return the group's moments, in which a value beyond the reach counts as the centre."""
-    is_bounded = np.isfinite(reach).any()
-
-    def chunks() -> Iterator[tuple[tuple[Array], None]]:
-        for chunk in _chunks(observations):
-            if is_bounded:
-                chunk = np.where(np.abs(chunk - centre) > reach, centre, chunk)
-            yield (chunk,), None
-
-    return column_moments(chunks, observations.shape[1], group)
+@deferred_kernel
+def _count_beyond(rows: Array, centre: Array, reach: Array, counts: Array) -> None:
+    for row in range(rows.shape[0]):
+        for column in range(rows.shape[1]):
+            counts[column] += abs(rows[row, column] - centre[column]) > reach[column]
 
 
-def _chunks(rows: Array) -> Iterator[Array]:
-    """A few rows at a time, since they become float64."""
-    step = max(1, _CHUNK_VALUES // rows.shape[1])
-    return (rows[start : start + step] for start in range(0, len(rows), step))
+def _moments_within(observations: Array, middle: Array, reach: Array, group: Group) -> Moments:
+    """Return the group's moments, in which a value beyond the reach counts as the middle."""
+    # A few rows at a time become float64.
+    chunks = np.array_split(observations, 1 + observations.size // _CHUNK_VALUES)
 
+    def sums_about(centre: Array) -> Array:
+        within = (np.where(np.abs(chunk - middle) > reach, middle, chunk) for chunk in chunks)
+        return np.sum([centred_sums(chunk, centre) for chunk in within], axis=0)
 
-def _where(condition: Array, first: Moments, second: Moments) -> Moments:
-    return Moments(*(np.where(condition, *pair) for pair in zip(first, second, strict=True)))
+    return moments_from(sums_about, observations.shape[1], group)

@@ -1,7 +1,9 @@
 """The tabular logger, with rllab's method names."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import os
+import threading
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, Self
 
@@ -19,7 +21,6 @@ from .cells import Cell, plain
 from .csv_output import CsvOutput
 from .row import Row
 from .tensorboard import TensorBoardOutput
-from .thread_lock import one_thread_at_a_time
 
 STATISTICS: dict[str, Any] = {
     "Average": np.mean,
@@ -28,6 +29,17 @@ STATISTICS: dict[str, Any] = {
     "Min": np.min,
     "Max": np.max,
 }
+_lock = threading.RLock()  # All loggers share it, so that they can still be pickled and forked.
+
+
+def _renew_lock() -> None:
+    """After a fork, the thread that held the old lock may not exist."""
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
 
 
 class Output(Protocol):
@@ -84,31 +96,30 @@ class TabularLogger:
         """Go on taking rows but write none, as every rank of a group but the first does."""
         self._writes = False
 
-    @one_thread_at_a_time
     def add_output(self, output: Output) -> None:
         """Pass later rows to an object too, which has ``write(row)`` and ``keep_rows(count)``."""
-        self._outputs[id(output)] = output
+        with _lock:
+            self._outputs[id(output)] = output
 
-    @one_thread_at_a_time
     def record_tabular(self, key: str, value: Any) -> None:
         """Put a number or text in the current row, under ``key``. Rows may differ in their keys."""
-        key = self._row.prefix + str(key)
-        cell = plain(key, value)
-        if self._outputs and self._row.is_another_threads(key):
-            self.dump_tabular()
-        self._row.put(key, cell)
+        with _lock:
+            key = self._row.prefix + str(key)
+            cell = plain(key, value)
+            if self._outputs and self._row.is_another_threads(key):
+                self.dump_tabular()
+            self._row.put(key, cell)
 
-    @one_thread_at_a_time
-    def claim_keys(self, keys: Iterable[str], writer: object) -> None:
-        """Note which model records these keys, so that two models with one name get a warning.
-
-        The library's models call this before they record their figures.
-        """
-        for key in keys:
-            self._row.claim(self._row.prefix + key, writer)
-        # Unrelated models share the default logger, whose row matters only if it is dumped.
-        if self._outputs:
-            self._row.warn_of_overwriting()
+    def record_figures(self, figures: Mapping[str, float], model: object) -> None:
+        """For the library's models: record a fit's figures. Two with one name get a warning."""
+        with _lock:
+            for key in figures:
+                self._row.claim(self._row.prefix + key, model)
+            # Unrelated models share the default logger, whose row matters only if it is dumped.
+            if self._outputs:
+                self._row.warn_of_overwriting()
+            for key, value in figures.items():
+                self.record_tabular(key, value)
 
     def record_tabular_misc_stat(self, key: str, values: Any) -> None:
         """Summarise an array, under ``key`` followed by Average, Std, Median, Min and Max.
@@ -124,28 +135,28 @@ class TabularLogger:
         """Put ``text`` before the keys that are recorded within the block."""
         return self._row.prefixed(text)
 
-    @one_thread_at_a_time
     def dump_tabular(self) -> None:
         """Write the current row, or print it if there is nowhere to write, and start the next."""
-        self._require_open()
-        self._row.warn_of_overwriting()
-        if self._writes and self._row.cells:
-            for output in self._outputs.values():
-                output.write(self._row.cells)
-            if not self._outputs:
-                print(formats.as_table(self._row.cells))
-            self._rows_written += 1
-        self._row.clear()
+        with _lock:
+            self._require_open()
+            self._row.warn_of_overwriting()
+            if self._writes and self._row.cells:
+                for output in self._outputs.values():
+                    output.write(self._row.cells)
+                if not self._outputs:
+                    print(formats.as_table(self._row.cells))
+                self._rows_written += 1
+            self._row.clear()
 
-    @one_thread_at_a_time
     def log(self, text: str) -> None:
         """Add the text, with the time, to debug.log. Without a directory, print it."""
-        self._require_open()
-        lines = formats.with_time(str(text))
-        if self._writes and self.directory is not None:
-            append_whole(self.directory / "debug.log", lines.encode())
-        elif self._writes:
-            print(lines, end="")
+        with _lock:
+            self._require_open()
+            lines = formats.with_time(str(text))
+            if self._writes and self.directory is not None:
+                append_whole(self.directory / "debug.log", lines.encode())
+            elif self._writes:
+                print(lines, end="")
 
     def log_variant(self, settings: Mapping[str, Any]) -> None:
         """Write a dict of the run's settings to variant.json. Without a directory, print it.
@@ -162,14 +173,13 @@ class TabularLogger:
             with atomic_write(self.directory / "variant.json") as stream:
                 stream.write(text.encode() + b"\n")
 
-    @one_thread_at_a_time
     def add_tabular_output(self, file: PathLike) -> None:
         """Write later rows to this CSV file too. If it exists, it is continued."""
-        path = as_path("file", file).resolve()
-        if self._writes and path not in self._outputs:
-            self._outputs[path] = CsvOutput(path)
+        with _lock:
+            path = as_path("file", file).resolve()
+            if self._writes and path not in self._outputs:
+                self._outputs[path] = CsvOutput(path)
 
-    @one_thread_at_a_time
     def add_tensorboard_output(
         self, directory: PathLike, *, keys: str | Sequence[str] = "*", every: int = 1
     ) -> None:
@@ -180,48 +190,49 @@ class TabularLogger:
             keys: The keys to write, as a pattern such as "vf_*" or a list of patterns.
             every: One row in so many is written.
         """
-        path = as_path("directory", directory).resolve()
-        every = checks.integer("every", every)
-        if self._writes:
-            patterns = [keys] if isinstance(keys, str) else list(keys)
-            self._outputs[path] = TensorBoardOutput(path, patterns, every, self._rows_written)
+        with _lock:
+            path = as_path("directory", directory).resolve()
+            every = checks.integer("every", every)
+            if self._writes:
+                patterns = [keys] if isinstance(keys, str) else list(keys)
+                self._outputs[path] = TensorBoardOutput(path, patterns, every, self._rows_written)
 
-    @one_thread_at_a_time
     def state_dict(self) -> dict[str, Array]:
         """Flush the rows to disk, and return their number in a dict, for a checkpoint."""
-        for output in self._outputs.values():
-            if isinstance(output, CsvOutput):
-                output.flush()
-        return {"rows": np.array(self._rows_written)}
+        with _lock:
+            for output in self._outputs.values():
+                if isinstance(output, CsvOutput):
+                    output.flush()
+            return {"rows": np.array(self._rows_written)}
 
-    @one_thread_at_a_time
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Remove the rows that were written after that state, so that none will stand twice."""
-        rows = int(checked_state(state, {"rows": np.array(0)})["rows"])
-        if self._writes:
-            for output in self._outputs.values():
-                output.keep_rows(rows)
-            kept = rows
-            if self.directory is not None and rows > self._rows_written:
-                # A last row that had only lost its line ending counts again by now.
-                kept = min(rows, CsvOutput(self.directory / "progress.csv").count_rows())
-            if kept < rows:
-                warn(f"the log in {self.directory} has only {kept} of its {rows} rows")
-            self._rows_written = kept
-        self._row.clear()
+        with _lock:
+            rows = int(checked_state(state, {"rows": np.array(0)})["rows"])
+            if self._writes:
+                for output in self._outputs.values():
+                    output.keep_rows(rows)
+                kept = rows
+                if self.directory is not None and rows > self._rows_written:
+                    # A last row that had only lost its line ending counts again by now.
+                    kept = min(rows, CsvOutput(self.directory / "progress.csv").count_rows())
+                if kept < rows:
+                    warn(f"the log in {self.directory} has only {kept} of its {rows} rows")
+                self._rows_written = kept
+            self._row.clear()
 
-    @one_thread_at_a_time
     def close(self) -> None:
         """Write a row that is still open, and let another process have the directory."""
-        try:
-            if self._outputs and not self._closed:
-                self.dump_tabular()
-        finally:
-            # Without a directory the logger goes back to printing, so the default one stays usable.
-            self._closed = self.directory is not None
-            self._outputs = {}
-            if self._unlock is not None:
-                self._unlock()
+        with _lock:
+            try:
+                if self._outputs and not self._closed:
+                    self.dump_tabular()
+            finally:
+                # Without a directory it goes back to printing, so the default one stays usable.
+                self._closed = self.directory is not None
+                self._outputs = {}
+                if self._unlock is not None:
+                    self._unlock()
 
     def __enter__(self) -> Self:
         return self

@@ -1,1 +1,1 @@
-"""Networks as frozen settings, and the Gaussian that they give."""
+"""Networks and their layers as frozen settings, and the distributions that they give."""

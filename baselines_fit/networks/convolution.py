@@ -1,4 +1,4 @@
-"""A convolutional tower. Neither graph library has a usable convolution, so there it is a dot."""
+"""The layers that read images, and the checks of their arguments."""
 
 import math
 from collections.abc import Sequence
@@ -8,34 +8,113 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from .. import checks
 from ..checks import Array
-from ..symbolic import Library
-from .activations import Nonlinearity, activate
-from .mlp import MLP, glorot
-from .network import Shape
+from .layers import Layer, Nonlinearity, Shape, Tower, glorot, mlp
 
-_PADDING = -1  # This stands for a pixel that lies outside the image.
 # Each named padding adds this many times (filter size - 1) pixels to an axis.
 _NAMED_PADS = {"valid": 0, "same": 1, "full": 2}
 
 
-class ConvLayer(NamedTuple):
-    """One convolution. Its size, stride and pad are each a pair, for the height and the width.
+class Filters(NamedTuple):
+    """A convolution's filters. Size, stride and pad are each a pair, for the height and the width.
 
     The pad counts both sides of an axis together, and the smaller half goes first.
     """
 
-    filters: int
+    number: int
     size: Shape
     stride: Shape
     pad: Shape
 
 
-def checked_layers(filters: Any, sizes: Any, strides: Any, pads: Any) -> tuple[ConvLayer, ...]:
-    """Check the four ``conv_`` arguments, and return a layer for each of their entries."""
+@dataclass(frozen=True)
+class Image(Layer):
+    """Begins a convolutional tower. It arranges a flat image as (channels, height, width)."""
+
+    shape: Shape
+    data_format: str | None
+
+    @cached_property
+    def grid(self) -> Array:
+        """Each value's place in the flat image, as (channels, height, width)."""
+        shape = self.shape
+        checks.choice("data_format", self.data_format, (None, "channels_first", "channels_last"))
+        if len(shape) not in (2, 3):
+            raise ValueError(f"input_shape must be that of an image, with 2 or 3 axes, got {shape}")
+        places = np.arange(math.prod(shape)).reshape(shape)
+        if len(shape) == 2:
+            return places[None]
+        if self.data_format is None and shape[0] == shape[2]:
+            raise ValueError(
+                f"either end of input_shape {shape} could be the channels; "
+                "pass data_format='channels_first' or 'channels_last'"
+            )
+        channels_first = self.data_format == "channels_first"
+        if self.data_format is None:
+            channels_first = shape[0] < shape[2]
+        return places if channels_first else places.transpose(2, 0, 1)
+
+    @cached_property
+    def channels(self) -> Array:
+        """A row for each channel, which lists that channel's places."""
+        return self.grid.reshape(len(self.grid), -1)
+
+    @cached_property
+    def outputs(self) -> int:  # type: ignore[override]
+        return self.grid.size
+
+
+@dataclass(frozen=True)
+class Convolution(Layer):
+    """Reads a ``source`` map of (channels, height, width), and gives a ``target`` map likewise.
+
+    Its weights have the shape (channels × height × width, filters).
+    """
+
+    source: Shape
+    filters: Filters
+    activation: Nonlinearity = "identity"
+
+    @cached_property
+    def target(self) -> Shape:
+        number, size, stride, pad = self.filters
+        return (number, *((np.add(self.source[1:], pad) - size) // stride + 1).tolist())
+
+    @cached_property
+    def outputs(self) -> int:  # type: ignore[override]
+        return math.prod(self.target)
+
+    @property
+    def shapes(self) -> list[Shape]:
+        number, size, *_ = self.filters
+        return [(self.source[0] * math.prod(size), number), (number,)]
+
+    def initial_params(self, rng: np.random.Generator) -> list[Array]:
+        number, size, *_ = self.filters
+        return [glorot(rng, self.shapes[0], number * math.prod(size)), np.zeros(number)]
+
+
+def convnet(
+    image: Image, banks: Sequence[Filters], dense_sizes: Shape, activation: Nonlinearity
+) -> Tower:
+    """Return convolutions and then an MLP, whose ``dense_sizes`` end in the outputs."""
+    layers = []
+    shape = image.grid.shape
+    for number, filters in enumerate(banks):
+        layers.append(Convolution(shape, filters, activation))
+        if min(layers[-1].target) < 1:
+            padded = tuple(np.add(shape[1:], filters.pad).tolist())
+            raise ValueError(
+                f"conv_filter_sizes[{number}] is {filters.size}, over its input's {padded}"
+            )
+        shape = layers[-1].target
+    return (image, *layers, *mlp((math.prod(shape), *dense_sizes), activation))
+
+
+def checked_filters(filters: Any, sizes: Any, strides: Any, pads: Any) -> list[Filters]:
+    """Check the four ``conv_`` arguments, and return the filters of each of their entries."""
     filters = checks.integers("conv_filters", filters)
     for name, values in (
         ("conv_filter_sizes", sizes),
@@ -50,8 +129,8 @@ def checked_layers(filters: Any, sizes: Any, strides: Any, pads: Any) -> tuple[C
     for count, size, stride, pad in zip(filters, sizes, strides, pads, strict=True):
         size = _pair("conv_filter_sizes", size, 1)
         total_pad = _total_pad(pad, size)
-        layers.append(ConvLayer(count, size, _pair("conv_strides", stride, 1), total_pad))
-    return tuple(layers)
+        layers.append(Filters(count, size, _pair("conv_strides", stride, 1), total_pad))
+    return layers
 
 
 def _total_pad(pad: Any, size: Shape) -> Shape:
@@ -66,128 +145,3 @@ def _pair(name: str, value: Any, minimum: int) -> Shape:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise ValueError(f"each of {name} must be an integer or a pair, got {value!r}")
     return tuple(checks.integer(f"each of {name}", number, minimum) for number in pair)
-
-
-def pixel_grid(shape: Shape, data_format: str | None) -> Array:
-    """Return each value's place in the flat image, arranged as (channels, height, width)."""
-    checks.choice("data_format", data_format, (None, "channels_first", "channels_last"))
-    if len(shape) not in (2, 3):
-        raise ValueError(f"input_shape must be that of an image, with 2 or 3 axes, got {shape}")
-    places = np.arange(math.prod(shape)).reshape(shape)
-    if len(shape) == 2:
-        return places[None]
-    if data_format is None and shape[0] == shape[2]:
-        raise ValueError(
-            f"either end of input_shape {shape} could be the channels; "
-            "pass data_format='channels_first' or 'channels_last'"
-        )
-    channels_first = data_format == "channels_first"
-    if data_format is None:
-        channels_first = shape[0] < shape[2]
-    return places if channels_first else places.transpose(2, 0, 1)
-
-
-class _Indices(NamedTuple):
-    """Where a `ConvNet` finds its values.
-
-    ``patches[layer][weight, position]`` is the place in the layer's flat input that a filter's
-    weight meets at that position. ``features`` holds the places that the dense layers read.
-    """
-
-    patches: list[Array]
-    features: Array
-    map_shapes: list[Shape]
-
-
-@dataclass(frozen=True)
-class ConvNet:
-    """A tower of convolutions and then an MLP, whose ``dense_sizes`` end in the outputs.
-
-    A layer's weights have the shape (channels × height × width, filters).
-    """
-
-    image: Shape
-    data_format: str | None
-    layers: tuple[ConvLayer, ...]
-    dense_sizes: Shape
-    nonlinearity: Nonlinearity
-
-    def __post_init__(self) -> None:
-        _ = self._indices  # Filters that do not fit are refused now.
-
-    @property
-    def grid(self) -> Array:
-        return pixel_grid(self.image, self.data_format)
-
-    @property
-    def map_shapes(self) -> list[Shape]:
-        """The channels, height and width of the image, and of each convolution's result."""
-        return self._indices.map_shapes
-
-    @cached_property
-    def _indices(self) -> _Indices:
-        grid = self.grid
-        patches = []
-        map_shapes = [grid.shape]
-        for number, layer in enumerate(self.layers):
-            margins = [(total // 2, total - total // 2) for total in layer.pad]
-            grid = np.pad(grid, [(0, 0), *margins], constant_values=_PADDING)
-            if grid.shape[1] < layer.size[0] or grid.shape[2] < layer.size[1]:
-                raise ValueError(
-                    f"conv_filter_sizes[{number}] is {layer.size}, "
-                    f"over its input's {grid.shape[1:]}"
-                )
-            windows = sliding_window_view(grid, layer.size, axis=(1, 2))  # type: ignore[call-overload]
-            windows = windows[:, :: layer.stride[0], :: layer.stride[1]]
-            height, width = windows.shape[1:3]
-            # The axes become the channel, the place in the filter, and then the position.
-            patches.append(windows.transpose(0, 3, 4, 1, 2).reshape(-1, height * width))
-            grid = np.arange(layer.filters * height * width).reshape(layer.filters, height, width)
-            map_shapes.append(grid.shape)
-        return _Indices(patches, grid.ravel(), map_shapes)
-
-    @property
-    def dense(self) -> MLP:
-        return MLP((len(self._indices.features), *self.dense_sizes), self.nonlinearity)
-
-    @property
-    def shapes(self) -> list[Shape]:
-        shapes: list[Shape] = []
-        for patches, layer in zip(self._indices.patches, self.layers, strict=True):
-            shapes.append((len(patches), layer.filters))
-            shapes.append((layer.filters,))
-        return shapes + self.dense.shapes
-
-    @property
-    def values_per_row(self) -> int:
-        patch_values = sum(patches.size for patches in self._indices.patches)
-        return patch_values // 4 + sum(self.dense.sizes)
-
-    def initial_params(self, rng: np.random.Generator) -> list[Array]:
-        arrays = []
-        for patches, layer in zip(self._indices.patches, self.layers, strict=True):
-            fan_in = len(patches)
-            fan_out = layer.filters * math.prod(layer.size)
-            arrays.append(glorot(rng, (fan_in, layer.filters), fan_in, fan_out))
-            arrays.append(np.zeros(layer.filters))
-        return arrays + self.dense.initial_params(rng)
-
-    def build(self, x: Any, params: Sequence[Any], library: Library) -> Any:
-        tensor = library.tensor
-        # With the images on the last axis, taking a patch's pixel copies one run of memory.
-        h = x.T
-        for number, layer in enumerate(self.layers):
-            weights = params[2 * number]
-            bias = params[2 * number + 1]
-            patches = self._indices.patches[number]
-            if (patches == _PADDING).any():
-                # A row of zeros goes first, and the shift by one sends the padding to it.
-                h = tensor.concatenate([tensor.zeros_like(h[:1]), h])
-                patches = patches + 1
-            columns = h[patches.ravel()].reshape((len(patches), -1))
-            h = tensor.dot(weights.T, columns) + bias.dimshuffle(0, "x")
-            h = activate(self.nonlinearity, h, tensor)
-            h = h.reshape((layer.filters * patches.shape[1], -1))
-        if not self.layers:
-            h = h[self._indices.features]  # Even with no convolution, the channels come first.
-        return self.dense.build(h.T, params[2 * len(self.layers) :], library)

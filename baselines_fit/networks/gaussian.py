@@ -33,6 +33,65 @@ def divergence(
     return numerator / (2 * variance + np.float64(epsilon)) + log_std - old_log_std
 
 
+@dataclass(frozen=True)
+class Gaussian:
+    """The arithmetic on a network's outputs, which are ``size`` means and then their log stds.
+
+    Each method gives one number for each row, or a gradient of that number in the outputs.
+    """
+
+    size: int
+
+    def parts(self, outputs: Array) -> tuple[Array, Array]:
+        return outputs[:, : self.size], outputs[:, self.size :]
+
+    def sample(self, outputs: Array, rng: np.random.Generator | None) -> Array:
+        """Draw a value for each row, or without a generator give the most likely one."""
+        mean, log_std = self.parts(outputs)
+        return mean if rng is None else mean + np.exp(log_std) * rng.standard_normal(mean.shape)
+
+    def log_prob(self, outputs: Array, values: Array) -> Array:
+        return log_density(values, *self.parts(outputs)).sum(axis=1)
+
+    def log_prob_and_gradient(self, outputs: Array, values: Array) -> tuple[Array, Array]:
+        mean, log_std = self.parts(outputs)
+        inverse_std = np.exp(-log_std)
+        z = (values - mean) * inverse_std
+        squares = z * z
+        log_prob = (-0.5 * squares - log_std).sum(axis=1) - self.size * HALF_LOG_2PI
+        return log_prob, np.concatenate([z * inverse_std, squares - 1], axis=1)
+
+    def entropy(self, outputs: Array) -> Array:
+        return (self.parts(outputs)[1] + HALF_LOG_2PI + 0.5).sum(axis=1)
+
+    def entropy_gradient(self, outputs: Array) -> Array:
+        return np.broadcast_to(np.repeat([0.0, 1.0], self.size), outputs.shape)
+
+    def kl(self, old: Array, outputs: Array) -> Array:
+        """Return KL(old ‖ new) as the trust region defines it."""
+        return divergence(*self.parts(old), *self.parts(outputs), KL_EPSILON).sum(axis=1)
+
+    def kl_gradient(self, old: Array, outputs: Array) -> Array:
+        old_mean, old_log_std = self.parts(old)
+        mean, log_std = self.parts(outputs)
+        shift = mean - old_mean
+        variance = np.exp(2 * log_std)
+        denominator = 2 * variance + KL_EPSILON
+        fraction = (shift * shift + np.exp(2 * old_log_std) - variance) / denominator
+        of_log_std = 1 - 2 * variance * (1 + 2 * fraction) / denominator
+        return np.concatenate([2 * shift / denominator, of_log_std], axis=1)
+
+    def fisher_product(self, outputs: Array, tangents: Array) -> Array:
+        """The Fisher matrix is diagonal, with 1 / σ² for a mean and 2 for a log std."""
+        of_mean, of_log_std = self.parts(tangents)
+        precision = np.exp(-2 * self.parts(outputs)[1])
+        return np.concatenate([precision * of_mean, 2 * of_log_std], axis=1)
+
+    def exported(self, graph: Any, means: str) -> str:
+        """Return the ONNX value of the most likely draw, given that of the mean tower."""
+        return graph.add("Cast", means, to=graph.type_of("float64"))
+
+
 @dataclass(frozen=True, eq=False)
 class DiagonalGaussian:
     """A Gaussian for each row, whose outputs along the last axis are independent.

@@ -3,9 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from .convolution import ConvLayer, ConvNet
-from .mlp import MLP
-from .network import Shape
+from .convolution import Filters, Image, convnet
+from .layers import Shape, Tower, mlp
 
 # A smaller array is more likely a table of features than a picture.
 _LEAST_SIDE = {3: 5, 2: 16}  # The key is the number of axes.
@@ -20,21 +19,21 @@ def is_image(shape: Sequence[int]) -> bool:
     return len(shape) in _LEAST_SIDE and min(_sides(shape)) >= _LEAST_SIDE[len(shape)]
 
 
-def tower_for(shape: Sequence[int], hidden_sizes: Shape, outputs: int) -> MLP | ConvNet:
+def tower_for(shape: Sequence[int], hidden_sizes: Shape, outputs: int) -> Tower:
     """Return a tanh MLP, or for images a ReLU network whose convolutions shrink the map."""
     if not is_image(shape):
-        return MLP((math.prod(shape), *hidden_sizes, outputs), "tanh")
+        return mlp((math.prod(shape), *hidden_sizes, outputs), "tanh")
     sides = _sides(shape)
-    layers: list[ConvLayer] = []
+    layers: list[Filters] = []
     while not layers or max(sides) > _FINAL_SIDE:
         strides = tuple(_stride(side, is_first=not layers) for side in sides)
         sizes = tuple(map(_filter_size, sides, strides))
         filters = _LATER_FILTERS if layers else _FIRST_FILTERS
         # There is no padding, so the first layer can take up a change in the inputs' mean.
-        layers.append(ConvLayer(filters, sizes, strides, pad=(0, 0)))
+        layers.append(Filters(filters, sizes, strides, pad=(0, 0)))
         sides = tuple((n - k) // s + 1 for n, k, s in zip(sides, sizes, strides, strict=True))
     data_format = "channels_first" if _channels_first(shape) else "channels_last"
-    return ConvNet(tuple(shape), data_format, tuple(layers), (*hidden_sizes, outputs), "relu")
+    return convnet(Image(tuple(shape), data_format), layers, (*hidden_sizes, outputs), "relu")
 
 
 def _channels_first(shape: Sequence[int]) -> bool:

@@ -7,12 +7,12 @@ import numpy as np
 
 from .. import checks
 from ..checks import Array
-from ..engines.base import ADAM_BETAS, AdamState, Descent, Minibatches
-from .base import Optimizer, OptimizerState
+from .base import Optimizer
+from .context import State
+from .descent import SECOND_MOMENT, Schedule, adam_entries, descend
 from .minibatches import epochs
 from .objective import Objective
 
-EPSILON = 1e-8
 # Backing off halves the step at most this often.
 _MAX_HALVINGS = 20
 # Once a point lies inside the trust region, this many more halvings move it towards the edge.
@@ -69,72 +69,55 @@ class AdamOptimizer(Optimizer):
         """Whether the rows are read in order, which they are with a ``shuffle_buffer``."""
         return self.shuffle_buffer is not None
 
-    def initial_state(self, size: int, dtype: str) -> OptimizerState:
+    def initial_state(self, size: int, dtype: str) -> State:
         """Return zero moments for ``size`` trainable parameters, and a step count of 0."""
-        zeros = np.zeros(size, dtype)
-        return _optimizer_state(zeros, zeros, steps=0)
+        return adam_entries(size, dtype)
 
-    def minimize(self, objective: Objective, state: OptimizerState) -> tuple[Array, OptimizerState]:
+    def minimize(self, objective: Objective, state: State) -> tuple[Array, State]:
         """Run the epochs on one batch, and return the new trainable parameters and moments."""
-        adam = AdamState(objective.start, state["first_moment"], state["second_moment"])
-        max_norm = self.max_grad_norm or math.inf
-        descent = objective.engine.descent(adam, objective.loss, max_norm, objective.threads)
         max_kl = objective.step_size
-        steps_taken = int(state["steps"])
         point = objective.origin
         loss = objective.measure(point).loss if self.tolerance else math.nan
-
-        together = max(1, _ROWS_TOGETHER // int(objective.counts.sum()))
+        together = max(1, _ROWS_TOGETHER // int(objective.context.counts.sum()))
         if max_kl is not None or self.tolerance:
             together = 1
 
         for first in range(0, self.max_epochs, together):
-            numbers = range(first, min(first + together, self.max_epochs))
-            steps_taken += self._run_epochs(objective, descent, numbers, steps_taken)
-            adam = descent.result()
+            state = self._run_epochs(
+                objective, state, first, min(first + together, self.max_epochs)
+            )
             previous_point = point
-            point = adam.params[: len(point)].astype(np.float64)
-            if not (np.isfinite(point).all() and np.isfinite(adam.second_moment).all()):
+            point = state["params"][: len(point)].astype(np.float64)
+            if not (np.isfinite(point).all() and np.isfinite(state[SECOND_MOMENT]).all()):
                 break  # The fit will see these values, and roll the batch back.
+
             if max_kl is not None and not _is_inside(objective, point, max_kl):
                 point = _back_off(objective, previous_point, point, max_kl)
                 if np.array_equal(objective.params_at(point), objective.start):
-                    return point, state
+                    return point, {}
                 break
+
             if self.tolerance:
                 previous_loss = loss
                 loss = objective.measure(point).loss
                 if abs(previous_loss - loss) < self.tolerance:
                     break
-        return point, _optimizer_state(adam.first_moment, adam.second_moment, steps_taken)
+        return point, state
 
-    def _run_epochs(
-        self, objective: Objective, descent: Descent, epoch_numbers: range, earlier_steps: int
-    ) -> int:
-        """Take these epochs' steps, and return how many they were."""
-        group = objective.group
-        reduce = group.allreduce if group.size > 1 else None
-        rows = int(objective.counts.sum())
-        steps = math.ceil(rows / (self.batch_size or rows))
-        least_size, larger_steps = divmod(rows, steps)
-        begin, end = objective.progress
-
-        done = 0
-        replacement = self.sampling == "replacement"
-        for piece in epochs(objective, len(epoch_numbers), steps, replacement, self.shuffle_buffer):
-            numbers = done + np.arange(len(piece.edges) - 1)
-            done += len(numbers)
-            whole_epochs, within_epoch = np.divmod(numbers, steps)
-            rates = np.full(len(numbers), self.learning_rate)
-            if self.decay == "linear":
-                # The rate falls over the whole fit, of which this batch is begin to end.
-                epochs_done = epoch_numbers.start + whole_epochs + within_epoch / steps
-                rates *= 1 - begin - (end - begin) * epochs_done / self.max_epochs
-            sizes = np.where(within_epoch < larger_steps, least_size + 1, least_size)
-            schedule = step_schedule(sizes, rates, earlier_steps + numbers)
-            descent.run(Minibatches(piece.block, piece.order, piece.edges, schedule), reduce)
-        objective.evaluations += done
-        return done
+    def _run_epochs(self, objective: Objective, state: State, first: int, stop: int) -> State:
+        context = objective.context
+        total = int(context.counts.sum())
+        steps = math.ceil(total / (self.batch_size or total))
+        rates = np.full(2, self.learning_rate)
+        if self.decay == "linear":
+            # The rate falls over the whole fit, of which this batch is begin to end.
+            begin, end = context.progress
+            rates *= 1 - begin - (end - begin) * np.array([first, stop]) / self.max_epochs
+        count = stop - first
+        schedule = Schedule(steps, count, rates[0], rates[1], self.max_grad_norm or math.inf)
+        rows = epochs(objective, count, steps, self.sampling == "replacement", self.shuffle_buffer)
+        objective.evaluations += count * steps
+        return descend(objective.engine, objective.loss, state, rows, schedule, context)
 
 
 @dataclass(frozen=True)
@@ -149,23 +132,6 @@ class FirstOrderOptimizer(AdamOptimizer):
     batch_size: int | None = 32
     _: KW_ONLY
     tolerance: float = 1e-6
-
-
-def step_schedule(sizes: Array, rates: Array, earlier_steps: Array) -> Array:
-    """Return the schedule of `Minibatches`, from each step's rows, rate and steps before it."""
-    first_correction = 1 - ADAM_BETAS[0] ** (earlier_steps + 1.0)
-    second_correction = 1 - ADAM_BETAS[1] ** (earlier_steps + 1.0)
-    corrected_rates = rates * np.sqrt(second_correction) / first_correction
-    epsilons = EPSILON * np.sqrt(second_correction)
-    return np.stack([sizes, corrected_rates, epsilons], axis=1)
-
-
-def _optimizer_state(first_moment: Array, second_moment: Array, steps: int) -> OptimizerState:
-    return {
-        "first_moment": first_moment,
-        "second_moment": second_moment,
-        "steps": np.array(steps, np.int64),
-    }
 
 
 def _is_inside(objective: Objective, point: Array, max_kl: float) -> bool:

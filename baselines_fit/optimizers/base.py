@@ -6,13 +6,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ..checks import Array
+from .context import State
 from .objective import Objective
 
-OptimizerState = dict[str, Array]
 
-
-class NonFiniteGradientError(ArithmeticError):
-    """The gradient at a batch's start was not finite. Every rank raises it together."""
+class DivergedError(ArithmeticError):
+    """A batch of finite rows failed. Every rank raises it together."""
 
 
 class Optimizer(ABC):
@@ -32,13 +31,13 @@ class Optimizer(ABC):
         """Whether the rows are read in order, because they are too many to shuffle or to copy."""
         return False
 
-    def initial_state(self, size: int, dtype: str) -> OptimizerState:
-        """Return the arrays that carry over between fits, for ``size`` trainable parameters."""
+    def initial_state(self, size: int, dtype: str) -> State:
+        """Return the entries that carry over between fits, for ``size`` trainable parameters."""
         return {}
 
     @abstractmethod
-    def minimize(self, objective: Objective, state: OptimizerState) -> tuple[Array, OptimizerState]:
-        """Lower one batch's objective, and return the new trainable parameters and state.
+    def minimize(self, objective: Objective, state: State) -> tuple[Array, State]:
+        """Lower one batch's objective, and return the new trainable parameters and its own entries.
 
         The parameters are the objective's origin if no step was allowed.
         """
@@ -55,4 +54,4 @@ def all_finite(value: float, gradient: Array) -> bool:
 
 def require_finite(value: float, gradient: Array) -> None:
     if not all_finite(value, gradient):
-        raise NonFiniteGradientError
+        raise DivergedError("the loss or its gradient was not finite at the start")

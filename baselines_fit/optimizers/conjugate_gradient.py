@@ -9,7 +9,8 @@ import numpy as np
 from .. import checks
 from ..checks import Array
 from ..parallel.group import solve_on_rank_zero
-from .base import Optimizer, OptimizerState, require_finite
+from .base import Optimizer, require_finite
+from .context import State
 from .objective import Objective
 
 
@@ -48,14 +49,14 @@ class ConjugateGradientOptimizer(Optimizer):
         self._check("max_backtracks", checks.integer)
         self._check("accept_violation", checks.flag)
 
-    def minimize(self, objective: Objective, state: OptimizerState) -> tuple[Array, OptimizerState]:
+    def minimize(self, objective: Objective, state: State) -> tuple[Array, State]:
         """Take one step, and return the new trainable parameters. There is no state to change."""
         origin = objective.origin
         max_kl = objective.step_size or math.inf
         start_loss, gradient = objective.differentiate(origin)
         require_finite(start_loss, gradient)
         if not gradient.any():
-            return origin, state
+            return origin, {}
         step = self._natural_step(objective, gradient, max_kl)
         require_finite(start_loss, step)
 
@@ -63,10 +64,10 @@ class ConjugateGradientOptimizer(Optimizer):
             point = origin - self.backtrack_ratio**backtracks * step
             measured = objective.measure(point)
             if measured.loss < start_loss and measured.kl <= max_kl:
-                return point, state
+                return point, {}
         if self.accept_violation:
-            return point, state
-        return origin, state
+            return point, {}
+        return origin, {}
 
     def _natural_step(self, objective: Objective, gradient: Array, max_kl: float) -> Array:
         """Return d √(2 max_kl / dᵀFd), where F is damped and F d = gradient."""
@@ -86,4 +87,4 @@ class ConjugateGradientOptimizer(Optimizer):
             direction, _ = cg(matrix, scaled_gradient, rtol=1e-6, maxiter=self.cg_iters)
             return direction * np.sqrt(2 * max_kl / (direction @ product(direction)))
 
-        return solve_on_rank_zero(objective.group, solve, damped_fisher, size)
+        return solve_on_rank_zero(objective.context.group, solve, damped_fisher, size)

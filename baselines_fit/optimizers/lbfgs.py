@@ -8,7 +8,8 @@ from .. import checks
 from ..checks import Array
 from ..engines.losses import Loss
 from ..parallel.group import solve_on_rank_zero
-from .base import Optimizer, OptimizerState, all_finite, require_finite
+from .base import Optimizer, all_finite, require_finite
+from .context import State
 from .objective import Objective
 
 
@@ -31,9 +32,9 @@ class LbfgsOptimizer(Optimizer):
     def __post_init__(self) -> None:
         self._check("max_opt_itr", checks.integer)
 
-    def minimize(self, objective: Objective, state: OptimizerState) -> tuple[Array, OptimizerState]:
+    def minimize(self, objective: Objective, state: State) -> tuple[Array, State]:
         """Fit one batch, and return the new trainable parameters. There is no state to change."""
-        return lbfgs(objective, objective.loss, self.max_opt_itr), state
+        return lbfgs(objective, objective.loss, self.max_opt_itr), {}
 
 
 def lbfgs(objective: Objective, loss: Loss, iterations: int) -> Array:
@@ -58,6 +59,6 @@ def lbfgs(objective: Objective, loss: Loss, iterations: int) -> Array:
     def solve(function: object) -> Array:
         return fmin_l_bfgs_b(function, objective.origin, maxiter=iterations)[0]
 
-    point = solve_on_rank_zero(objective.group, solve, evaluate, len(objective.origin))
+    point = solve_on_rank_zero(objective.context.group, solve, evaluate, len(objective.origin))
     require_finite(start_value, np.asarray(start_gradient))
     return point

@@ -7,9 +7,12 @@ import numpy as np
 
 from .. import checks
 from ..checks import Array
-from .base import Optimizer, OptimizerState
+from .base import Optimizer
+from .context import OPTIMIZER_PREFIX, State
 from .lbfgs import lbfgs
 from .objective import Objective
+
+_PENALTY = OPTIMIZER_PREFIX + "penalty"
 
 
 @dataclass(frozen=True)
@@ -54,14 +57,14 @@ class PenaltyLbfgsOptimizer(Optimizer):
         self._check("max_penalty_itr", checks.integer)
         self._check("adapt_penalty", checks.flag)
 
-    def initial_state(self, size: int, dtype: str) -> OptimizerState:
+    def initial_state(self, size: int, dtype: str) -> State:
         """Return the first penalty, which is all that carries over between fits."""
-        return {"penalty": np.array(self.initial_penalty)}
+        return {_PENALTY: np.array(self.initial_penalty)}
 
-    def minimize(self, objective: Objective, state: OptimizerState) -> tuple[Array, OptimizerState]:
+    def minimize(self, objective: Objective, state: State) -> tuple[Array, State]:
         """Search on one batch, and return the new trainable parameters and the last penalty."""
         max_kl = objective.step_size or math.inf
-        penalty = self._bounded(float(state["penalty"]))
+        penalty = self._bounded(float(state[_PENALTY]))
         best = objective.origin
         increasing = None  # The first try decides which way the penalty moves.
         for _ in range(self.max_penalty_itr):
@@ -79,7 +82,7 @@ class PenaltyLbfgsOptimizer(Optimizer):
                 break
             factor = self.increase_penalty_factor if increasing else self.decrease_penalty_factor
             penalty = self._bounded(penalty * factor)
-        return best, {"penalty": np.array(penalty)}
+        return best, {_PENALTY: np.array(penalty)}
 
     def _bounded(self, penalty: float) -> float:
         return min(max(penalty, self.min_penalty), self.max_penalty)

@@ -1,7 +1,7 @@
 """Generalised advantage estimation (Schulman et al., 2016)."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from ..checks import Array
 from ..errors import NonFiniteWarning, warn
 from .nested import map_nested
 from .path import Path, entry, is_terminated, listed, require_one_episode, rewards_of, steps_of
-from .returns import discounted, discounted_by_head
+from .returns import discounted, generalized_advantages
 
 
 def gae(
@@ -59,20 +59,45 @@ def gae(
     next_values = like_rewards("next_values", next_values)
     values = like_rewards("values", values)
 
-    deltas = np.where(terminated, 0, next_values).astype(np.float64)
-    with np.errstate(all="ignore"):
-        deltas *= discount
-        deltas += rewards
-        deltas -= values
-    return discounted(deltas, discount * gae_lambda, ends=terminated | truncated)
+    next_values = np.where(terminated, 0, next_values)
+    ends = terminated | truncated
+    return generalized_advantages(rewards, values, next_values, ends, discount, gae_lambda)
 
 
-def usual_settings(discount: float | None, gae_lambda: float | None) -> tuple[float, float]:
-    """Return the checked discount and λ, for a baseline that has none of its own."""
-    return (
-        0.99 if discount is None else checks.fraction("discount", discount),
-        0.97 if gae_lambda is None else checks.fraction("gae_lambda", gae_lambda),
-    )
+class Scorer:
+    """What `add_advantages` asks of a baseline. This class serves any object with ``predict``."""
+
+    __slots__ = ()
+    predict: Any
+
+    def advantage_settings(self, discount: Any, gae_lambda: float | None) -> tuple[Any, float]:
+        """Return the discount and λ to use, given the arguments."""
+        return (
+            0.99 if discount is None else checks.fraction("discount", discount),
+            0.97 if gae_lambda is None else checks.fraction("gae_lambda", gae_lambda),
+        )
+
+    def before_fitting(self, paths: list[Path]) -> Self:
+        """Return the baseline that is to score these paths."""
+        return self
+
+    def predict_paths(self, paths: list[Path], names: list[str]) -> list[Array]:
+        return [self.predict(path) for path in paths]
+
+    def believed_rewards(self, rewards: Array) -> Array:
+        """Return a batch's rewards, with any absurd ones clipped."""
+        return rewards
+
+    def level_error(self, rewards: Array, deltas: Array, discounts: Array) -> float:
+        """Return what all values lack, in a batch in which no episode terminates."""
+        return 0.0
+
+
+class _UsersBaseline(Scorer):
+    def __init__(self, baseline: Any) -> None:
+        if not callable(getattr(baseline, "predict", None)):
+            raise TypeError(f"baseline must have a predict method, got {baseline!r}")
+        self.predict = baseline.predict
 
 
 def add_advantages(
@@ -99,98 +124,66 @@ def add_advantages(
             discounted sums of the rewards.
     """
     paths = listed(paths)
-    if not callable(getattr(baseline, "predict", None)):
-        raise TypeError(f"baseline must have a predict method, got {baseline!r}")
-    settings = getattr(baseline, "advantage_settings", usual_settings)
-    discount, gae_lambda = settings(discount, gae_lambda)
-    if hasattr(baseline, "before_fitting"):
-        baseline = baseline.before_fitting(paths)
-    write_advantages(paths, baseline, discount, gae_lambda, lambda_returns)
+    scorer = baseline if isinstance(baseline, Scorer) else _UsersBaseline(baseline)
+    discount, gae_lambda = scorer.advantage_settings(discount, gae_lambda)
+    write_advantages(paths, scorer.before_fitting(paths), discount, gae_lambda, lambda_returns)
 
 
 def write_advantages(
-    paths: list[Path], baseline: Any, discount: Any, gae_lambda: float, lambda_returns: bool = False
+    paths: list[Path],
+    scorer: Scorer,
+    discount: Any,
+    gae_lambda: float,
+    lambda_returns: bool = False,
 ) -> None:
     """Do as `add_advantages`, with checked settings and the baseline's values as they are now."""
     if not paths:
         return
-    heads = np.size(discount)
-    discounts = np.reshape(discount, heads)
-    steps = _joined_steps(paths, baseline, heads)
-    with np.errstate(all="ignore"):
-        steps = _corrected(steps, baseline, discounts)
-        deltas = steps.deltas(discounts)
-        advantages = discounted_by_head(deltas, discounts * gae_lambda, steps.ends)
-        if lambda_returns:
-            returns = steps.values + advantages
-        else:
-            final_values = np.where(steps.ends[:, None], steps.next_values, 0)
-            bootstrapped = steps.rewards + discounts * final_values
-            returns = discounted_by_head(bootstrapped, discounts, steps.ends)
-    valid: Array = np.asarray(np.isfinite(advantages).all(axis=1))
-    advantages[~valid] = 0
-
-    results = {"values": steps.values, "advantages": advantages, "returns": returns}
-    if heads == 1:
-        results = {key: array[:, 0] for key, array in results.items()}
-    results["valid"] = valid
-    for path, rows in zip(paths, steps.path_rows, strict=True):
-        path.update({key: array[rows] for key, array in results.items()})
-    if not valid.all():
-        _warn_of_invalid(steps, valid)
-
-
-class _Steps(NamedTuple):
-    """The steps of all paths, end to end. Rewards and values have a column for each head."""
-
-    rewards: Array
-    values: Array
-    next_values: Array
-    ends: Array  # It marks the last step of each path.
-    path_rows: list[slice]
-    any_terminated: bool
-
-    def deltas(self, discounts: Array) -> Array:
-        return discounts * self.next_values + self.rewards - self.values
-
-
-def _corrected(steps: _Steps, baseline: Any, discounts: Array) -> _Steps:
-    """Let a baseline that can do so clip absurd rewards, and shift values that all lie too low."""
-    if hasattr(baseline, "believed_rewards"):
-        steps = steps._replace(rewards=baseline.believed_rewards(steps.rewards))
-    if hasattr(baseline, "level_error") and not steps.any_terminated:
-        shift = baseline.level_error(steps.rewards, steps.deltas(discounts), discounts.item())
-        steps = steps._replace(values=steps.values + shift, next_values=steps.next_values + shift)
-    return steps
-
-
-def _joined_steps(paths: list[Path], baseline: Any, heads: int) -> _Steps:
+    discounts = np.ravel(discount)
+    heads = len(discounts)
+    # The paths' steps lie end to end here. Rewards and values have a column for each head.
     names = [f"paths[{number}]" for number in range(len(paths))]
-    rewards = [rewards_of(path, name, heads) for path, name in zip(paths, names, strict=True)]
-    lengths = [len(own) for own in rewards]
+    parts = [rewards_of(path, name, heads) for path, name in zip(paths, names, strict=True)]
+    lengths = [len(part) for part in parts]
     extended = list(map(_with_final_step, paths, names, lengths))
-    values, next_values = _values(baseline, extended, names, lengths, heads)
+    values, next_values = _values(scorer, extended, names, lengths, heads)
     stops = np.cumsum(lengths)
     ends = np.zeros(len(values), bool)
     ends[stops[stops > 0] - 1] = True
-    path_rows = [slice(stop - length, stop) for stop, length in zip(stops, lengths, strict=True)]
-    joined = np.concatenate(rewards).astype(np.float64)
-    return _Steps(
-        joined, values, next_values, ends, path_rows, any(map(is_terminated, paths, names))
-    )
 
+    with np.errstate(all="ignore"):
+        rewards = scorer.believed_rewards(np.concatenate(parts).astype(np.float64))
+        if not any(map(is_terminated, paths, names)):
+            deltas = generalized_advantages(rewards, values, next_values, ends, discounts, 0)
+            shift = scorer.level_error(rewards, deltas, discounts)
+            values, next_values = values + shift, next_values + shift
+        advantages = generalized_advantages(
+            rewards, values, next_values, ends, discounts, gae_lambda
+        )
+        returns = values + advantages
+        if not lambda_returns:
+            final_values = np.where(ends[:, None], next_values, 0)
+            returns = discounted(rewards + discounts * final_values, discounts, ends)
+    valid: Array = np.asarray(np.isfinite(advantages).all(axis=1))
+    advantages[~valid] = 0
 
-def _warn_of_invalid(steps: _Steps, valid: Array) -> None:
-    number = next(number for number, rows in enumerate(steps.path_rows) if not valid[rows].all())
-    rows = steps.path_rows[number]
-    # A non-finite number spreads backwards in time, so it arose at the last step that it reached.
-    step = int(np.flatnonzero(~valid[rows])[-1])
-    cause = "value or the next" if np.isfinite(steps.rewards[rows][step]).all() else "reward"
-    warn(
-        f"{np.count_nonzero(~valid)} advantages are set to 0 and marked not valid: in path "
-        f"{number}, step {step}'s {cause} is not finite",
-        NonFiniteWarning,
-    )
+    results = {"values": values, "advantages": advantages, "returns": returns}
+    if heads == 1:
+        results = {key: array[:, 0] for key, array in results.items()}
+    results["valid"] = valid
+    for path, stop, length in zip(paths, stops, lengths, strict=True):
+        path.update({key: array[stop - length : stop] for key, array in results.items()})
+
+    if not valid.all():
+        number = int(np.searchsorted(stops, valid.argmin(), side="right"))
+        # A non-finite number spreads backwards in time, so it arose at the last step it reached.
+        step = int(np.flatnonzero(~paths[number]["valid"])[-1])
+        cause = "value or the next" if np.isfinite(parts[number][step]).all() else "reward"
+        warn(
+            f"{np.count_nonzero(~valid)} advantages are set to 0 and marked not valid: in path "
+            f"{number}, step {step}'s {cause} is not finite",
+            NonFiniteWarning,
+        )
 
 
 def _with_final_step(path: Path, name: str, length: int) -> Path:
@@ -226,13 +219,10 @@ def _appended(steps: Any, last: Any, name: str) -> Array:
 
 
 def _values(
-    baseline: Any, paths: list[Path], names: list[str], lengths: list[int], heads: int
+    scorer: Scorer, paths: list[Path], names: list[str], lengths: list[int], heads: int
 ) -> tuple[Array, Array]:
     """Return each step's value, and the next step's, which is 0 after a termination."""
-    if hasattr(baseline, "predict_paths"):
-        predictions = baseline.predict_paths(paths, names)
-    else:
-        predictions = [baseline.predict(path) for path in paths]
+    predictions = scorer.predict_paths(paths, names)
     values = []
     next_values = []
     for path, name, length, own in zip(paths, names, lengths, predictions, strict=True):

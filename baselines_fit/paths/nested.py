@@ -42,8 +42,3 @@ def named_leaves(value: Any, name: str) -> dict[str, Any]:
     leaves: dict[str, Any] = {}
     map_nested(leaves.__setitem__, leaf_names(value, name), value)
     return leaves
-
-
-def with_leaves(like: Any, name: str, leaves: Mapping[str, Any]) -> Any:
-    """Undo `named_leaves`, for a value with the structure of ``like``."""
-    return map_nested(leaves.__getitem__, leaf_names(like, name))

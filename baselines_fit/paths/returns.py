@@ -1,4 +1,4 @@
-"""Discounted returns, and how much of their variance a prediction explains."""
+"""Discounted sums: advantages, returns, and how much of their variance a prediction explains."""
 
 import math
 from typing import Any
@@ -7,34 +7,61 @@ import numpy as np
 
 from .. import checks
 from ..checks import Array, frozen
+from ..deferred import deferred_kernel
 from .path import listed, require_one_episode, series
 
 
+def generalized_advantages(
+    rewards: Array,
+    values: Array,
+    next_values: Array,
+    ends: Array,
+    discounts: Array | float,
+    gae_lambda: float,
+    ratios: Array | None = None,
+) -> Array:
+    """Return A[t] = c[t] (δ[t] + γλ A[t + 1]), where δ[t] = r[t] + γ V(next) - V.
+
+    With ratios c this is V-trace (Espeholt et al., 2018), and without them GAE (Schulman et al.,
+    2016). ``next_values`` must be 0 after a termination. The shapes are as for `discounted`.
+    """
+    with np.errstate(all="ignore"):
+        deltas = np.multiply(next_values, discounts, dtype=np.float64)
+        deltas += rewards
+        deltas -= values
+    return discounted(deltas, discounts * gae_lambda, ends, ratios)
+
+
 def discounted(
-    terms: Array, factor: float, ends: Array | None = None, ratios: Array | None = None
+    terms: Array, factors: Array | float, ends: Array | None = None, ratios: Array | None = None
 ) -> Array:
     """Return the discounted sums to each episode's end, along the first axis, in float64.
 
-    Each step's sum is multiplied by its entry of ``ratios``, before earlier steps build on it.
+    ``terms`` may have columns, each with its own factor, and ``ends`` may have them too. Each
+    step's sum is multiplied by its entry of ``ratios``, before earlier steps build on it.
     """
-    from .kernels import discounted_sums
-
-    shape = (len(terms), math.prod(terms.shape[1:]))
-    matrix = frozen(np.ascontiguousarray(terms, np.float64).reshape(shape))
-    ends = np.zeros(shape, bool) if ends is None else np.ascontiguousarray(ends).reshape(shape)
-    sums = np.empty(shape)
+    matrix = np.ascontiguousarray(terms, np.float64).reshape(len(terms), math.prod(terms.shape[1:]))
+    factors = np.full(matrix.shape[1], factors, np.float64)
+    ends = np.zeros(len(terms), bool) if ends is None else np.ascontiguousarray(ends)
+    ends = ends if ends.ndim == 2 else ends[:, None]
     ratios = np.zeros(0) if ratios is None else np.ascontiguousarray(ratios, np.float64)
-    discounted_sums(matrix, frozen(ends), frozen(ratios), factor, sums)
+    sums = np.empty(matrix.shape)
+    _accumulate(frozen(matrix), factors, frozen(ends), frozen(ratios), sums)
     return sums.reshape(terms.shape)
 
 
-def discounted_by_head(
-    terms: Array, factors: Array, ends: Array, ratios: Array | None = None
-) -> Array:
-    """Apply `discounted` to each column of ``terms``, with that column's factor."""
-    columns = zip(terms.T, factors.tolist(), strict=True)
-    sums = [discounted(column, factor, ends, ratios) for column, factor in columns]
-    return np.stack(sums, axis=1)
+@deferred_kernel
+def _accumulate(terms: Array, factors: Array, ends: Array, ratios: Array, sums: Array) -> None:
+    """Across an end nothing is multiplied, so a NaN stays within its episode."""
+    last = len(sums) - 1
+    ends_differ = ends.shape[1] > 1
+    for t in range(last, -1, -1):
+        ratio = ratios[t] if len(ratios) else 1.0
+        for column in range(len(factors)):
+            factor = factors[column]
+            starts_afresh = t == last or factor == 0 or ends[t, column if ends_differ else 0]
+            later = 0.0 if starts_afresh else factor * sums[t + 1, column]
+            sums[t, column] = ratio * (terms[t, column] + later)
 
 
 def add_returns(paths: Any, discount: float = 0.99) -> None:

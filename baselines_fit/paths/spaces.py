@@ -16,6 +16,7 @@ from .wrappers import is_a
 # {"box": shape}, {"discrete": sizes, "start": starts}, {"tuple": spaces} or {"dict": {key: space}}.
 # A MultiDiscrete space also has its "shape". JSON's keys are text, so keys are matched as text.
 Space = dict[str, Any]
+_NESTED = {"dict", "tuple"}
 
 
 def describe(env_spec: Any) -> Space:
@@ -75,17 +76,13 @@ def _parts(space: Space) -> dict[Any, Space]:
     return space["dict"] if "dict" in space else dict(enumerate(space["tuple"]))
 
 
-def _is_nested(space: Space) -> bool:
-    return "dict" in space or "tuple" in space
-
-
 def _container_type(space: Space) -> Any:
     return Mapping if "dict" in space else tuple
 
 
 def box_shapes(space: Space) -> list[list[int]]:
     """Return the shape of each box in the space."""
-    if _is_nested(space):
+    if space.keys() & _NESTED:
         return [shape for part in _parts(space).values() for shape in box_shapes(part)]
     return [list(space["box"])] if "box" in space else []
 
@@ -97,7 +94,7 @@ def as_arrays(space: Space, observations: Any, name: str) -> Any:
     """
     is_listed = isinstance(observations, list) and len(observations) > 0
     example = observations[0] if is_listed else observations
-    if not _is_nested(space) or not isinstance(example, _container_type(space)):
+    if not space.keys() & _NESTED or not isinstance(example, _container_type(space)):
         return checks.numeric(name, observations)
     columns = _columns(space, observations, name)
     parts = {
@@ -130,7 +127,7 @@ def _leading_axes(space: Space, arrays: Any, name: str) -> tuple[int, ...]:
         key, part = next(iter(_parts(space).items()))
         return _leading_axes(part, _part(arrays, key), f"{name}[{key!r}]")
     width = width_of(space)
-    if _is_nested(space):
+    if space.keys() & _NESTED:
         # NumPy stacks tuples of scalars into one array.
         own_shape = (len(space["tuple"]) if "tuple" in space else width,)
     else:
@@ -150,7 +147,7 @@ def flatten(space: Space, observations: Any, name: str, widths: tuple[int, ...] 
 
     Rows that are already flat pass as they are; so do rows of any of the other ``widths``.
     """
-    columns = _columns(space, observations, name) if _is_nested(space) else None
+    columns = _columns(space, observations, name) if space.keys() & _NESTED else None
     if columns is None:
         return _flatten_array(space, checks.numeric(name, observations), name, widths)
     parts = [flatten(part, columns[key], f"{name}[{key!r}]") for key, part in _parts(space).items()]

@@ -1,16 +1,14 @@
-"""Action spaces, and the way from a policy's outputs to what an environment takes.
+"""Action spaces, and the way from a draw of a policy's distribution to what an environment takes.
 
 Every method here takes and gives arrays with a row for each action.
 """
 
 import math
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from ..checks import Array
-from ..networks.gaussian import HALF_LOG_2PI, log_density
 from ..paths.wrappers import find_wrapper, is_a
 
 _WIDE = 1e6  # A policy without ``wide_actions`` takes an action with such a bound in its own units.
@@ -47,26 +45,10 @@ class CategoricalActions:
         self.shape = np.shape(choices)
         self.dtype = dtype
         self.sizes = tuple(np.ravel(choices).tolist())
-        self.starts = np.ravel(start)
+        self.starts = np.ravel(start).astype(np.int64)
         self.width = sum(self.sizes)
-        self._edges = np.cumsum([0, *self.sizes])
-        self._parts = [slice(start, stop) for start, stop in pairwise(self._edges.tolist())]
         # This is the number that each column stands for in the environment.
-        self._numbers = np.arange(self.width) + np.repeat(
-            self.starts - self._edges[:-1], self.sizes
-        )
-
-    def noise(self, rng: np.random.Generator, rows: int) -> Array:
-        # The greatest of logits plus Gumbel noise is a draw from their softmax.
-        return rng.gumbel(size=(rows, self.width))
-
-    def draw(self, logits: Array, log_std: Array, noise: Any) -> Array:
-        scores = logits + noise
-        actions = np.zeros(scores.shape)
-        rows = np.arange(len(scores))
-        for part in self._parts:
-            actions[rows, part.start + scores[:, part].argmax(axis=1)] = 1
-        return actions
+        self._numbers = np.concatenate(list(map(np.arange, self.starts, self.starts + self.sizes)))
 
     def for_environment(self, actions: Array) -> Array:
         _, columns = actions.nonzero()
@@ -76,16 +58,9 @@ class CategoricalActions:
         """Return the rows of `for_environment` as single actions. A Discrete one is an int."""
         return list(actions) if self.shape else actions.tolist()
 
-    def entropy(self, logits: Array, log_std: Array) -> Array:
-        log_p = self._log_softmax(logits)
-        return -(np.exp(log_p) * log_p).sum(axis=1)
-
-    def log_prob(self, logits: Array, log_std: Array, actions: Array) -> Array:
-        return (self._log_softmax(logits) * actions).sum(axis=1)
-
-    def _log_softmax(self, logits: Array) -> Array:
-        log_normalizers = np.logaddexp.reduceat(logits, self._edges[:-1], axis=1)
-        return logits - np.repeat(log_normalizers, self.sizes, axis=1)
+    def exported(self, graph: Any, choices: str) -> str:
+        """Do as `for_environment` in an ONNX graph."""
+        return graph.add("Add", choices, self.starts)
 
 
 class GaussianActions:
@@ -112,12 +87,6 @@ class GaussianActions:
         self.centre = (high + low) / 2
         self.unit = (high - low) / 2
 
-    def noise(self, rng: np.random.Generator, rows: int) -> Array:
-        return rng.standard_normal((rows, self.width))
-
-    def draw(self, mean: Array, log_std: Array, noise: Any) -> Array:
-        return mean + np.exp(log_std) * noise
-
     def for_environment(self, actions: Array) -> Array:
         scaled = self.centre + self.unit * actions
         # On arrays this small, np.clip takes several times as long.
@@ -128,11 +97,10 @@ class GaussianActions:
         """Return the rows of `for_environment` as single actions, each of which is an array."""
         return list(actions) if self.shape else list(map(np.asarray, actions))
 
-    def entropy(self, mean: Array, log_std: Array) -> Array:
-        return (log_std + HALF_LOG_2PI + 0.5).sum(axis=1)
-
-    def log_prob(self, mean: Array, log_std: Array, actions: Array) -> Array:
-        return log_density(actions, mean, log_std).sum(axis=1)
+    def exported(self, graph: Any, actions: str) -> str:
+        """Do as `for_environment` in an ONNX graph."""
+        scaled = graph.add("Add", graph.add("Mul", actions, self.unit), self.centre)
+        return graph.add("Min", graph.add("Max", scaled, self.low), self.high)
 
 
 Actions = CategoricalActions | GaussianActions

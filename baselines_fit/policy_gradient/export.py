@@ -1,20 +1,19 @@
 """Writes a policy as an ONNX model, from raw observations to the most likely actions."""
 
 from collections.abc import Iterator
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from ..checks import Array
-from ..fitting.learner import State
 from ..fitting.model import core_of
 from ..fitting.standardizing import INPUT_CLIP
-from ..networks.convolution import ConvNet
+from ..networks.convolution import Convolution, Image
+from ..networks.layers import Dense, Layer
+from ..optimizers.context import State
 from ..paths.spaces import Space, width_of
 from ..storage.atomic import atomic_write
 from ..storage.files import PathLike, as_path
-from .actions import CategoricalActions, GaussianActions
 from .policy import Policy, require_policy
 
 # These are old enough for any runtime that is still maintained.
@@ -46,23 +45,13 @@ def export(policy: Policy, file: PathLike) -> None:
     x = graph.add("Clip", x, np.float32(-INPUT_CLIP), np.float32(INPUT_CLIP))
 
     network = core.learner.network
-    arrays = network.split(state["params"])[: len(network.mean.shapes)]
-    layers = list(zip(arrays[::2], arrays[1::2], strict=True))
-    activation = "Tanh"
-    if isinstance(network.mean, ConvNet):
-        x = _convolutions(graph, x, network.mean, layers)
-        layers = layers[len(network.mean.layers) :]
-        activation = "Relu"
-    for number, (weights, bias) in enumerate(layers):
-        if number > 0:
-            x = graph.add(activation, x)
-        x = graph.add("Gemm", x, weights, bias)
-
+    arrays = iter(network.split(state["params"]))
+    for layer in network.mean:
+        x = _layer(graph, layer, x, [next(arrays) for _ in layer.shapes])
+        if layer.activation != "identity":
+            x = graph.add(str(layer.activation).title(), x)
     actions = policy.actions
-    if isinstance(actions, CategoricalActions):
-        x = _likeliest_choices(graph, x, actions)
-    else:
-        x = _scaled_means(graph, x, actions)
+    x = actions.exported(graph, network.distribution.exported(graph, x))
     x = graph.add("Reshape", x, np.array([-1, *actions.shape]))
     x = graph.add("Cast", x, to=graph.type_of(actions.dtype))
     with atomic_write(path) as stream:
@@ -149,24 +138,14 @@ def _flat_parts(graph: _Graph, space: Space, name: str, too_fine: Array) -> Iter
             yield from _flat_parts(graph, part, f"{name}/{key}", own)
 
 
-def _convolutions(graph: _Graph, x: str, tower: ConvNet, layers: list[Any]) -> str:
-    """Take flat images through a policy's convolutions, which have ReLU and no padding."""
-    x = graph.add("Gather", x, tower.grid, axis=1)  # This puts the channels first.
-    for layer, (weights, bias) in zip(tower.layers, layers, strict=False):
-        filters = weights.T.reshape(layer.filters, -1, *layer.size)
-        x = graph.add("Relu", graph.add("Conv", x, filters, bias, strides=layer.stride))
-    return graph.add("Flatten", x, axis=1)
-
-
-def _likeliest_choices(graph: _Graph, logits: str, actions: CategoricalActions) -> str:
-    choices = []
-    for start, stop in pairwise(np.cumsum([0, *actions.sizes])):
-        own_logits = graph.add("Gather", logits, np.arange(start, stop), axis=1)
-        choices.append(graph.add("ArgMax", own_logits, axis=1))
-    return graph.add("Add", graph.add("Concat", *choices, axis=1), np.int64(actions.starts))
-
-
-def _scaled_means(graph: _Graph, means: str, actions: GaussianActions) -> str:
-    x = graph.add("Cast", means, to=graph.type_of("float64"))
-    x = graph.add("Add", graph.add("Mul", x, actions.unit), actions.centre)
-    return graph.add("Min", graph.add("Max", x, actions.low), actions.high)
+def _layer(graph: _Graph, layer: Layer, x: str, params: list[Array]) -> str:
+    """Add one of the layers that a policy can have. Its convolutions have no padding."""
+    if isinstance(layer, Image):
+        return graph.add("Gather", x, layer.grid, axis=1)
+    if isinstance(layer, Convolution):
+        weights, bias = params
+        number, size, stride, _ = layer.filters
+        return graph.add("Conv", x, weights.T.reshape(number, -1, *size), bias, strides=stride)
+    if isinstance(layer, Dense):
+        return graph.add("Gemm", graph.add("Flatten", x, axis=1), *params)
+    raise ValueError(f"a policy with a {type(layer).__name__} layer cannot be exported")

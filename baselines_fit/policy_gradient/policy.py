@@ -1,33 +1,29 @@
 """The policy that `train` learns."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ..baselines.features import Features
+from ..batch import Batch
 from ..checks import Array
-from ..fitting.call import fit_model
-from ..fitting.core import Core, Widths
-from ..fitting.fit import Fit, Screened
-from ..fitting.learner import State
+from ..fitting.core import Core
+from ..fitting.fit import Fit
 from ..fitting.model import Model
 from ..fitting.options import arguments_of, checked_options
 from ..fitting.report import FitReport
-from ..fitting.rows import Chunk, Rows
 from ..networks.network import Network
 from ..networks.towers import tower_for
-from ..parallel.group import Group
+from ..parallel.group import Group, together
 from ..paths import spaces
 from ..paths.path import Path
+from ..stats.moments import batch_mean
 from ..storage.files import PathLike
 from .actions import Actions, CategoricalActions, actions_for, describe_actions
-from .algorithms import ALGORITHMS, algorithm_settings
-from .learner import PolicyLearner, Samples
+from .algorithms import ALGORITHMS, POLICY_SETTINGS, algorithm_settings
+from .learner import PolicyLearner
 
-POLICY_SETTINGS = ("hidden_sizes", "init_std", "entropy", "learning_rate", "step_size")
 _MOST_AUTO_STD = 0.6
 
 # This takes stacked observations. It gives the actions as the policy keeps them, and the
@@ -53,11 +49,6 @@ class Policy(Model):
         action_space: Any,
         algo: str,
         *,
-        hidden_sizes: Sequence[int] | None = None,
-        init_std: float | str | None = None,
-        entropy: float | None = None,
-        learning_rate: float | None = None,
-        step_size: float | None = None,
         # A stored policy that lacks one of these two was made without it.
         convolutions: bool = False,
         open_unit: float | None = None,
@@ -65,13 +56,15 @@ class Policy(Model):
         group: Group | None = None,
         logger: Any = None,
         error_file: PathLike | None = None,
+        **settings: Any,
     ) -> None:
         arguments = arguments_of(locals())
+        del arguments["settings"]
         arguments["env_spec"] = spaces.describe(env_spec)
         arguments["action_space"] = describe_actions(action_space)
         self._features = Features(arguments["env_spec"])
         self.actions = actions_for(arguments["action_space"], open_unit)
-        own = algorithm_settings(algo, {name: arguments[name] for name in POLICY_SETTINGS}, {})
+        own = algorithm_settings(algo, dict.fromkeys(POLICY_SETTINGS) | settings, {})
         if own["init_std"] == "auto":
             # The noise as a whole is then no longer than 1, however many parts an action has.
             own["init_std"] = min(_MOST_AUTO_STD, self.actions.width**-0.5)
@@ -87,9 +80,15 @@ class Policy(Model):
         else:
             network = Network(inputs, outputs, tower, "vector", init_std=init_std)
         own = {name: value for name, value in own.items() if value is not None}
+        template = {
+            "observations": np.zeros((0, inputs)),
+            "actions": np.zeros((0, outputs)),  # A discrete action is one-hot.
+            "advantages": np.zeros(0),
+            "valid": np.zeros(0, bool),
+        }
         super().__init__(
             ALGORITHMS[algo](network=network, **own),
-            Widths(inputs, targets=outputs + 1),  # A row's targets are its action and advantage.
+            Batch(template),
             checked_options({**arguments, "name": "policy", "on_nonfinite": "drop"}),
             arguments,
         )
@@ -101,11 +100,11 @@ class Policy(Model):
         or with a NumPy generator as ``rng`` one that is drawn.
         """
         rows, leading = spaces.flatten_leading(self._space, observations, "observations")
-        mean, log_std, bad_rows = self._core.predict(rows, with_std=True)
+        outputs, bad_rows = self._core.predict(rows, with_std=True)
         if bad_rows:
             raise ValueError(f"an observation must be finite, got {observations!r}")
-        noise = 0.0 if rng is None else self.actions.noise(rng, len(rows))
-        actions = self.actions.for_environment(self.actions.draw(mean, log_std, noise))
+        drawn = self._core.learner.network.distribution.sample(outputs, rng)
+        actions = self.actions.for_environment(drawn)
         if leading:
             return actions.reshape(leading + self.actions.shape)
         return self.actions.separated(actions)[0]
@@ -119,65 +118,56 @@ class Policy(Model):
     def drawing(self, rng: np.random.Generator) -> Draw:
         """Return a function that draws the actions of the policy as it is now."""
         space = self._space
-        actions = self.actions
+        sample = self._core.learner.network.distribution.sample
         predict = self._core.learner.predictor(self._core.state, 1)
 
         def draw(observations: Any) -> tuple[Array, list[int]]:
             rows = spaces.flatten(space, observations, "observations")
-            mean, log_std, bad_rows = predict(rows, True)
-            noise = actions.noise(rng, len(rows))
+            outputs, bad_rows = predict(rows, True)
             if not bad_rows:
-                return actions.draw(mean, log_std, noise), []
-            blind = np.flatnonzero(np.isnan(mean).any(axis=1)).tolist()
-            return actions.draw(np.nan_to_num(mean), np.nan_to_num(log_std), noise), blind
+                return sample(outputs, rng), []
+            blind = np.flatnonzero(np.isnan(outputs).any(axis=1)).tolist()
+            return sample(np.nan_to_num(outputs), rng), blind
 
         return draw
 
     def log_prob(self, observations: Any, actions: Array) -> Array:
         """Return the log-probability of each row's action, which is as the policy keeps it."""
         rows = self._features.of_path({"observations": observations})
-        mean, log_std, _ = self._core.predict(rows, with_std=True)
-        return self.actions.log_prob(mean, log_std, actions)
+        outputs, _ = self._core.predict(rows, with_std=True)
+        return self._core.learner.network.distribution.log_prob(outputs, actions)
 
     def update(self, paths: list[Path], remaining: float = 1.0) -> FitReport:
         """Learn from paths with advantages. Steps that are not valid are dropped.
 
         ``remaining`` is the share of the run that is still ahead, this update included.
         """
+        fit = Fit(self._core)
+        learner = self._core.learner
+        batch = together(fit.group, lambda: self._batch_of(paths))
+        with fit.on(batch, bad=np.flatnonzero(~(batch["valid"] & batch.finite()))):
+            # The schedule is part of the state, so that a failure's record repeats the update.
+            state = learner.scheduled(fit.state, remaining)
+            predict = learner.predictor(state, fit.context.threads)
 
-        def prepare() -> Rows:
-            actions = np.concatenate([path["actions"] for path in paths])
-            valid = np.concatenate([path["valid"] for path in paths])
-            advantages = np.concatenate([path["advantages"] for path in paths])
-            # A NaN makes the fit drop the row, and record it.
-            targets = Samples.targets(actions, np.where(valid, advantages, np.nan))
-            return replace(self._features.rows(paths), ys=targets)
+            def entropies(chunk: Batch) -> Array:
+                outputs, _ = predict(chunk["observations"], True)
+                return learner.network.distribution.entropy(outputs)
 
-        return fit_model(self._core, prepare, partial(self._update, remaining), self._log)
+            (entropy,) = batch_mean(fit.good, entropies, 1, fit.group)
+            updated = fit.run(state, fit.good)
+        return fit.finish(updated, {"Entropy": float(entropy), **learner.figures(state, fit.steps)})
+
+    def _batch_of(self, paths: list[Path]) -> Batch:
+        rows = self._features.batch(paths)
+        columns = {"observations": rows["xs"]}
+        for name in ("actions", "advantages", "valid"):
+            columns[name] = np.concatenate([path[name] for path in paths])
+        return Batch(columns, rounding=rows.rounding, locate=rows.locate)
 
     @property
     def _space(self) -> spaces.Space:
         return self._core.settings["env_spec"]
-
-    def _update(
-        self, remaining: float, fit: Fit, state: State, screened: Screened
-    ) -> tuple[State | None, dict[str, float]]:
-        learner = self._core.learner
-        # The schedule is part of the state, so that a failure's record repeats the update.
-        state = learner.scheduled(state, remaining)
-        predict = learner.predictor(state, fit.context.threads)
-
-        def entropies(chunk: Chunk) -> Array:
-            mean, log_std, _ = predict(chunk.xs, True)
-            return self.actions.entropy(mean, log_std)
-
-        (entropy,) = screened.good.average(entropies, 1, fit.context.group)
-        updated = fit.run(state, screened)
-        return updated, {"Entropy": float(entropy), **learner.figures(state, fit.steps)}
-
-    def _log(self, entries: Mapping[str, float]) -> None:
-        # There is one batch, so MeanKL says it all.
-        super()._log({key: value for key, value in entries.items() if key != "TotalKL"})
 
 
 def require_policy(policy: Any) -> None:

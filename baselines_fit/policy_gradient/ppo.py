@@ -7,14 +7,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ..checks import Array
-from ..engines.base import AdamState, Block, Minibatches
 from ..engines.losses import Surrogate
-from ..fitting.learner import DivergedError, State, Step
-from ..fitting.optimization import OPTIMIZER_PREFIX
-from ..optimizers.adam import AdamOptimizer, step_schedule
-from ..optimizers.minibatches import edges_of
+from ..fitting.learner import Step
+from ..optimizers.base import DivergedError
+from ..optimizers.context import State
+from ..optimizers.descent import Schedule, adam_entries, descend
 from ..optimizers.objective import Objective
-from ..storage.state_dicts import prefixed, under
 from .learner import PolicyLearner
 
 CLIP = 0.2
@@ -50,15 +48,11 @@ class PPO(PolicyLearner):
 
     @property
     def loss(self) -> Surrogate:
-        return Surrogate(clip=CLIP, entropy=self.entropy)
+        return Surrogate(self.network.distribution, clip=CLIP, entropy=self.entropy)
 
     def initial_entries(self) -> State:
-        adam = AdamOptimizer().initial_state(self.network.size, "float32")
-        return {
-            **prefixed(OPTIMIZER_PREFIX, adam),
-            "remaining": np.ones(()),
-            "throttle": np.ones(()),
-        }
+        adam = adam_entries(self.network.size, "float32")
+        return {**adam, "remaining": np.ones(()), "throttle": np.ones(())}
 
     def scheduled(self, state: State, remaining: float) -> State:
         return {**state, "remaining": np.array(remaining)}
@@ -69,50 +63,19 @@ class PPO(PolicyLearner):
     def figures(self, state: State, steps: list[Step]) -> dict[str, float]:
         return {"MeanKL": steps[0].kl if steps else math.nan, "LearningRate": self.rate(state)}
 
-    def improve(self, state: State, block: Block, objective: Objective) -> Step:
-        adam = under(OPTIMIZER_PREFIX, state)
-        minibatches = _minibatches(block, objective, self.rate(state), adam["steps"])
-        adam_steps = len(minibatches.schedule)
-
-        # All the epochs are one compiled loop, unless a group has to add up each gradient.
-        start = AdamState(state["params"], adam["first_moment"], adam["second_moment"])
-        descent = objective.engine.descent(start, self.loss, MAX_GRAD_NORM, objective.threads)
-        group = objective.group
-        descent.run(minibatches, group.allreduce if group.size > 1 else None)
-        params, first_moment, second_moment = descent.result()
+    def improve(self, state: State, objective: Objective) -> Step:
+        batch, context = objective.batch, objective.context
+        steps = min(math.ceil(context.counts.sum() / MINIBATCH_ROWS), MOST_MINIBATCHES)
+        order = np.concatenate([context.rng.permutation(len(batch)) for _ in range(EPOCHS)])
+        schedule = Schedule(steps, EPOCHS, self.rate(state), self.rate(state), MAX_GRAD_NORM)
+        moved = descend(self.engine, self.loss, state, batch.select(order), schedule, context)
 
         before = objective.measure(state["params"])
-        after = objective.measure(params)
+        after = objective.measure(moved["params"])
         if not after.kl <= MOST_KL:
             raise DivergedError(f"the policy moved by a KL of {after.kl:.4g}")
-        adam = {
-            "first_moment": first_moment,
-            "second_moment": second_moment,
-            "steps": adam["steps"] + adam_steps,
-        }
-        new_state = {
-            **state,
-            "params": params,
-            **prefixed(OPTIMIZER_PREFIX, adam),
-            "throttle": _steered(state, after.kl),
-        }
-        return Step(new_state, before.loss, after.loss, kl=after.kl, evaluations=adam_steps)
-
-
-def _minibatches(block: Block, objective: Objective, rate: float, earlier: Array) -> Minibatches:
-    """Deal the rows into minibatches, in a new order for each epoch."""
-    counts = objective.counts
-    per_epoch = min(math.ceil(counts.sum() / MINIBATCH_ROWS), MOST_MINIBATCHES)
-    own_sizes = np.diff(edges_of(counts, objective.group.rank, per_epoch, 0, per_epoch))
-    # A gradient is divided by its minibatch's rows over the whole group.
-    whole_sizes = np.diff(edges_of(counts.sum(keepdims=True), 0, per_epoch, 0, per_epoch))
-
-    order = np.concatenate([objective.rng.permutation(len(block.x)) for _ in range(EPOCHS)])
-    edges = np.concatenate([[0], np.tile(own_sizes, EPOCHS).cumsum()])
-    numbers = np.arange(EPOCHS * per_epoch)
-    rates = np.full(len(numbers), rate)
-    schedule = step_schedule(np.tile(whole_sizes, EPOCHS), rates, earlier + numbers)
-    return Minibatches(block, order, edges, schedule)
+        moved = {**moved, "throttle": _steered(state, after.kl)}
+        return Step(moved, before.loss, after.loss, kl=after.kl, evaluations=EPOCHS * steps)
 
 
 def _steered(state: State, kl: float) -> Array:

@@ -1,12 +1,12 @@
 """Trust region policy optimisation (Schulman et al., 2015)."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from ..engines.base import Block
-from ..fitting.learner import State, Step
-from ..fitting.optimization import optimize
+from ..fitting.learner import Step, optimize
 from ..optimizers.conjugate_gradient import ConjugateGradientOptimizer
+from ..optimizers.context import State
 from ..optimizers.objective import Objective
 from .learner import PolicyLearner
 
@@ -31,10 +31,9 @@ class TRPO(PolicyLearner):
         "step_size": 0.05,
     }
 
-    @property
-    def trust_region(self) -> bool:
-        return True
+    def figures(self, state: State, steps: list[Step]) -> dict[str, float]:
+        return {"MeanKL": steps[0].kl if steps else math.nan}
 
-    def improve(self, state: State, block: Block, objective: Objective) -> Step:
+    def improve(self, state: State, objective: Objective) -> Step:
         optimizer = ConjugateGradientOptimizer(reg_coeff=DAMPING)
         return optimize(optimizer, replace(objective, step_size=self.step_size), state)

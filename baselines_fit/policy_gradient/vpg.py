@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from ..engines.base import Block
-from ..fitting.learner import State, Step
-from ..fitting.optimization import OPTIMIZER_PREFIX, optimize
+from ..fitting.learner import Step, optimize
 from ..optimizers.adam import AdamOptimizer
+from ..optimizers.context import State
+from ..optimizers.descent import adam_entries
 from ..optimizers.objective import Objective
-from ..storage.state_dicts import prefixed
 from .learner import PolicyLearner
 
 
@@ -29,9 +28,8 @@ class VPG(PolicyLearner):
     }
 
     def initial_entries(self) -> State:
-        adam = AdamOptimizer().initial_state(self.network.size, "float32")
-        return prefixed(OPTIMIZER_PREFIX, adam)
+        return adam_entries(self.network.size, "float32")
 
-    def improve(self, state: State, block: Block, objective: Objective) -> Step:
+    def improve(self, state: State, objective: Objective) -> Step:
         optimizer = AdamOptimizer(self.learning_rate, max_epochs=1, batch_size=None)
         return optimize(optimizer, objective, state)

@@ -6,9 +6,8 @@ from typing import Any
 
 from .. import checks
 from ..engines.choice import engine_name
-from ..networks.activations import Nonlinearity, checked_nonlinearity
-from ..networks.mlp import MLP
-from ..networks.network import Network, Shape, StdKind, Tower, UsersNetwork
+from ..networks.layers import Dense, Nonlinearity, Shape, Tower, UsersNetwork, checked_nonlinearity
+from ..networks.network import Network, StdKind
 from ..optimizers.lbfgs import LbfgsOptimizer
 from ..optimizers.penalty_lbfgs import PenaltyLbfgsOptimizer
 from .gaussian_learner import GaussianLearner
@@ -35,8 +34,8 @@ def checked_network(arguments: Mapping[str, Any], shape: Shape, make_tower: Towe
     elif std_kind == "shared":
         raise ValueError("std_share_network=True needs the built-in network, got a mean_network")
     else:
-        mean = UsersNetwork(arguments["mean_network"], shape)
-    std = make_tower(std_hidden, std_activation, outputs) if std_kind == "network" else None
+        mean = (UsersNetwork(arguments["mean_network"], shape, outputs),)
+    std = make_tower(std_hidden, std_activation, outputs) if std_kind == "network" else ()
     init_std = checks.number("init_std", arguments["init_std"], 1e-12)
     return Network(math.prod(shape), outputs, mean, std_kind, std, learn_std, init_std)
 
@@ -53,7 +52,7 @@ def checked_learner(arguments: Mapping[str, Any], network: Network) -> GaussianL
     use_trust_region = checks.flag("use_trust_region", arguments["use_trust_region"])
     step_size = checks.number("step_size", arguments["step_size"])
     preserve_outputs = checks.flag("preserve_outputs", arguments["preserve_outputs"])
-    if preserve_outputs and not all(isinstance(tower, MLP) for tower in network.towers):
+    if preserve_outputs and not isinstance(network.mean[0], Dense):
         raise ValueError("preserve_outputs=True needs the built-in MLP, whose layers it rewrites")
     optimizer = arguments["optimizer"]
     if optimizer is None:

@@ -6,9 +6,8 @@ from typing import Any
 
 from .. import checks
 from ..fitting.options import arguments_of
-from ..networks.activations import Nonlinearity
-from ..networks.convolution import ConvNet, checked_layers, pixel_grid
-from ..networks.network import Shape
+from ..networks.convolution import Image, checked_filters, convnet
+from ..networks.layers import Nonlinearity, Shape, Tower
 from ..optimizers.base import Optimizer
 from ..parallel.group import Group
 from ..storage.files import PathLike
@@ -65,17 +64,17 @@ class GaussianConvRegressor(GaussianRegressor):
     ) -> None:
         arguments = arguments_of(locals())
         shape = checks.shape("input_shape", arguments["input_shape"])
-        layers = checked_layers(
+        filters = checked_filters(
             arguments["conv_filters"],
             arguments["conv_filter_sizes"],
             arguments["conv_strides"],
             arguments["conv_pads"],
         )
-        grid = pixel_grid(shape, data_format)
+        image = Image(shape, data_format)
+        channels = image.channels
 
-        def tower(hidden: Shape, activation: Nonlinearity, outputs: int) -> ConvNet:
-            return ConvNet(shape, data_format, layers, (*hidden, outputs), activation)
+        def tower(hidden: Shape, activation: Nonlinearity, outputs: int) -> Tower:
+            return convnet(image, filters, (*hidden, outputs), activation)
 
         learner = checked_learner(arguments, checked_network(arguments, shape, tower))
-        channels = grid.reshape(len(grid), -1)
         super().__init__(replace(learner, channels=channels), shape, arguments)

@@ -2,26 +2,29 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
+from ..batch import Batch
 from ..checks import Array
 from ..engines.base import Engine, Predictor
 from ..engines.choice import build_engine
-from ..engines.losses import NegativeLogLikelihood
-from ..fitting.batch import Batch
-from ..fitting.learner import Context, Learner, Portion, State, Step
-from ..fitting.optimization import OPTIMIZER_PREFIX, constants_of, optimize
+from ..engines.inputs import readable_in_place
+from ..engines.losses import Loss, NegativeLogLikelihood
+from ..fitting.learner import Learner, Step, optimize
 from ..fitting.rewriting import preserve_outputs, reset_std
-from ..fitting.rows import Chunk, Rows
 from ..networks import gaussian
 from ..networks.network import MIN_LOG_STD, Network
 from ..optimizers.base import Optimizer
+from ..optimizers.context import Context, State
 from ..optimizers.objective import Objective
-from ..stats.normalization import Normalization, identity, input_scale, target_scale
-from ..storage.state_dicts import prefixed
+from ..stats.moments import batch_mean, batch_moments
+from ..stats.normalization import Normalization, constants_of, identity, input_scale, target_scale
+from .rows import normalized
 
+_LEAST_IMAGES = 256  # A part with fewer would not repay the packing of the weights.
+_LIKELIHOOD = NegativeLogLikelihood()
 # A std has collapsed if it is under 1/e of its first value, and the errors are this many times it.
 _COLLAPSED_Z = 3
 
@@ -45,6 +48,7 @@ class GaussianLearner(Learner):
     batchsize: int | None = None
     subsample_factor: float = 1.0
     channels: Array | None = None
+    loss: Loss = _LIKELIHOOD
 
     def __post_init__(self) -> None:
         if not isinstance(self.optimizer, Optimizer):
@@ -65,29 +69,21 @@ class GaussianLearner(Learner):
     def engine(self) -> Engine:
         return build_engine(self.engine_name, self.network, self.dtype)
 
-    @property
-    def trust_region(self) -> bool:
+    @cached_property
+    def trust_region(self) -> bool:  # type: ignore[override]
         return self.step_size is not None
 
-    @property
-    def reads_in_order(self) -> bool:
+    @cached_property
+    def reads_in_order(self) -> bool:  # type: ignore[override]
         return self.optimizer.reads_in_order
-
-    @property
-    def batching(self) -> tuple[int | None, float]:
-        return self.batchsize, self.subsample_factor
 
     def initial_state(self, rng: np.random.Generator | None) -> State:
         network = self.network
-        params = np.zeros(network.size, self.dtype)
-        if rng is not None:
-            params[:] = network.initial_params(rng)
-        constants = identity(network.inputs, network.outputs)._asdict()
-        return {"params": params, **constants, **self.initial_optimizer_state()}
-
-    def initial_optimizer_state(self) -> State:
-        entries = self.optimizer.initial_state(self.network.trainable, self.dtype)
-        return prefixed(OPTIMIZER_PREFIX, entries)
+        return {
+            "params": network.initial_params(rng, self.dtype),
+            **identity(network.inputs, network.outputs)._asdict(),
+            **self.optimizer.initial_state(network.trainable, self.dtype),
+        }
 
     def param_sizes(self, state: State, trainable: bool) -> dict[str, int]:
         return {"params": self.network.trainable if trainable else self.network.size}
@@ -97,7 +93,7 @@ class GaussianLearner(Learner):
             state["params"], constants_of(state), self.clip_inputs, threads
         )
 
-    def begin(self, state: State, rows: Rows, context: Context) -> State:
+    def begin(self, state: State, rows: Batch, context: Context) -> State:
         """Take the constants from this fit's rows, and mend a std that has collapsed."""
         old = constants_of(state)
         new = self._measured_constants(old, rows, context)
@@ -107,23 +103,22 @@ class GaussianLearner(Learner):
         return {**state, "params": self._with_std_recovered(state, rows, context)}
 
     def _measured_constants(
-        self, constants: Normalization, rows: Rows, context: Context
+        self, constants: Normalization, rows: Batch, context: Context
     ) -> Normalization:
         """Replace those of the constants that are to follow the data."""
-        if not (self.normalize_inputs or self.normalize_outputs):
-            return constants
-        x, y = rows.moments(context.group)
         if self.normalize_inputs:
+            x = batch_moments(rows, "xs", context.group)
             if self.channels is not None:
                 # A pixel that has hardly varied so far would otherwise be a huge outlier later.
                 x.var[self.channels] = x.var[self.channels].mean(axis=1, keepdims=True)
-            x_std = input_scale(x.mean, x.var, rows.epsilon)
+            x_std = input_scale(x.mean, x.var, context.rounding)
             constants = constants._replace(x_mean=x.mean[None], x_std=x_std[None])
         if self.normalize_outputs:
+            y = batch_moments(rows, "ys", context.group)
             constants = constants._replace(y_mean=y.mean[None], y_std=target_scale(y.var)[None])
         return constants
 
-    def _with_std_recovered(self, state: State, rows: Rows, context: Context) -> Array:
+    def _with_std_recovered(self, state: State, rows: Batch, context: Context) -> Array:
         """Return parameters in which a collapsed std is raised to the size of the errors.
 
         A std collapses on constant targets, for example.
@@ -139,56 +134,51 @@ class GaussianLearner(Learner):
         predict = self.predictor(state, context.threads)
         y_std = state["y_std"]
 
-        def statistics_of(chunk: Chunk) -> Array:
-            prediction = predict(chunk.xs, True)
-            error = chunk.ys - prediction.mean
-            z = error * np.exp(-prediction.log_std)
-            return np.hstack([prediction.log_std - np.log(y_std), z * z, np.square(error / y_std)])
+        def statistics_of(chunk: Batch) -> Array:
+            mean, log_std = np.hsplit(predict(chunk["xs"], True).outputs, 2)
+            error = chunk["ys"] - mean
+            z = error * np.exp(-log_std)
+            return np.hstack([log_std - np.log(y_std), z * z, np.square(error / y_std)])
 
-        means = rows.average(statistics_of, 3 * network.outputs, context.group)
+        means = batch_mean(rows, statistics_of, 3 * network.outputs, context.group)
         log_std, z_squared, squared_error = np.split(means, 3)
         collapsed = (log_std < small_log_std) & (z_squared > _COLLAPSED_Z**2)
         raised = np.clip(0.5 * np.log(squared_error), MIN_LOG_STD, initial_log_std)
         return reset_std(network, params, collapsed, raised)
 
-    def objective(self, state: State, portion: Portion, context: Context) -> Objective:
-        """Return the negative log-likelihood of one batch, for an optimiser to lower."""
-        total_weight = context.group.allreduce([float(portion.rows.total_weight())])[0]
-        batch = Batch(
-            rows=portion.rows,
+    def objective(self, state: State, batch: Batch, context: Context) -> Objective:
+        """Return the mean loss of one batch, for an optimiser to lower.
+
+        The batch is normalised once, unless the optimiser reads it in order. Images stay raw, and
+        come in parts unless the engine can read them where they lie.
+        """
+        weight: float = len(batch)
+        if "weights" in batch.columns:
+            weight = sum(chunk["weights"].sum(dtype=np.float64) for chunk in batch.chunks())
+        images = self.channels is not None
+        prepare = partial(
+            normalized,
             constants=constants_of(state),
             clip=self.clip_inputs,
             dtype=self.dtype,
-            mean_weight=total_weight / portion.counts.sum(),
-            resident=not self.reads_in_order,
-            images=self.channels is not None,
+            mean_weight=context.group.allreduce([float(weight)])[0] / context.counts.sum(),
+            images=images,
         )
-        return Objective(
-            engine=context.watched(self.engine, self.network),
-            network=self.network,
-            loss=NegativeLogLikelihood(),
-            source=batch,
-            start=state["params"],
-            step_size=self.step_size,
-            group=context.group,
-            counts=portion.counts,
-            rng=context.rng,
-            threads=context.threads,
-            progress=portion.progress,
-        )
+        settings = (state["params"], context, self.step_size)
+        in_place = isinstance(batch.index, range) and readable_in_place(batch.columns["xs"])
+        if not self.reads_in_order and (in_place or not images):
+            return Objective(self.engine, self.loss, prepare(batch), *settings)
+        part_rows = max(4 * batch.chunk_rows, _LEAST_IMAGES if images else 1)
+        return Objective(self.engine, self.loss, batch, *settings, prepare, part_rows)
 
-    def train(self, state: State, portion: Portion, context: Context) -> Step:
-        return optimize(self.optimizer, self.objective(state, portion, context), state)
+    def train(self, state: State, batch: Batch, context: Context) -> Step:
+        return optimize(self.optimizer, self.objective(state, batch, context), state)
 
-    def divergence(self, old: State, new: State, rows: Rows, context: Context) -> float:
-        if not self.trust_region:
-            return math.nan
-        predict_old = self.predictor(old, context.threads)
-        predict_new = self.predictor(new, context.threads)
+    def divergence(self, old: State, new: State, batch: Batch, context: Context) -> float:
+        predictors = [self.predictor(state, context.threads) for state in (old, new)]
 
-        def kl_of(chunk: Chunk) -> Array:
-            before = predict_old(chunk.xs, True)
-            after = predict_new(chunk.xs, True)
-            return gaussian.divergence(before.mean, before.log_std, after.mean, after.log_std, 0.0)
+        def kl_of(chunk: Batch) -> Array:
+            before, after = (np.hsplit(each(chunk["xs"], True).outputs, 2) for each in predictors)
+            return gaussian.divergence(before[0], before[1], after[0], after[1], 0.0)
 
-        return float(rows.average(kl_of, self.network.outputs, context.group).sum())
+        return float(batch_mean(batch, kl_of, self.network.outputs, context.group).sum())

@@ -6,9 +6,7 @@ from typing import Any
 
 from .. import checks
 from ..fitting.options import arguments_of
-from ..networks.activations import Nonlinearity
-from ..networks.mlp import MLP
-from ..networks.network import Shape
+from ..networks.layers import Nonlinearity, Shape, Tower, mlp
 from ..optimizers.base import Optimizer
 from ..parallel.group import Group
 from ..storage.files import PathLike
@@ -94,8 +92,8 @@ class GaussianMLPRegressor(GaussianRegressor):
         arguments = arguments_of(locals())
         shape = checks.shape("input_shape", input_shape)
 
-        def tower(hidden: Shape, activation: Nonlinearity, outputs: int) -> MLP:
-            return MLP((math.prod(shape), *hidden, outputs), activation)
+        def tower(hidden: Shape, activation: Nonlinearity, outputs: int) -> Tower:
+            return mlp((math.prod(shape), *hidden, outputs), activation)
 
         network = checked_network(arguments, shape, tower)
         super().__init__(checked_learner(arguments, network), shape, arguments)

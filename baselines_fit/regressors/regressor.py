@@ -9,17 +9,18 @@ from .. import symbolic
 from ..checks import Array
 from ..engines.graph.mirror import Mirror
 from ..errors import NonFiniteWarning, warn
-from ..fitting.core import Core, Widths
+from ..fitting.core import Core
+from ..fitting.fit import Fit
 from ..fitting.model import Model
-from ..fitting.optimization import constants_of
 from ..fitting.options import checked_options
 from ..fitting.report import FitReport
-from ..fitting.rows import checked_rows, input_matrix, target_matrix
 from ..networks.gaussian import DiagonalGaussian
-from ..networks.network import Shape
+from ..networks.layers import Shape
 from ..optimizers.base import Optimizer
-from ..stats.normalization import Normalization
+from ..parallel.group import together
+from ..stats.normalization import Normalization, constants_of
 from .gaussian_learner import GaussianLearner
+from .rows import checked_batch, input_matrix, regression_template, target_matrix
 
 
 class GaussianRegressor(Model):
@@ -33,9 +34,9 @@ class GaussianRegressor(Model):
         self, learner: GaussianLearner, shape: Shape, arguments: Mapping[str, Any]
     ) -> None:
         self._mirrors: dict[str, Mirror] = {}
-        widths = Widths(learner.network.inputs, learner.network.outputs)
+        template = regression_template(learner.network.inputs, learner.network.outputs)
         resolved = {"input_shape": shape, "dtype": learner.dtype, "optimizer": learner.optimizer}
-        super().__init__(learner, widths, checked_options(arguments), {**arguments, **resolved})
+        super().__init__(learner, template, checked_options(arguments), {**arguments, **resolved})
 
     def fit(self, xs: Any, ys: Any, log: bool = True, *, weights: Any = None) -> FitReport:
         """Renormalise, train, and return a `FitReport`. If it raises, the model is as it was.
@@ -43,20 +44,24 @@ class GaussianRegressor(Model):
         ``xs`` has the shape (N, *input_shape), and ``ys`` (N, output_dim), or (N,) for one output.
         A row of weight 2 counts as two rows. With ``log``, the report's figures go to the logger.
         """
-        outputs = self._core.widths.targets
-        return self._fit(lambda: checked_rows(xs, ys, weights, self._shape, outputs), log)
+        fit = Fit(self._core)
+        outputs = self._core.learner.network.outputs
+        batch = together(fit.group, lambda: checked_batch(xs, ys, weights, self._shape, outputs))
+        with fit.on(batch):
+            fitted = fit.run(fit.state, fit.good)
+        return fit.finish(fitted, {} if log else None)
 
     def predict(self, xs: Any) -> Array:
         """Return each row's mean, of shape (N, output_dim), in float64.
 
         A row that is not finite gets NaN, with a warning.
         """
-        return self._core.predict(input_matrix(xs, self._shape), warn_of="xs").mean
+        return self._core.predict(input_matrix(xs, self._shape), warn_of="xs").outputs
 
     def predict_distribution(self, xs: Any) -> DiagonalGaussian:
         """Return each row's Gaussian, in the targets' units."""
         prediction = self._core.predict(input_matrix(xs, self._shape), True, warn_of="xs")
-        return DiagonalGaussian(prediction.mean, prediction.log_std)
+        return DiagonalGaussian(*map(np.array, np.hsplit(prediction.outputs, 2)))
 
     def sample_predict(self, xs: Any) -> Array:
         """Return one draw for each row, from the model's own random generator."""
@@ -65,9 +70,9 @@ class GaussianRegressor(Model):
     def predict_log_likelihood(self, xs: Any, ys: Any) -> Array:
         """Return each row's log density, of shape (N,). It is NaN where xs or ys is not finite."""
         xs = input_matrix(xs, self._shape)
-        ys = target_matrix(ys, len(xs), self._core.widths.targets)
-        mean, log_std, bad_rows = self._core.predict(xs, True, warn_of="xs")
-        density = DiagonalGaussian(mean, log_std).log_likelihood(ys)
+        ys = target_matrix(ys, len(xs), self._core.learner.network.outputs)
+        outputs, bad_rows = self._core.predict(xs, True, warn_of="xs")
+        density = DiagonalGaussian(*np.hsplit(outputs, 2)).log_likelihood(ys)
         finite = np.isfinite(ys).all(axis=1)
         if not (bad_rows or finite.all()):
             warn(f"ys is not finite in row {finite.argmin()}; such rows get NaN", NonFiniteWarning)

@@ -1,17 +1,18 @@
 """The one implementation of means and variances, within a process and across a group."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..batch import Batch
 from ..checks import Array, frozen
+from ..deferred import deferred_kernel
 from ..parallel.group import ALONE, Group
 
 _NO_WEIGHTS = frozen(np.zeros(0))
-# Such a function gives the rows a chunk at a time. A chunk is some matrices whose columns lie side
-# by side, and the weights of their rows.
-Chunks = Callable[[], Iterable[tuple[tuple[Array, ...], Array | None]]]
+_CHUNK_VALUES = 2**18
 
 
 class Moments(NamedTuple):
@@ -26,7 +27,7 @@ def kernel_ready(rows: Array) -> Array:
     return frozen(np.ascontiguousarray(rows, np.float32 if exact_in_float32 else np.float64))
 
 
-def _two_rounds(sums_about: Callable[[Array], Array], width: int, group: Group) -> Moments:
+def moments_from(sums_about: Callable[[Array], Array], width: int, group: Group) -> Moments:
     """Compute the group's moments from each rank's sums about a centre.
 
     ``sums_about(centre)`` gives the weighted sums, the square sums and the weight, in one vector.
@@ -48,9 +49,33 @@ def _two_rounds(sums_about: Callable[[Array], Array], width: int, group: Group) 
         return Moments(centre + shift, var, weight)
 
 
-def column_moments(chunks: Chunks, width: int, group: Group = ALONE) -> Moments:
-    """Return the weighted moments of each column, across the group."""
-    return _two_rounds(lambda centre: _sums_about(centre, chunks), width, group)
+def moments_of(rows: Array, group: Group = ALONE) -> Moments:
+    """Return the moments of the columns of all ranks' rows, which count equally."""
+    return moments_from(partial(centred_sums, rows), rows.shape[1], group)
+
+
+def batch_moments(batch: Batch, name: str, group: Group) -> Moments:
+    """Return the group's moments of one column of a batch, by its ``weights`` if it has any."""
+    width = batch.columns[name].shape[1]
+
+    def sums_about(centre: Array) -> Array:
+        totals = np.zeros(2 * width + 1)
+        for chunk in batch.chunks():
+            weights = chunk["weights"] if "weights" in chunk.columns else None
+            totals += centred_sums(chunk[name], centre, weights)
+        return totals
+
+    return moments_from(sums_about, width, group)
+
+
+def batch_mean(batch: Batch, values: Callable[[Batch], Array], width: int, group: Group) -> Array:
+    """Return the group's weighted mean of a matrix that is computed chunk by chunk."""
+    totals = np.zeros(width + 1)
+    for chunk in batch.chunks():
+        weights = chunk["weights"] if "weights" in chunk.columns else np.ones(len(chunk))
+        totals += np.append(weights @ values(chunk), weights.sum(dtype=np.float64))
+    totals = group.allreduce(totals)
+    return totals[:-1] / totals[-1]
 
 
 def pooled(own: Moments, group: Group) -> Moments:
@@ -60,42 +85,37 @@ def pooled(own: Moments, group: Group) -> Moments:
         offset = np.ravel(own.mean) - centre if own.weight else np.zeros_like(centre)
         return own.weight * np.concatenate([offset, np.ravel(own.var) + offset * offset, [1]])
 
-    mean, var, weight = _two_rounds(sums_about, np.size(own.mean), group)
+    mean, var, weight = moments_from(sums_about, np.size(own.mean), group)
     return Moments(mean.reshape(np.shape(own.mean)), var.reshape(np.shape(own.mean)), weight)
 
 
-def moments_of(rows: Array, group: Group = ALONE) -> Moments:
-    """Return the moments of the columns of all ranks' rows, which count equally."""
-    return column_moments(lambda: [((rows,), None)], rows.shape[1], group)
-
-
-def _sums_about(centre: Array, chunks: Chunks) -> Array:
-    from .kernels import add_column_sums
-
+def centred_sums(rows: Array, centre: Array, weights: Array | None = None) -> Array:
+    """Return one rank's sums for `moments_from`."""
     width = len(centre)
     totals = np.zeros(2 * width + 1)
-    sums = totals[:width]
-    squares = totals[width:-1]
-    for parts, weights in chunks():
-        if weights is None:
-            totals[-1] += len(parts[0])
-            weights = _NO_WEIGHTS
-        else:
-            totals[-1] += weights.sum()
-            weights = frozen(weights)
-        start = 0
-        for part in parts:
-            columns = slice(start, start + part.shape[1])
-            add_column_sums(
-                kernel_ready(part), weights, centre[columns], sums[columns], squares[columns]
-            )
-            start = columns.stop
+    totals[-1] = len(rows) if weights is None else weights.sum(dtype=np.float64)
+    weights = _NO_WEIGHTS if weights is None else frozen(np.ascontiguousarray(weights, np.float64))
+    step = max(1, _CHUNK_VALUES // max(width, 1))  # Rows of another dtype are copied.
+    for start in range(0, len(rows), step):
+        span = slice(start, start + step)
+        _add_sums(kernel_ready(rows[span]), weights[span], centre, totals[:width], totals[width:-1])
     return totals
+
+
+@deferred_kernel
+def _add_sums(rows: Array, weights: Array, centre: Array, sums: Array, squares: Array) -> None:
+    """NumPy takes several times as long on narrow rows. Empty weights stand for ones."""
+    for row in range(rows.shape[0]):
+        weight = weights[row] if len(weights) else 1.0
+        for column in range(rows.shape[1]):
+            offset = rows[row, column] - centre[column]
+            sums[column] += weight * offset
+            squares[column] += weight * offset * offset
 
 
 def update_mean_var_count_from_moments(
     mean: Any, var: Any, count: float, batch_mean: Any, batch_var: Any, batch_count: float
-) -> tuple[Any, Any, float]:
+) -> tuple[Any, ...]:
     """Merge the moments of two sets of rows, by the formula of Chan, Golub and LeVeque.
 
     Args:
@@ -105,18 +125,17 @@ def update_mean_var_count_from_moments(
     Returns:
         The mean, variance and count of both sets together. The arguments are not changed.
     """
-    total = count + batch_count
-    if batch_count == 0:
-        return mean, var, total
-    old_share = count / total
-    batch_share = batch_count / total
-    shift = batch_mean - mean
-    new_mean = mean + batch_share * shift
-    var_within = old_share * var + batch_share * batch_var
-    var_between = (old_share * shift) * (batch_share * shift)
-    return new_mean, var_within + var_between, total
+    return tuple(merged(Moments(mean, var, count), Moments(batch_mean, batch_var, batch_count)))
 
 
-def merged(first: Moments, second: Moments) -> Moments:
+def merged(old: Moments, batch: Moments) -> Moments:
+    total = old.weight + batch.weight
+    if batch.weight == 0:
+        return old._replace(weight=total)
+    old_share = old.weight / total
+    batch_share = batch.weight / total
     with np.errstate(over="ignore", invalid="ignore"):
-        return Moments(*update_mean_var_count_from_moments(*first, *second))
+        shift = batch.mean - old.mean
+        var_within = old_share * old.var + batch_share * batch.var
+        var_between = (old_share * shift) * (batch_share * shift)
+        return Moments(old.mean + batch_share * shift, var_within + var_between, total)

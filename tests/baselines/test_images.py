@@ -59,20 +59,18 @@ class Quarters(gym.Env):
     ],
 )
 def test_what_counts_as_an_image(shape, is_image):
-    assert core_of(bf.Critic(shape)).learner.network.convolutional == is_image
+    assert (core_of(bf.Critic(shape)).learner.network.image is not None) == is_image
 
 
 @pytest.mark.parametrize(
     "shape", [(84, 84, 4), (3, 210, 160), (25, 24, 1), (10, 10, 4), (5, 70, 3)]
 )
 def test_the_filters_reach_the_last_pixel(shape):
-    tower = tower_for(shape, (64,), 1)
-    for layer, before, after in zip(
-        tower.layers, tower.map_shapes, tower.map_shapes[1:], strict=False
-    ):
-        reached = (np.array(after[1:]) - 1) * layer.stride + layer.size
-        assert tuple(reached) == before[1:]
-    assert max(tower.map_shapes[-1][1:]) <= 10
+    *convolutions, _, _ = tower_for(shape, (64,), 1)[1:]
+    for layer in convolutions:
+        reached = (np.array(layer.target[1:]) - 1) * layer.filters.stride + layer.filters.size
+        assert tuple(reached) == layer.source[1:]
+    assert max(convolutions[-1].target[1:]) <= 10
 
 
 def test_the_critic_learns_the_values_of_a_falling_dot():

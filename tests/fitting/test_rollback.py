@@ -86,7 +86,7 @@ def test_an_interrupt_changes_nothing(monkeypatch):
     differentiate = Objective.differentiate
 
     def interrupted(objective, *arguments):
-        if objective.progress[0] > 0.5:
+        if objective.context.progress[0] > 0.5:
             raise KeyboardInterrupt
         return differentiate(objective, *arguments)
 

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import baselines_fit as bf
-from baselines_fit.engines.fused.engine import FusedDescent
-from baselines_fit.optimizers.kernels import shuffled
-from baselines_fit.optimizers.minibatches import edges_of
+from baselines_fit.engines.fused.engine import FusedEngine
+from baselines_fit.optimizers import minibatches
+from baselines_fit.optimizers.descent import edges_of
 from baselines_fit.parallel.threads import available_threads
 
 XS, YS = regression()
@@ -50,17 +50,16 @@ def test_the_engines_agree(std, feeding):
 
 
 def minibatches_of(monkeypatch, batchsize=None, **feeding):
-    seen, rates, run = [], [], FusedDescent.run
+    seen, rates, descend = [], [], FusedEngine.descend
 
-    def spy(descent, minibatches, reduce):
-        block, order, edges, schedule = minibatches
-        seen.extend(
-            np.split(block.x[order[edges[0] : edges[-1]], 0].astype(int), edges[1:-1] - edges[0])
-        )
-        rates.extend(schedule[:, 1] / schedule[:, 2] * 1e-8)
-        run(descent, minibatches, reduce)
+    def spy(engine, start, pieces, *arguments):
+        pieces = list(pieces)
+        for batch, edges, schedule in pieces:
+            seen.extend(np.split(batch["inputs"][:, 0].astype(int), edges)[1:-1])
+            rates.extend(schedule[:, 1] / schedule[:, 2] * 1e-8)
+        return descend(engine, start, pieces, *arguments)
 
-    monkeypatch.setattr(FusedDescent, "run", spy)
+    monkeypatch.setattr(FusedEngine, "descend", spy)
     adam = bf.AdamOptimizer(1e-6, 1, 64, **feeding)
     unbounded(1, optimizer=adam, batchsize=batchsize, **RAW).fit(
         np.arange(1025)[:, None], np.zeros(1025)
@@ -95,7 +94,7 @@ def test_decay_spans_all_batches_of_a_fit(monkeypatch):
 def test_the_shuffle_is_uniform():
     rng, orders = np.random.default_rng(0), np.empty((6000, 3), np.int64)
     for order in orders:
-        shuffled(rng.random(3), order)
+        minibatches._shuffle(rng.random(3), order)
     np.testing.assert_allclose(
         np.unique(orders, axis=0, return_counts=True)[1], [1000] * 6, rtol=0.1
     )

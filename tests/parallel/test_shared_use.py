@@ -211,13 +211,13 @@ def fits_in_threads():
     seen = []
 
     def fit(pause=lambda: None):
-        class Watched(bf.GaussianMLPRegressor):
-            def _train(self, *arguments):
+        class Watched(bf.PenaltyLbfgsOptimizer):
+            def minimize(self, *arguments):
                 pause()
                 seen.append(threads())
-                return super()._train(*arguments)
+                return super().minimize(*arguments)
 
-        model = Watched((4,), 1, seed=0)
+        model = bf.GaussianMLPRegressor((4,), 1, optimizer=Watched(), seed=0)
         model.fit(xs, ys)
         return model.get_param_values().tobytes()
 

@@ -1,4 +1,4 @@
-"""A policy's failure record holds the advantage as the last column of its targets."""
+"""A policy's failure record holds its batch as named columns."""
 
 import gymnasium as gym
 import numpy as np
@@ -36,9 +36,9 @@ def test_replay_finds_advantages_that_overflow(algo, moment, tmp_path, capsys):
         (failure,) = policy.update([path]).failures
 
     with np.load(failure.file) as record:
-        np.testing.assert_array_equal(record["ys"][:, :2], path["actions"])
-        np.testing.assert_array_equal(record["ys"][:, 2], advantages)
+        np.testing.assert_array_equal(record["actions"], path["actions"])
+        np.testing.assert_array_equal(record["advantages"], advantages)
     assert main(["replay", str(failure.file)]) == 0
     text = capsys.readouterr().out
     assert f"The first non-finite value arose in the loss, {moment}." in text
-    assert "ys has 1e+308 at row 7, column 2." in text
+    assert "advantages has 1e+308 at row 7." in text

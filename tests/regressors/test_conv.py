@@ -62,7 +62,7 @@ def test_the_convolution_against_scipy(engine, channels_last):
 
 
 def test_the_gradient_against_differences(engine):
-    from baselines_fit.engines.base import Block
+    from baselines_fit.batch import Batch
     from baselines_fit.engines.losses import NegativeLogLikelihood
 
     model, rng = (
@@ -71,7 +71,7 @@ def test_the_gradient_against_differences(engine):
     )
     params, block = (
         model.get_param_values(),
-        Block(rng.normal(size=(5, 64)), rng.normal(size=(5, 1))),
+        Batch({"inputs": rng.normal(size=(5, 64)), "targets": rng.normal(size=(5, 1))}),
     )
     direction, sums = rng.normal(size=len(params)), core_of(model).learner.engine.sums
     loss = NegativeLogLikelihood()

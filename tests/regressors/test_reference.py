@@ -7,9 +7,10 @@ import pytest
 from helpers import DATA, Row
 
 import baselines_fit as bf
-from baselines_fit.fitting.learner import Context, Portion
+from baselines_fit.batch import Batch
 from baselines_fit.fitting.model import core_of
-from baselines_fit.fitting.rows import checked_rows
+from baselines_fit.optimizers.context import Context
+from baselines_fit.parallel.group import ALONE
 
 REFERENCE = DATA / "reference"
 
@@ -45,10 +46,8 @@ def test_one_fit(file, engine):
     assert model.state_dict().get("optimizer.penalty") == data.get("penalty_after")
 
     model.set_param_values(data["params0"])
-    portion = Portion(checked_rows(xs, ys, None, xs.shape[1:], ys.shape[1]), np.array([len(xs)]))
-    objective = core_of(model).learner.objective(
-        core_of(model).state, portion, Context(core_of(model).options.group, None, 1)
-    )
+    core, context = core_of(model), Context(ALONE, None, 1, np.array([len(xs)]))
+    objective = core.learner.objective(core.state, Batch({"xs": xs, "ys": ys}), context)
     close(objective.differentiate(objective.origin)[1], data["grad0"])
 
 

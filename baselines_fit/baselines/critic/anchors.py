@@ -4,39 +4,36 @@ A network forgets a state that it does not see. Replaying the reward would overs
 comes, so an anchor's target is only the value that it already has.
 """
 
-from dataclasses import replace
-
 import numpy as np
 
-from ...fitting.learner import State
+from ...batch import Batch, joined
+from ...checks import Array
 from ...parallel.group import ALONE
 from ..rewards import spread_of, width_between
-from .batches import on_policy
-from .memory import ANCHORS
-from .transitions import Transitions, joined
+from .transitions import transitions
 
 _MOST_ANCHORS = 4
 _ROWS_PER_COPY = 256  # Among many steps, an anchor would seldom be drawn.
 _RECENT_SHARE = 0.25  # Of the steps. A rare reward among these is still being learned.
 
 
-def with_anchors(steps: Transitions, state: State) -> tuple[Transitions, State]:
-    """Return the steps to fit, and the state's entry for the anchors if that changes."""
-    spread = spread_of(steps.rewards, ALONE)
-    low, high = np.minimum(steps.rewards, spread.median), np.maximum(steps.rewards, spread.median)
+def with_anchors(steps: Batch, anchors: Array | None) -> tuple[Batch, Array | None]:
+    """Return the steps to fit, and the anchors to keep after that fit."""
+    rewards, observations, new = steps["rewards"], steps["observations"], steps["new"]
+    spread = spread_of(rewards, ALONE)
+    low, high = np.minimum(rewards, spread.median), np.maximum(rewards, spread.median)
     is_rare = np.asarray(spread.stands_out(width_between(low, high)).any(axis=1))
-    anchors = state.get(ANCHORS, steps.observations[:0])
-    is_recent = steps.new | (np.arange(len(steps)) >= (1 - _RECENT_SHARE) * len(steps))
+    is_recent = new | (np.arange(len(steps)) >= (1 - _RECENT_SHARE) * len(steps))
     if is_rare[is_recent].any():  # The steps themselves say what those states are worth.
-        latest = np.concatenate([anchors, steps.observations[is_rare & steps.new][-_MOST_ANCHORS:]])
-        return steps, {ANCHORS: latest[-_MOST_ANCHORS:]} if len(latest) else {}
-    if len(anchors) == 0:
-        return steps, {}
-
-    anchors = anchors.repeat(max(1, len(steps) // _ROWS_PER_COPY), axis=0)
+        latest = observations[is_rare & new][-_MOST_ANCHORS:]
+        if anchors is not None:
+            latest = np.concatenate([anchors, latest])[-_MOST_ANCHORS:]
+        return steps, latest if len(latest) else None
+    if anchors is None:
+        return steps, None
+    copies = anchors.repeat(max(1, len(steps) // _ROWS_PER_COPY), axis=0)
+    ends = np.ones(len(copies), bool)
     # A step with a ratio of 0 has no advantage, so its target is its value.
-    ends = np.ones(len(anchors), bool)
-    rewards = np.zeros((len(anchors), steps.rewards.shape[1]))
-    held = on_policy(anchors, anchors, rewards, ends, ends)
-    held = replace(held, ratios=np.zeros(len(anchors)), new=~ends)
-    return joined([held, steps]), {}
+    held = {"ratios": np.zeros(len(copies)), "new": ~ends}
+    no_rewards = np.zeros((len(copies), rewards.shape[1]))
+    return joined([transitions(copies, copies, no_rewards, ends, ends, held), steps]), anchors

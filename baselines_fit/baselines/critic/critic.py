@@ -1,54 +1,39 @@
 """The critic's public face: its arguments, and its way through a fit."""
 
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, cast
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from ... import checks
+from ...batch import Batch
 from ...checks import Array
-from ...fitting.core import Core, Widths
-from ...fitting.fit import Fit, Screened
-from ...fitting.learner import Context, State, shared_part
+from ...fitting.core import Core
+from ...fitting.fit import Fit
 from ...fitting.options import arguments_of, checked_options
 from ...fitting.parameters import flat_parameters
 from ...fitting.report import FitReport
-from ...fitting.rows import Rows
-from ...logs.logger import TabularLogger
 from ...networks.network import Network
 from ...networks.towers import tower_for
+from ...optimizers.context import State
 from ...parallel.group import Group, together
 from ...paths import spaces
 from ...paths.autoreset import checked_mode, declared_mode
-from ...paths.path import Path, listed
-from ...stats.moments import moments_of
+from ...paths.path import listed
 from ...storage.files import PathLike
 from ...storage.migrations import critic_state_of_flat
 from ..baseline import Baseline
 from ..features import Features
-from ..figures import Extremes, batch_figures, max_abs
-from ..rewards import believed
-from . import anchors, memory, scaling
-from .batches import Batch, BatchReader, Grid
+from ..figures import batch_figures
+from ..rewards import believed, clipped, spread_of, with_records
+from .anchors import with_anchors
+from .arrays import arranged, read_arrays
 from .learner import CriticLearner
-from .sampling import LogProb, current_policy
-from .transitions import ROW_FLAGS, Transitions
-
-
-@dataclass(frozen=True, kw_only=True)
-class _BatchRows(Rows):
-    """A call's rows, as the screening and the records see them."""
-
-    batch: Batch
-    steps: Transitions  # The earlier steps that it joins, and then the batch's usable ones.
-    kept: Transitions | None  # What the memory is to hold afterwards, or None if it stays.
-    due: bool  # Whether enough steps have gathered for a fit.
-    advantages: Array  # The fit writes the batch's here, before it learns from them.
-
-    def screen(self) -> tuple[Array, Array]:
-        return np.flatnonzero(self.batch.spoiled), np.zeros(0, np.int64)
+from .memory import MIN_FIT_ROWS, Memory
+from .paths import read_paths
+from .sampling import LogProb
+from .scaling import has_seen_signal
+from .transitions import Given, advantages_of, distinct_observations, no_transitions, screened
 
 
 class Critic(Baseline):
@@ -92,16 +77,17 @@ class Critic(Baseline):
         tower = tower_for(space.get("box") or [features.width], hidden, heads)
         learner = CriticLearner(
             Network(features.width, heads, tower, "vector", learn_std=False),
-            _checked_discounts(arguments["discount"], heads),
+            np.array(_checked_discounts(arguments["discount"], heads)),
             checks.fraction("gae_lambda", gae_lambda),
         )
-        widths = Widths(inputs=2 * features.width, targets=heads + len(ROW_FLAGS))
-        super().__init__(learner, features, checked_options(arguments), arguments, widths)
+        template = no_transitions(features.width, heads)
+        super().__init__(learner, features, checked_options(arguments), arguments, template)
+        self._core.memory = Memory(features.width, heads)
 
     @property
     def discount(self) -> float | tuple[float, ...]:
         """The discount: one number, or one for each head if it was given so."""
-        discounts = self._core.learner.discounts
+        discounts = tuple(self._core.learner.discounts.tolist())
         one_each = self.heads > 1 and np.ndim(self._core.settings["discount"]) > 0
         return discounts if one_each else discounts[0]
 
@@ -140,18 +126,13 @@ class Critic(Baseline):
         that took this batch's ``actions``, for NumPy arrays with one leading axis. With it the
         critic remembers earlier batches. If the call raises, the critic is as it was.
         """
-
-        def read() -> tuple[Batch, Grid]:
-            if log_prob is not None and actions is None:
-                raise ValueError("log_prob needs actions, the ones that the policy took")
-            return self._reader().from_arrays(
-                observations, rewards, next_observations, terminated, truncated, valid, actions
-            )
-
-        batch, grid = together(self._core.options.group, read)
-        advantages = np.zeros(batch.transitions.rewards.shape)
-        self._fit_batch(batch, log_prob, advantages)
-        return grid.arranged(self._without_single_head(advantages))
+        arrays = dict(locals())
+        core = self._core
+        fit = Fit(core)
+        form = core.settings["env_spec"], core.memory.heads, core.settings["autoreset_mode"]
+        given, grid = together(fit.group, lambda: read_arrays(arrays, *form, core.memory.ends))
+        advantages, _ = self._learn(fit, given, log_prob)
+        return arranged(grid, advantages if core.memory.heads > 1 else advantages[:, 0])
 
     def fit(self, paths: Any, *, log_prob: LogProb | None = None) -> FitReport:
         """Fit the paths' ``rewards``, and then call `add_advantages`.
@@ -159,18 +140,17 @@ class Critic(Baseline):
         A path that did not terminate ends in the value of its ``final_observation``. With
         ``log_prob``, which is as for `update`, the paths need ``actions``.
         """
-
-        def read() -> tuple[list[Path], Batch]:
-            given = listed(paths)
-            return given, self._reader().from_paths(given, with_actions=log_prob is not None)
-
-        given, batch = together(self._core.options.group, read)
-        with self._fitting(given):
-            return self._fit_batch(batch, log_prob, np.zeros(batch.transitions.rewards.shape))
+        fit = Fit(self._core)
+        paths = together(fit.group, lambda: listed(paths))
+        form = self._core.settings["env_spec"], self.heads, log_prob is not None
+        given = together(fit.group, lambda: read_paths(paths, *form))
+        with self._fitting(paths):
+            return self._learn(fit, given, log_prob)[1]
 
     def values(self, observations: Any) -> Array:
         """The value of each observation, in float64. They may have any leading axes, or none."""
-        rows, leading = spaces.flatten_leading(self._space, observations, "observations")
+        space = self._core.settings["env_spec"]
+        rows, leading = spaces.flatten_leading(space, observations, "observations")
         values = self._values(rows, warn_of="observations")
         return values.reshape(leading + values.shape[1:])
 
@@ -202,120 +182,80 @@ class Critic(Baseline):
             flat = flat_parameters(self._core.learner, {**self._core.state, **stored}, False)
         super().set_param_values(flat, trainable)
 
-    def force_compile(self) -> None:
-        """Compile now, so that workers started afterwards need not. The critic does not change."""
-        for dtype in (np.float32, np.float64):
-            twin = Critic(self._space, seed=0, logger=TabularLogger())
-            observations = np.zeros((4, self._features.width), dtype)
-            flags = np.zeros(4, bool)
-            twin.update(observations, np.ones(4), observations, flags, flags)
-
-    @property
-    def _space(self) -> spaces.Space:
-        return self._core.settings["env_spec"]
-
     def _can_score(self, state: State) -> bool:
-        return scaling.has_seen_signal(self._core.state)
+        return has_seen_signal(self._core.state)
 
-    def _reader(self) -> BatchReader:
-        propagates = self.gae_lambda * max(self._core.learner.discounts) > 0
-        mode = self._core.settings["autoreset_mode"]
-        ends = memory.recalled_ends(self._core.state)
-        return BatchReader(self._space, self.heads, propagates, mode, ends)
+    def _values(self, xs: Array, warn_of: str | None = None) -> Array:
+        values = self._core.predict(xs, warn_of=warn_of).outputs
+        return values[:, 0] if self.heads == 1 else values
 
-    def _fit_batch(self, batch: Batch, log_prob: LogProb | None, advantages: Array) -> FitReport:
-        gathered = memory.count(self._core.state, memory.GATHERED)
-        own = [gathered + len(batch.usable_steps), self._core.state["x_count"]]
-        waiting, seen = self._core.options.group.allreduce(np.array(own, np.float64))
+    def _learn(self, fit: Fit, given: Given, log_prob: LogProb | None) -> tuple[Array, FitReport]:
+        """Score a call's steps, and then fit them or gather them."""
+        learner, memory, group = self._core.learner, self._core.memory, fit.group
+        spoiled, fresh = screened(given, learner.gae_lambda * learner.discounts.max() > 0)
+        own = [len(memory.gathered or ()) + len(fresh), fit.state["x_count"]]
+        waiting, seen = group.allreduce(np.array(own, np.float64))
         # The first batch is fitted however small it is, so that the values have their scale.
-        due = bool(waiting >= (memory.MIN_FIT_ROWS if seen else 1))
+        due = bool(waiting >= (MIN_FIT_ROWS if seen else 1))
+        steps, ring = together(
+            group, lambda: memory.with_steps(fresh, given, log_prob, due, group.size)
+        )
 
-        def prepare() -> Rows:
-            capacity = memory.capacity(self._features.width, self._core.options.group.size)
-            policy = current_policy(log_prob, batch, self._space)
-            steps, kept = memory.with_batch(self._core.state, batch, policy, capacity, due)
-            rows = vars(batch.as_rows())
-            return _BatchRows(
-                **rows, batch=batch, steps=steps, kept=kept, due=due, advantages=advantages
-            )
+        with fit.on(given.steps, bad=np.flatnonzero(spoiled)):
+            state = fit.state
+            values, advantages = self._evaluate(state, fresh)
+            # The log has the true rewards, so that an absurd one shows there.
+            figures = self._figures(fresh, values, advantages, group)
+            spread = spread_of(fresh["rewards"], group)
+            rewards = clipped(with_records(state, spread), fresh["rewards"])
+            if (rewards != fresh["rewards"]).any():
+                _, advantages = self._evaluate(state, fresh.with_columns(rewards=rewards))
 
-        return self._fit(prepare, log=True)
+            fitted = None
+            if not fit.admit(state):
+                pass
+            elif not due:
+                # A copy does not follow the caller's buffers.
+                gathered = Batch({name: steps[name].copy() for name in steps.columns})
+                memory = memory._replace(gathered=gathered, ends=given.last_ends)
+            else:
+                anchors = memory.anchors
+                may_be_rare = spread.stands_out(spread.greatest - spread.least).any()
+                if may_be_rare or memory.gathered or anchors is not None:
+                    steps, anchors = with_anchors(steps, anchors)
+                fitted = fit.run(state, steps)
+                # Gathered steps go even if that failed, or one of them could fail every later fit.
+                memory = memory._replace(gathered=None, ends=given.last_ends)
+            if fitted is not None:
+                memory = memory._replace(fitted=ring, anchors=anchors)
+                if not has_seen_signal(fitted):
+                    # There is nothing to memorise, and new values lead best to unvisited states.
+                    _, advantages = self._evaluate(fitted, fresh)
 
-    def _train(
-        self, fit: Fit, state: State, screened: Screened
-    ) -> tuple[State | None, dict[str, float]]:
-        rows = cast(_BatchRows, screened.good)
-        batch = rows.batch
-        shared = shared_part(state)
-        steps = batch.usable_steps
-        values, advantages = self._evaluate(shared, steps)
-        # The log has the true rewards, so that an absurd one shows there.
-        entries = self._figures(steps, values, advantages, fit.context)
-        rewards = believed(shared, steps.rewards, fit.context.group)
-        if (rewards != steps.rewards).any():
-            _, advantages = self._evaluate(shared, replace(steps, rewards=rewards))
-        rows.advantages[batch.usable] = advantages
-        if not fit.admit(shared, screened):
-            return None, entries
+        of_all_rows = np.zeros(given.steps["rewards"].shape)
+        of_all_rows[given.steps["valid"] & ~spoiled] = advantages
+        return of_all_rows, fit.finish(fitted, figures, memory)
 
-        own = memory.lasting_part(state) | memory.stored_ends(batch.last_ends)
-        if not rows.due:
-            return {**shared, **own, **memory.stored(rows.steps, memory.GATHERED)}, entries
-        anchored, held = anchors.with_anchors(rows.steps, state)
-        fitted = fit.run(shared, Screened(anchored.as_rows(rows.epsilon), screened.bad[:0]))
-        if fitted is None:
-            # Gathered steps go with their batch, or one of them could fail every later fit.
-            return {**shared, **own}, entries
-        if not scaling.has_seen_signal(fitted):
-            # There is nothing to memorise, and the newest values lead best to unvisited states.
-            rows.advantages[batch.usable] = self._evaluate(fitted, steps)[1]
-        if rows.kept is not None:
-            own = memory.with_fitted(own, rows.kept)
-        return {**fitted, **own, **held}, entries
-
-    def _log(self, entries: Mapping[str, float]) -> None:
-        # A call that only gathers has no losses, and must not overwrite those of the last fit.
-        if math.isnan(entries["LossAfter"]) and not entries["RolledBack"]:
-            entries = {key: value for key, value in entries.items() if "Loss" not in key}
-        super()._log(entries)
-
-    def _evaluate(self, state: State, steps: Transitions) -> tuple[Array, Array]:
+    def _evaluate(self, state: State, steps: Batch) -> tuple[Array, Array]:
         """The steps' values and advantages, with a column for each head."""
-        observations, successors = steps.distinct_observations()
-        values = self._core.learner.predictor(state, self._core.threads)(observations, False).mean
-        discounts = np.array(self._core.learner.discounts)
-        advantages = steps.advantages(values, successors, discounts, self.gae_lambda)
+        learner = self._core.learner
+        observations, successors = distinct_observations(steps)
+        values = learner.predictor(state, self._core.threads)(observations, False).outputs
+        advantages = advantages_of(steps, values, successors, learner.discounts, learner.gae_lambda)
         return values[: len(steps)], advantages
 
     def _figures(
-        self, steps: Transitions, values: Array, advantages: Array, context: Context
+        self, steps: Batch, values: Array, advantages: Array, group: Group
     ) -> dict[str, float]:
         """How well the values predicted the batch's λ-returns. Later heads' keys have a number."""
-        largest_input = max_abs(steps.observations)
         entries: dict[str, float] = {}
         for head, discount in enumerate(self._core.learner.discounts):
-            targets = values[:, head] + advantages[:, head]
-            columns = np.column_stack([targets, advantages[:, head]])
-            moments = moments_of(columns, context.group)
-            extremes = Extremes(
-                target=max_abs(targets),
-                value=max_abs(values[:, head]),
-                observation=largest_input,
-                reward=max_abs(steps.rewards[:, head]),
-            )
-            figures = batch_figures(moments, extremes, discount, context.group)
+            columns = np.column_stack([values[:, head] + advantages[:, head], values[:, head]])
+            sized = steps["observations"], steps["rewards"][:, head]
+            figures, _ = batch_figures(columns, *sized, discount, group)
             prefix = f"Head{head}_" if head else ""
             entries |= {prefix + key: figure for key, figure in figures.items()}
         return entries
-
-    def _values(self, xs: Array, warn_of: str | None = None) -> Array:
-        return self._without_single_head(self._core.predict(xs, warn_of=warn_of).mean)
-
-    def _without_single_head(self, columns: Array) -> Array:
-        return columns[:, 0] if self.heads == 1 else columns
-
-    def _checked_own_part(self, entries: Mapping[str, Any]) -> State:
-        return memory.checked_memory(entries, self._features.width, self.heads)
 
 
 def _checked_discounts(discount: Any, heads: int) -> tuple[float, ...]:

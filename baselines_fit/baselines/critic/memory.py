@@ -1,148 +1,143 @@
 """The steps that a critic keeps from one call to the next. Each rank has its own.
 
 Steps that have been fitted stay only if the policy can say how likely they still are. Steps of a
-batch that was too small to fit stay in any case, until enough have gathered. The two kinds are
-stored apart, so that gathering does not touch the many fitted ones.
+batch that was too small to fit stay in any case, until enough have gathered.
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ... import checks
+from ...batch import Batch, joined
 from ...checks import Array
-from ...fitting.learner import OWN_PREFIX, State
+from ...optimizers.context import State
+from ...ring import Ring
 from ...storage.state_dicts import checked_state, prefixed, under
-from .batches import Batch
 from .resets import LastEnds
-from .sampling import LOG_PROBS, CurrentPolicy, is_same_form
-from .transitions import Transitions, joined
+from .sampling import LOG_PROBS, LogProb, is_same_form, log_probs_of, sampled
+from .transitions import SAMPLING, Given, distinct_observations, transitions
 
-FITTED = OWN_PREFIX + "fitted."
-GATHERED = OWN_PREFIX + "gathered."
-ENDS = OWN_PREFIX + "ends."  # The next batch may begin with the resets that these call for.
-ANCHORS = OWN_PREFIX + "anchors"  # These are the observations that `anchors.py` holds still.
 MIN_FIT_ROWS = 256  # Smaller batches are gathered, since each fit goes over the whole memory.
 MAX_ROWS = 8192  # This is for the whole group.
 MAX_VALUES = 2**22  # Wide observations, such as images, get fewer rows.
-_SAMPLING = "sampling."
 
 
-def capacity(width: int, ranks: int) -> int:
-    """How many fitted steps one rank keeps."""
-    return max(1, min(MAX_ROWS // ranks, MAX_VALUES // width))
+class Memory(NamedTuple):
+    width: int
+    heads: int
+    fitted: Ring = Ring()
+    gathered: Batch | None = None
+    ends: LastEnds | None = None  # The next batch may begin with the resets that these call for.
+    anchors: Array | None = None  # These are the observations that `anchors.py` holds still.
+
+    def with_steps(
+        self, fresh: Batch, given: Given, log_prob: LogProb | None, due: bool, ranks: int
+    ) -> tuple[Batch, Ring]:
+        """Return the steps to fit or to gather, and the fitted ones as they will be after a fit.
+
+        Without a policy the fitted steps cannot be used, and they stay as they are for a later
+        call. A rank without paths has none to ask, since nothing shows the form that it takes.
+        """
+        if not (log_prob is None or callable(log_prob)):
+            raise TypeError(
+                "log_prob must be a function of observations and actions, "
+                f"got {type(log_prob).__name__}"
+            )
+        gathered = [self.gathered] if self.gathered else []
+        if log_prob is None or given.actions is None:
+            plain = {name: fresh[name] for name in fresh.columns if not name.startswith(SAMPLING)}
+            return joined([*gathered, Batch(plain)]), self.fitted
+
+        capacity = max(1, min(MAX_ROWS // ranks, MAX_VALUES // self.width))
+        fresh = sampled(fresh, log_prob, given, kept_rows=max(capacity, MIN_FIT_ROWS))
+        known = [steps for steps in gathered if is_same_form(steps, fresh)]
+        if not due:
+            return joined([*gathered, fresh]), self.fitted
+        ring = self.fitted
+        if ring.rows and not is_same_form(Batch(ring.arrays), fresh):
+            ring = Ring()
+        steps = joined([*ring.parts(), *known, fresh])
+        earlier = steps.select(slice(len(steps) - len(fresh)))
+        ratios = np.ones(len(steps))
+        log_ratios = log_probs_of(earlier, log_prob, given) - earlier[LOG_PROBS]
+        ratios[: len(earlier)] = np.exp(np.minimum(log_ratios, 0))
+        steps = steps.with_columns(ratios=ratios, new=np.arange(len(steps)) >= ring.rows)
+        ring = ring.added(steps.select(slice(ring.rows, None)), capacity)
+        # Gathered steps that the policy cannot be asked about are recent, and are fitted this once.
+        return (steps if known else joined([*gathered, steps])), ring
+
+    def entries(self) -> State:
+        entries = {} if self.anchors is None else {"anchors": self.anchors}
+        if self.fitted.rows:
+            entries |= prefixed("fitted.", _stored(joined(self.fitted.parts())))
+        if self.gathered:
+            entries |= prefixed("gathered.", _stored(self.gathered))
+        return entries if self.ends is None else entries | prefixed("ends.", self.ends._asdict())
+
+    def restored(self, entries: Mapping[str, Any]) -> "Memory":
+        """The arrays' lengths and dtypes vary, but must agree."""
+        arrays = {name: checks.numeric(f"state['own.{name}']", a) for name, a in entries.items()}
+        template: dict[str, Array] = {}
+        for store in ("fitted.", "gathered."):
+            if given := under(store, arrays):
+                template |= prefixed(store, self._template(given))
+        if (anchors := arrays.get("anchors")) is not None:
+            template["anchors"] = np.empty((*anchors.shape[:1], self.width), anchors.dtype)
+        if ends := under("ends.", arrays):
+            envs = ends.get("envs", np.zeros(0))
+            dtype = ends.get("observations", envs).dtype
+            template["ends.envs"] = np.empty(envs.size, bool)
+            template["ends.observations"] = np.empty((np.count_nonzero(envs), self.width), dtype)
+        arrays = under("own.", checked_state(prefixed("own.", arrays), prefixed("own.", template)))
+
+        fitted, gathered = (
+            _recalled(under("fitted.", arrays)),
+            _recalled(under("gathered.", arrays)),
+        )
+        ring = Ring().added(fitted, len(fitted)) if fitted else Ring()
+        last_ends = LastEnds(**under("ends.", arrays)) if ends else None
+        return Memory(self.width, self.heads, ring, gathered, last_ends, arrays.get("anchors"))
+
+    def _template(self, given: State) -> State:
+        elsewhere = given.get("leads_elsewhere", np.zeros(0))
+        rows = elsewhere.size
+        shapes = {
+            "observations": (rows, self.width),
+            "other_observations": (np.count_nonzero(elsewhere), self.width),
+            **{
+                name: (rows, *a.shape[1:]) for name, a in given.items() if name.startswith(SAMPLING)
+            },
+        }
+        if under(SAMPLING, given):
+            shapes[LOG_PROBS] = (rows,)
+        template = {
+            name: np.empty(shape, given.get(name, elsewhere).dtype)
+            for name, shape in shapes.items()
+        }
+        flags = {name: np.empty(rows, bool) for name in ("leads_elsewhere", "terminated", "ends")}
+        return {**template, **flags, "rewards": np.empty((rows, self.heads))}
 
 
-def with_batch(
-    state: State, batch: Batch, policy: CurrentPolicy | None, capacity: int, due: bool
-) -> tuple[Transitions, Transitions | None]:
-    """Return the steps to fit or to gather, and those to remember after a fit.
-
-    Without a policy the fitted steps cannot be used, and they stay as they are for a later call.
-    """
-    gathered = [recalled(state, GATHERED)] if count(state, GATHERED) else []
-    if policy is None:
-        return joined([*gathered, batch.usable_steps]), None
-    fresh = policy.sampled(kept_rows=max(capacity, MIN_FIT_ROWS))
-    fitted = [recalled(state, FITTED)] if due and count(state, FITTED) else []
-    known = [steps for steps in fitted + gathered if is_same_form(steps, fresh)]
-    if not due:
-        return joined([*gathered, fresh]), None
-    remembered = joined([*map(policy.corrected, known), fresh])
-    # Gathered steps that the policy cannot be asked about are recent, and are fitted this once.
-    unknown = [steps for steps in gathered if not is_same_form(steps, fresh)]
-    return joined([*unknown, remembered]), remembered.last(capacity)
-
-
-def lasting_part(state: State) -> dict[str, Array]:
-    """The entries that stay unless a fit replaces them."""
-    return {name: array for name, array in state.items() if name.startswith((FITTED, ANCHORS))}
-
-
-def with_fitted(own: State, steps: Transitions) -> dict[str, Array]:
-    others = {name: array for name, array in own.items() if not name.startswith(FITTED)}
-    return {**others, **stored(steps, FITTED)}
-
-
-def stored(steps: Transitions, store: str) -> State:
-    """The steps as entries of a state, with each observation stored once."""
-    if len(steps) == 0:
-        return {}
-    elsewhere = steps.leads_elsewhere()
-    arrays = {
-        "observations": steps.observations,
-        "leads_elsewhere": elsewhere,
-        "other_observations": steps.next_observations[elsewhere],
-        "rewards": steps.rewards,
-        "terminated": steps.terminated,
-        "ends": steps.ends,
-        **prefixed(_SAMPLING, steps.sampling),
+def _stored(steps: Batch) -> State:
+    """Return the steps with each observation only once."""
+    observations, successors = distinct_observations(steps)
+    sampling = [name for name in steps.columns if name.startswith(SAMPLING)]
+    return {
+        "observations": steps["observations"],
+        "leads_elsewhere": successors >= len(steps),
+        "other_observations": observations[len(steps) :],
+        **{name: steps[name] for name in ("rewards", "terminated", "ends", *sampling)},
     }
-    # Copies neither follow the caller's buffers, nor keep a large batch alive.
-    return prefixed(store, {name: array.copy() for name, array in arrays.items()})
 
 
-def count(state: State, store: str) -> int:
-    return len(state.get(store + "rewards", ()))
-
-
-def stored_ends(ends: LastEnds | None) -> dict[str, Array]:
-    return prefixed(ENDS, ends._asdict()) if ends is not None and ends.envs.any() else {}
-
-
-def recalled_ends(state: State) -> LastEnds | None:
-    arrays = under(ENDS, state)
-    return LastEnds(**arrays) if arrays else None
-
-
-def recalled(state: State, store: str) -> Transitions:
-    arrays = under(store, state)
-    others = arrays["other_observations"]
-    following = np.roll(arrays["observations"], -1, axis=0).astype(others.dtype)
+def _recalled(arrays: State) -> Batch | None:
+    if not arrays:
+        return None
+    observations, others = arrays["observations"], arrays["other_observations"]
+    following = np.roll(observations, -1, axis=0).astype(others.dtype)
     following[arrays["leads_elsewhere"]] = others
-    return Transitions(
-        observations=arrays["observations"],
-        next_observations=following,
-        rewards=arrays["rewards"],
-        terminated=arrays["terminated"],
-        ends=arrays["ends"],
-        ratios=np.ones(len(following)),
-        new=np.full(len(following), store == GATHERED),
-        sampling=under(_SAMPLING, arrays),
-    )
-
-
-def checked_memory(entries: Mapping[str, Any], width: int, heads: int) -> State:
-    """Copies of a stored memory's arrays, whose lengths and dtypes vary but must agree."""
-    arrays = {name: checks.numeric(f"state[{name!r}]", value) for name, value in entries.items()}
-    template: dict[str, Any] = {}
-    for store in (FITTED, GATHERED):
-        if given := under(store, arrays):
-            template |= prefixed(store, _template(given, width, heads))
-    if ANCHORS in arrays:
-        anchors = arrays[ANCHORS]
-        template[ANCHORS] = np.empty((*anchors.shape[:1], width), anchors.dtype)
-    if ends := under(ENDS, arrays):
-        envs = ends.get("envs", np.zeros(0))
-        dtype = ends.get("observations", envs).dtype
-        template[ENDS + "envs"] = np.empty(envs.size, bool)
-        template[ENDS + "observations"] = np.empty((np.count_nonzero(envs), width), dtype)
-    return checked_state(arrays, template)
-
-
-def _template(given: State, width: int, heads: int) -> State:
-    elsewhere = given.get("leads_elsewhere", np.zeros(0))
-    rows = elsewhere.size
-    shapes = {
-        "observations": (rows, width),
-        "other_observations": (np.count_nonzero(elsewhere), width),
-        **{name: (rows, *a.shape[1:]) for name, a in given.items() if name.startswith(_SAMPLING)},
-    }
-    if under(_SAMPLING, given):
-        shapes[_SAMPLING + LOG_PROBS] = (rows,)
-    template = {
-        name: np.empty(shape, given.get(name, elsewhere).dtype) for name, shape in shapes.items()
-    }
-    flags = {name: np.empty(rows, bool) for name in ("leads_elsewhere", "terminated", "ends")}
-    return {**template, **flags, "rewards": np.empty((rows, heads))}
+    sampling = {name: array for name, array in arrays.items() if name.startswith(SAMPLING)}
+    rewards, terminated, ends = arrays["rewards"], arrays["terminated"], arrays["ends"]
+    return transitions(observations, following, rewards, terminated, ends, sampling)

@@ -5,7 +5,6 @@ A noisy wrapper makes the two differ a little, and then they need only be close.
 """
 
 import math
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -23,36 +22,43 @@ _LEAST_BREAKS = 8
 _SAMPLE_VALUES = 2**16
 
 
-@dataclass(frozen=True)
 class Timeline:
     """A trainer's steps, with each environment's laid end to end. Observations are flat."""
 
-    shape: tuple[int, ...]  # It is (steps, envs) or (steps,).
-    observations: Array
-    next_observations: Array
-    rewards: Array
-    terminated: Array
-    truncated: Array
-    valid: Array
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        observations: Array,
+        next_observations: Array,
+        rewards: Array,
+        terminated: Array,
+        truncated: Array,
+        valid: Array,
+    ) -> None:
+        self.shape = shape  # It is (steps, envs) or (steps,).
+        self.observations = observations
+        self.next_observations = next_observations
+        self.rewards = rewards
+        self.terminated = terminated
+        self.valid = valid
+        self.ended = valid & (terminated | truncated)
+        # This says whether each row and the following one are valid steps of one environment.
+        self.has_successor = valid & np.roll(valid, -1)
+        self.has_successor[shape[0] - 1 :: shape[0]] = False
+        self._plain_rows = np.flatnonzero(self.has_successor & ~self.ended)
 
-    @cached_property
-    def ended(self) -> Array:
-        return self.valid & (self.terminated | self.truncated)
-
-    @cached_property
-    def has_successor(self) -> Array:
-        """Whether each row and the following one are valid steps of one environment."""
-        both = self.valid & np.roll(self.valid, -1)
-        both[self.shape[0] - 1 :: self.shape[0]] = False
-        return both
-
-    @cached_property
-    def breaks(self) -> Array:
-        """Whether each step has no end flag, and yet did not lead to the following row."""
-        breaks = np.zeros(len(self.valid), bool)
-        rows, distances = self._mismatches
-        breaks[rows] = distances > _APART * self._noise + _ROUNDING
-        return breaks
+        # These are the plain rows that did not lead exactly to the following one.
+        differs = (next_observations[:-1] != observations[1:]).any(axis=1)
+        rows = self._plain_rows[differs[self._plain_rows]]
+        # A caller who has no next observations gives each step's own, which say nothing.
+        if len(rows) and np.array_equal(next_observations, observations):
+            rows = rows[:0]
+        distances = self._gaps(rows, rows + 1) if len(rows) else np.zeros(0)
+        self._mismatches = rows, distances
+        self._noise = float(np.median(distances)) if 2 * len(rows) > len(self._plain_rows) else 0.0
+        # This says whether each step has no end flag, and yet did not lead to the following row.
+        self.breaks = np.zeros(len(valid), bool)
+        self.breaks[rows] = distances > _APART * self._noise + _ROUNDING
 
     def sample_of(self, rows: Array) -> Array:
         """Some evenly spaced ones of these row numbers."""
@@ -96,25 +102,6 @@ class Timeline:
                     f"order in memory, next_observations[i] is observations[i + {lag}]; give them "
                     "the axes (steps, envs), with time first"
                 )
-
-    @cached_property
-    def _plain_rows(self) -> Array:
-        return np.flatnonzero(self.has_successor & ~self.ended)
-
-    @cached_property
-    def _mismatches(self) -> tuple[Array, Array]:
-        """The plain rows that did not lead exactly to the following one, and their distances."""
-        differs = (self.next_observations[:-1] != self.observations[1:]).any(axis=1)
-        rows = self._plain_rows[differs[self._plain_rows]]
-        # A caller who has no next observations gives each step's own, which say nothing.
-        if len(rows) == 0 or np.array_equal(self.next_observations, self.observations):
-            return rows[:0], np.zeros(0)
-        return rows, self._gaps(rows, rows + 1)
-
-    @cached_property
-    def _noise(self) -> float:
-        rows, distances = self._mismatches
-        return float(np.median(distances)) if 2 * len(rows) > len(self._plain_rows) else 0.0
 
     def _gaps(self, rows: Array, successors: Array) -> Array:
         step = max(1, _SAMPLE_VALUES // self.observations.shape[1])

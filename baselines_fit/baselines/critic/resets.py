@@ -10,7 +10,6 @@ lies inside a row, and there are three ways for that to come about.
 A reset shows as a jump in the observations, and the environment may have declared its way.
 """
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -46,18 +45,20 @@ class _Evidence(NamedTuple):
     time_limits: bool  # Whether all the ends are truncations.
 
 
-def last_ends(timeline: Timeline) -> LastEnds:
+def last_ends(timeline: Timeline) -> LastEnds | None:
     last_steps = slice(timeline.shape[0] - 1, None, timeline.shape[0])
     envs = timeline.ended[last_steps]
-    return LastEnds(envs, _comparable(timeline.next_observations[last_steps][envs]))
+    reached = timeline.next_observations[last_steps][envs]
+    return LastEnds(envs, _comparable(reached)) if envs.any() else None
 
 
 def with_resets_found(
-    timeline: Timeline, earlier: LastEnds | None, mode: str | None, may_drop: bool
-) -> Timeline:
-    """Return the steps without the resets that lie inside their rows, or raise if flags are late.
+    timeline: Timeline, earlier: LastEnds | None, mode: str | None
+) -> tuple[Array, Array]:
+    """Return the rows that only reset, and the next observations from before any reset.
 
     ``earlier`` is of the batch before, and ``mode`` is the autoreset mode if that is known.
+    Flags that are late raise an error.
     """
     _require_flags_on_their_steps(timeline)
     after = _rows_that_go_on_from_an_end(timeline, earlier)
@@ -66,8 +67,9 @@ def with_resets_found(
     is_paid = np.asarray(timeline.rewards[after].any(axis=1))
     if (mode == "NextStep" or not is_first.all()) and not is_paid[~is_first].any():
         after = after[~is_paid]
+    following = timeline.next_observations
     if len(after) == 0:
-        return timeline
+        return after, following
     at = np.flatnonzero(timeline.ended)
     found = _evidence(timeline, at, after)
 
@@ -75,19 +77,17 @@ def with_resets_found(
         raise _late_flags()
     if mode in (None, "NextStep") and not timeline.ended[after].any():
         if _resets_after(found, mode):
-            return _without(timeline, after) if may_drop else timeline
+            return after, following
         if found.unpaid_after and not found.jump_at and not _forget_their_states(timeline, at):
             # Nothing tells these rows from first steps. After a time limit, one that is kept
             # wrongly spoils the values; after a termination, it is worse to lose a first step.
             in_doubt = after[~timeline.terminated[after - 1] & (after % timeline.shape[0] > 0)]
-            return _without(timeline, in_doubt) if may_drop else timeline
+            return in_doubt, following
     if found.jump_at or mode in ("SameStep", "Disabled") or _forget_their_states(timeline, at):
         # The final observation is lost, and the one before it is the nearest that there is.
-        dtype = np.result_type(timeline.next_observations, timeline.observations)
-        following = timeline.next_observations.astype(dtype)
+        following = following.astype(np.result_type(following, timeline.observations))
         following[at] = timeline.observations[at]
-        return replace(timeline, next_observations=following)
-    return timeline
+    return after[:0], following
 
 
 def _resets_after(found: _Evidence, mode: str | None) -> bool:
@@ -208,9 +208,3 @@ def _jumps(timeline: Timeline, ordinary: Array, candidates: list[Array]) -> list
     least = max(_JUMP, 2 * others[int(0.95 * len(others))])
     sizes = [float(np.median(sizes_of(rows))) if len(rows) else 0.0 for rows in candidates]
     return [each > max(least, _COMPARABLE * max(sizes)) for each in sizes]
-
-
-def _without(timeline: Timeline, rows: Array) -> Timeline:
-    valid = timeline.valid.copy()
-    valid[rows] = False
-    return replace(timeline, valid=valid)

@@ -7,12 +7,12 @@ bootstrapped from the values, so a jump in them would be learned as a fact.
 import numpy as np
 
 from ...checks import Array
-from ...fitting.learner import State
-from ...fitting.optimization import constants_of
 from ...fitting.rewriting import preserve_outputs
 from ...networks.network import Network
+from ...optimizers.context import State
 from ...stats.moments import Moments
-from ..rewards import Spread, believed_width, clipped, initial_records, width_between, with_records
+from ...stats.normalization import constants_of
+from ..rewards import Spread, clipped, initial_records, width_between, with_records
 
 _LEAST_SCALE = 1e-30  # A new critic starts here, so that its first targets set the scale.
 _MEAN_SHARE = 0.2
@@ -57,7 +57,7 @@ def has_seen_signal(state: State) -> bool:
 def _reward_scale(state: State) -> Array:
     least, greatest = clipped(state, state["rewards.recent"]).swapaxes(0, 1)
     recent = (greatest - least).max(axis=0)
-    believed = believed_width(state)
+    believed = width_between(*state["rewards.records"][1:3])
     recent = np.where(believed > 0, np.minimum(recent, believed), recent)
     return np.maximum(recent, state["rewards.rare"])
 
@@ -88,7 +88,7 @@ def with_rewards_seen(
     afresh = first_centring | (size > _RUNAWAY * bound)
 
     params = state["params"].copy()
-    weights, bias = last_layer(network, params)
+    weights, bias = network.split(params)[: network.mean_arrays][-2:]
     weights[:, afresh] = 0
     bias[afresh] = 0
     start = np.where(may_centre, clipped(state, spread.median) * horizons, 0)
@@ -110,12 +110,7 @@ def _with_extremes(state: State, spread: Spread) -> State:
 
     # A rare reward may stay away for longer than any window, so its size is kept for good.
     width = spread.greatest - spread.least
-    has_recurred = width <= 2 * believed_width(state)
+    has_recurred = width <= 2 * width_between(*state["rewards.records"][1:3])
     is_rare = spread.stands_out(width) & has_recurred
     rare = np.maximum(state["rewards.rare"], np.where(is_rare, width, 0))
     return {**state, "rewards.recent": recent, "rewards.rare": rare}
-
-
-def last_layer(network: Network, params: Array) -> list[Array]:
-    """Views of the weights and the bias that give the values."""
-    return network.split(params)[: len(network.mean.shapes)][-2:]

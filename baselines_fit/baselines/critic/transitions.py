@@ -1,105 +1,114 @@
-"""Steps of experience laid end to end, and their form as the rows of a fit."""
+"""A critic's batch: steps of experience laid end to end.
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+A step is followed by its successor, unless it ``ends`` its path. The columns are these.
+
+- ``observations`` and ``next_observations`` are flat, and ``rewards`` has a column for each head.
+- ``terminated`` says that nothing follows a step, and ``valid`` that it takes part.
+- ``new`` says that no fit has seen it.
+- ``ratios`` is min(1, the action's probability now / its probability when it was sampled).
+- Those that begin with `SAMPLING` let the policy give that probability again.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...batch import Batch, rounding_of
 from ...checks import Array
-from ...fitting.rows import Rows
-from ...paths.returns import discounted_by_head
+from ...paths.returns import discounted, generalized_advantages
+from .resets import LastEnds
 
-# After its rewards, a row's targets hold these fields.
-ROW_FLAGS = ("terminated", "ends", "ratios", "new")
+SAMPLING = "sampling."
 
 
-@dataclass(frozen=True)
-class Transitions:
-    """Every array has one row per step. A step is followed by its successor, unless it `ends`."""
+class Given(NamedTuple):
+    """One call's steps, including those that are not valid or not finite."""
 
-    observations: Array  # These and the next ones are flat.
-    next_observations: Array
-    rewards: Array  # There is a column for each head.
-    terminated: Array
-    ends: Array
-    ratios: Array  # min(1, the action's probability now / its probability when it was sampled)
-    new: Array  # It is true for the rows that no fit has seen.
-    # What the policy needs to give a row's probability again, and the one that it gave at first.
-    sampling: Mapping[str, Array] = field(default_factory=dict)
+    steps: Batch
+    place: Callable[[int], str]  # It says where the caller has a row.
+    # These are nested as the caller has them, with a column's name in the place of each array.
+    # Observations in a box follow from the flat ones, so for them this is an array with no rows.
+    observations: Any = None
+    actions: Any = None
+    last_ends: LastEnds | None = None  # Paths have none, since they hold no resets.
 
-    def __len__(self) -> int:
-        return len(self.rewards)
 
-    def last(self, count: int) -> "Transitions":
-        start = max(0, len(self) - count)
-        return _combined(lambda array: array[start:], self)
+def transitions(
+    observations: Array,
+    next_observations: Array,
+    rewards: Array,
+    terminated: Array,
+    ends: Array,
+    more: Mapping[str, Array] = {},
+) -> Batch:
+    """Return steps that are valid, new and on the policy, unless ``more`` columns say otherwise."""
+    columns = {
+        "observations": observations,
+        # Nothing follows a termination, so whatever the simulator gave there must not matter.
+        "next_observations": np.where(terminated[:, None], observations, next_observations),
+        "rewards": rewards.astype(np.float64),
+        "terminated": terminated,
+        "ends": ends,
+        "valid": np.ones(len(rewards), bool),
+        "new": np.ones(len(rewards), bool),
+        "ratios": np.ones(len(rewards)),
+    }
+    return Batch(columns | dict(more), rounding=rounding_of(observations.dtype))
 
-    def where(self, kept: Array) -> "Transitions":
-        """The marked rows. A step whose successor is left out now ends its path."""
-        if kept.all():
-            return self
-        ends = self.ends | ~np.append(kept[1:], False)
-        return _combined(lambda array: array[kept], replace(self, ends=ends))
 
-    def leads_elsewhere(self) -> Array:
-        """Whether each step's next observation differs from the following row's observation."""
-        differs = np.ones(len(self), bool)
-        differs[:-1] = (self.next_observations[:-1] != self.observations[1:]).any(axis=1)
-        return differs
+def no_transitions(width: int, heads: int) -> Batch:
+    observations, flags = np.zeros((0, width)), np.zeros(0, bool)
+    return transitions(observations, observations, np.zeros((0, heads)), flags, flags)
 
-    def distinct_observations(self) -> tuple[Array, Array]:
-        """The rows' observations and then all others; and where each row's next one is among them.
 
-        Most steps lead to the following row, so this halves the work of computing values.
-        """
-        elsewhere = self.leads_elsewhere()
-        successors = np.arange(1, len(self) + 1)
-        successors[elsewhere] = len(self) + np.arange(np.count_nonzero(elsewhere))
-        return np.concatenate([self.observations, self.next_observations[elsewhere]]), successors
+def screened(given: Given, propagates: bool) -> tuple[Array, Batch]:
+    """Say which rows' advantages a non-finite number reaches, and return the other valid steps.
 
-    def advantages(
-        self, values: Array, successors: Array, discounts: Array, gae_lambda: float
-    ) -> Array:
-        """V-trace (Espeholt et al., 2018), from the values of `distinct_observations`.
+    It reaches earlier steps if it ``propagates``, as it does unless γλ = 0.
+    """
+    steps = given.steps
+    spoiled = non_finite = steps["valid"] & ~steps.finite()
+    if propagates and non_finite.any():
+        spoiled = discounted(non_finite, 1.0, steps["ends"] | ~steps["valid"]) > 0
 
-        δ[t] = r[t] + γ V(next) - V(observation), and A[t] = c[t] (δ[t] + γλ A[t + 1]).
-        Where all the ratios c are 1, this is GAE.
-        """
-        next_values = np.where(self.terminated[:, None], 0, values[successors])
-        deltas = self.rewards + discounts * next_values - values[: len(self)]
-        return discounted_by_head(deltas, discounts * gae_lambda, self.ends, self.ratios)
-
-    def as_rows(self, epsilon: float) -> Rows:
-        """Rows that hold all that training needs, so that a failure's record can repeat it."""
-        xs = np.hstack([self.observations, self.next_observations])
-        ys = np.column_stack([self.rewards, *(getattr(self, name) for name in ROW_FLAGS)])
-        return Rows(xs, ys, None, range(len(self)), epsilon)
-
-    @staticmethod
-    def from_rows(rows: Rows) -> "Transitions":
-        xs, ys, _ = rows.read()
-        observations, next_observations = np.hsplit(xs, 2)
-        rewards, flags = np.hsplit(ys, [-len(ROW_FLAGS)])
-        terminated, ends, ratios, new = flags.T
-        return Transitions(
-            observations, next_observations, rewards, terminated != 0, ends != 0, ratios, new != 0
+    def locate(row: int) -> str:
+        origin = row + int(non_finite[row:].argmax())
+        name, value = next(
+            (name.removeprefix(SAMPLING), value)
+            for name, column in steps.columns.items()
+            for value in np.ravel(column[origin])
+            if not np.isfinite(value)
         )
+        return f"{name} has {value} {given.place(origin)}"
+
+    steps.locate = locate
+    usable = steps["valid"] & ~spoiled
+    if usable.all():
+        return spoiled, steps
+    # A step whose successor is left out now ends its path.
+    ends = steps["ends"] | ~np.append(usable[1:], False)
+    return spoiled, steps.select(np.flatnonzero(usable)).with_columns(ends=ends[usable])
 
 
-def joined(parts: Sequence[Transitions]) -> Transitions:
-    """The parts end to end. An empty one is left out, so that its dtypes do not count."""
-    filled = [part for part in parts if len(part)] or parts[-1:]
-    if len(filled) == 1:
-        return filled[0]
-    return _combined(lambda *arrays: np.concatenate(arrays), *filled)
+def distinct_observations(steps: Batch) -> tuple[Array, Array]:
+    """Return the rows' observations and then all others; and where each row's next one is there.
+
+    Most steps lead to the following row, so this halves the work of computing values.
+    """
+    observations, following = steps["observations"], steps["next_observations"]
+    elsewhere = np.ones(len(steps), bool)
+    elsewhere[:-1] = (following[:-1] != observations[1:]).any(axis=1)
+    successors = np.arange(1, len(steps) + 1)
+    successors[elsewhere] = len(steps) + np.arange(np.count_nonzero(elsewhere))
+    return np.concatenate([observations, following[elsewhere]]), successors
 
 
-def _combined(combine: Callable[..., Array], *parts: Transitions) -> Transitions:
-    """Apply a function to the corresponding arrays of the parts."""
-    names = ("observations", "next_observations", "rewards", *ROW_FLAGS)
-    arrays = {name: combine(*(getattr(part, name) for part in parts)) for name in names}
-    # Steps can be asked about again only if all of them were sampled in one form.
-    is_one_form = all(part.sampling.keys() == parts[0].sampling.keys() for part in parts)
-    shared = parts[0].sampling if is_one_form else ()
-    sampling = {name: combine(*(part.sampling[name] for part in parts)) for name in shared}
-    return Transitions(**arrays, sampling=sampling)
+def advantages_of(
+    steps: Batch, values: Array, successors: Array, discounts: Array, gae_lambda: float
+) -> Array:
+    """Return the steps' advantages, from the values of their `distinct_observations`."""
+    next_values = np.where(steps["terminated"][:, None], 0, values[successors])
+    rewards, ends, ratios = steps["rewards"], steps["ends"], steps["ratios"]
+    own = values[: len(steps)]
+    return generalized_advantages(rewards, own, next_values, ends, discounts, gae_lambda, ratios)

@@ -40,7 +40,7 @@ def categorical_loss(tile: Tile, targets: Targets, settings: LossSettings) -> tu
     kl = 0.0
     for row in range(tile.rows):
         logits = at(tile.out, row)
-        old_logits = at(targets.old_mean, tile.indices[row] * outputs)
+        old_logits = at(targets.old_outputs, tile.indices[row] * outputs)
         y = at(targets.y, tile.indices[row] * outputs)
 
         log_ratio = 0.0

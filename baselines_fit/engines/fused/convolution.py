@@ -6,9 +6,10 @@ Each is a few matrix products that read and write through tables, so no patch is
 from typing import NamedTuple
 
 from ...jit import device
-from .elementwise import apply_epilogue
+from .elementwise import apply_epilogue, begin_nonlinearity, finish_sigmoid
 from .images import Images, read_image
-from .passes import ADDING, ONE, STORING, begin_nonlinearity, finish_sigmoid, header_of
+from .layers import ADDING, ONE, STORING
+from .memory import Memory, header_of
 from .plan import (
     ADD,
     BACKWARD_EPILOGUES,
@@ -107,22 +108,15 @@ def _tanh_or_sigmoid(stage: _Stage, work: Pointer) -> None:
 
 
 @device
-def forward_stem(
-    images: Images,
-    indices: Pointer,
-    rows: int,
-    packed: Pointer,
-    work: Pointer,
-    keep: bool,
-    queue: Pointer,
-) -> None:
+def forward_stem(memory: Memory, images: Images, indices: Pointer, rows: int, keep: bool) -> None:
     """Fill the dense layers' source from the images at these indices.
 
     Unless the activations are to be kept for a backward pass, every bundle uses the first slot.
     """
     plan = at(images.plan, 0)
     stem = record_at(Stem, plan)
-    multiplier = Multiplier(stem.product, queue)
+    packed, work = memory.packed, memory.work
+    multiplier = Multiplier(stem.product, memory.queue)
     run_starts = at(_tables_of(plan), stem.run_starts)
     for first_image in range(0, rows, stem.bundle):
         slot = _slot_of(stem, first_image) if keep else stem.slots
@@ -140,72 +134,59 @@ def forward_stem(
 
 
 @device
-def backward_stem(
-    images: Images,
-    dense_plan: Pointer,
-    packed: Pointer,
-    work: Pointer,
-    rows: int,
-    gradient: Pointer,
-    first: bool,
-    queue: Pointer,
-) -> None:
+def backward_stem(memory: Memory, images: Images, rows: int, first: bool, of_params: bool) -> None:
     """Go on from the dense layers' `backward`, which left delta in their source."""
     plan = at(images.plan, 0)
     stem = record_at(Stem, plan)
-    multiplier = Multiplier(stem.product, queue)
-    header = header_of(dense_plan)
-    no_bias = at(packed, header.zeros)
-    zeros = at(_tables_of(plan), stem.zeros)
-    ones = IndexedMatrix(at(packed, header.ones), zeros, zeros)
     for first_image in range(0, rows, stem.bundle):
         slot = _slot_of(stem, first_image)
         store_or_add = STORE if first and first_image == 0 else ADD
         for number in range(stem.convolutions - 1, -1, -1):
             stage = _stage(plan, number, slot, first_image, rows)
-            convolution = stage.convolution
-            tables = stage.tables
-            positions = stage.images * convolution.positions
-            delta = IndexedRows(at(work, stage.target), at(tables, convolution.output_starts))
-
-            # The weights' gradient is patchesᵀ delta, and the bias's is the sum of delta.
-            multiply(
-                IndexedRows(at(gradient, convolution.weights), at(tables, convolution.weight_rows)),
-                IndexedMatrix(
-                    at(work, stage.source),
-                    at(tables, convolution.tap_offsets),
-                    at(tables, convolution.patch_starts),
-                ),
-                delta,
-                no_bias,
-                Size(rows=convolution.taps, columns=convolution.filters, depth=positions),
-                store_or_add,
-                multiplier,
-            )
-            multiply(
-                IndexedRows(at(gradient, convolution.bias), zeros),
-                ones,
-                delta,
-                no_bias,
-                Size(rows=ONE, columns=convolution.filters, depth=positions),
-                store_or_add,
-                multiplier,
-            )
-            if convolution.source_activation != INPUTS:
+            if of_params:
+                _filters_gradient(memory, stem, stage, store_or_add)
+            if stage.convolution.source_activation != INPUTS:
                 below = _stage(plan, number - 1, slot, first_image, rows)
-                _pass_delta_down(stem, stage, below, packed, work, no_bias, multiplier)
+                _pass_delta_down(memory, stem, stage, below)
 
 
 @device
-def _pass_delta_down(
-    stem: Stem,
-    stage: _Stage,
-    below: _Stage,
-    packed: Pointer,
-    work: Pointer,
-    no_bias: Pointer,
-    multiplier: Multiplier,
-) -> None:
+def _filters_gradient(memory: Memory, stem: Stem, stage: _Stage, epilogue: int) -> None:
+    """The weights' gradient is patchesᵀ delta, and the bias's is the sum of delta."""
+    header = header_of(memory.plan)
+    multiplier = Multiplier(stem.product, memory.queue)
+    convolution = stage.convolution
+    tables = stage.tables
+    no_bias = at(memory.packed, header.zeros)
+    zeros = at(tables, stem.zeros)
+    positions = stage.images * convolution.positions
+    delta = IndexedRows(at(memory.work, stage.target), at(tables, convolution.output_starts))
+    multiply(
+        IndexedRows(at(memory.gradient, convolution.weights), at(tables, convolution.weight_rows)),
+        IndexedMatrix(
+            at(memory.work, stage.source),
+            at(tables, convolution.tap_offsets),
+            at(tables, convolution.patch_starts),
+        ),
+        delta,
+        no_bias,
+        Size(rows=convolution.taps, columns=convolution.filters, depth=positions),
+        epilogue,
+        multiplier,
+    )
+    multiply(
+        IndexedRows(at(memory.gradient, convolution.bias), zeros),
+        IndexedMatrix(at(memory.packed, header.ones), zeros, zeros),
+        delta,
+        no_bias,
+        Size(rows=ONE, columns=convolution.filters, depth=positions),
+        epilogue,
+        multiplier,
+    )
+
+
+@device
+def _pass_delta_down(memory: Memory, stem: Stem, stage: _Stage, below: _Stage) -> None:
     """Replace the activations that the stage read with their delta.
 
     Each position adds delta Wᵀ to its patch. One row of a patch is a run of memory, so there is a
@@ -213,12 +194,13 @@ def _pass_delta_down(
     """
     convolution = stage.convolution
     tables = stage.tables
+    work = memory.work
     total = at(work, stem.scratch)
     for i in range(stage.images * convolution.source_size):
         total[i] = 0
     taps_per_row = convolution.taps // convolution.filter_height
     for row in range(convolution.filter_height):
-        transposed = at(packed, convolution.transposed + row * taps_per_row)
+        transposed = at(memory.packed, convolution.transposed + row * taps_per_row)
         multiply(
             IndexedRows(
                 at(total, row * convolution.source_pitch), at(tables, convolution.patch_starts)
@@ -229,14 +211,14 @@ def _pass_delta_down(
                 at(tables, stem.counting),
             ),
             IndexedRows(transposed, at(tables, convolution.transposed_rows)),
-            no_bias,
+            at(memory.packed, header_of(memory.plan).zeros),
             Size(
                 rows=stage.images * convolution.positions,
                 columns=taps_per_row,
                 depth=convolution.filters,
             ),
             ADDING,
-            multiplier,
+            Multiplier(stem.product, memory.queue),
         )
 
     # This goes one row of the map at a time, since the padding must stay 0.
@@ -250,20 +232,49 @@ def _pass_delta_down(
 
 
 @device
-def stem_tangents(
-    images: Images,
-    dense_plan: Pointer,
-    packed: Pointer,
-    direction: Pointer,
-    work: Pointer,
-    rows: int,
-    queue: Pointer,
-) -> None:
+def image_gradients(memory: Memory, images: Images, rows: int, out: Pointer) -> None:
+    """Add the gradient in each normalised image to its row of ``out``, after `backward_stem`.
+
+    An image's channels are not padded to whole vectors, so this cannot be a matrix product.
+    """
+    plan = at(images.plan, 0)
+    stem = record_at(Stem, plan)
+    tables = _tables_of(plan)
+    for image in range(rows):
+        for number in range(stem.convolutions):
+            stage = _stage(plan, number, _slot_of(stem, image), image, rows)
+            layer = stage.convolution
+            if layer.source_activation != INPUTS:
+                continue
+            within = image % stem.bundle
+            # The image itself has served its purpose, so its buffer takes the sums.
+            total = at(memory.work, stage.source + within * stem.image_size)
+            for i in range(stem.image_size):
+                total[i] = 0
+            deltas = at(memory.work, stage.target)
+            if not layer.is_last:
+                deltas = at(deltas, within * layer.target_size)
+            for position in range(layer.positions):
+                delta = at(deltas, tables[layer.output_starts + position])
+                patch = at(total, tables[layer.patch_starts + position])
+                for tap in range(layer.taps):
+                    weights = at(memory.packed, layer.weights + tap * layer.padded_filters)
+                    for i in range(layer.filters):
+                        patch[tables[layer.tap_offsets + tap]] += delta[i] * weights[i]
+            for run in range(stem.runs):
+                start = (image * stem.runs + run) * stem.run_length
+                for i in range(stem.run_length):
+                    out[start + i] += total[tables[stem.run_starts + run] + i]
+
+
+@device
+def stem_tangents(memory: Memory, images: Images, rows: int, direction: Pointer) -> None:
     """Do for the convolutions what the dense layers' `tangents` does next."""
     plan = at(images.plan, 0)
     stem = record_at(Stem, plan)
-    multiplier = Multiplier(stem.product, queue)
-    header = header_of(dense_plan)
+    packed, work = memory.packed, memory.work
+    multiplier = Multiplier(stem.product, memory.queue)
+    header = header_of(memory.plan)
     tangent_work = at(work, header.workspace)
     no_bias = at(packed, header.zeros)
     for first_image in range(0, rows, stem.bundle):

@@ -1,14 +1,16 @@
-"""Vector passes over a tile: epilogues, tanh, and copying a row. libm's tanh would be too slow."""
+"""Vector passes over a tile: epilogues, nonlinearities, copies and sums."""
 
 from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 from numba.core import cgutils
 
-from .plan import ADD, RELU, RELU_GRADIENT, SIGMOID_GRADIENT, STORE, TANH_GRADIENT
-from .vectors import INT32, INT64, Value, Vectors, cases, vector_routine
+from ...jit import device
+from .plan import ADD, RELU, RELU_GRADIENT, SIGMOID, SIGMOID_GRADIENT, STORE, TANH_GRADIENT
+from .vectors import INT32, INT64, Pointer, Value, Vectors, cases, cast_like, vector_routine
 
-# tanh(x) / x is a ratio of polynomials in x², fitted on [0, 8.7] to a relative error of 1.6e-8.
+# libm's tanh would be too slow. Here tanh(x) / x is a ratio of polynomials in x², fitted on
+# [0, 8.7] to a relative error of 1.6e-8.
 _NUMERATOR = (1.0, 0.134032152, 0.00352193876, 2.10437623e-05, 1.39620832e-08)
 _DENOMINATOR = (1.0, 0.467365398, 0.0259772256, 0.000332875702, 8.0238951e-07)
 # A turn of the loop takes this many independent vectors, to hide the latency of each long chain.
@@ -117,6 +119,39 @@ def tanh_in_place(simd: Vectors, values: Value, count: Value) -> None:
         xs = [simd.load(here, j) for j in range(_INTERLEAVED)]
         for j, result in enumerate(_tanh(simd, xs)):
             simd.store(result, here, j)
+
+
+@device
+def begin_nonlinearity(activation: int, h: Pointer, count: int) -> None:
+    """Apply tanh in place. A sigmoid is (1 + tanh(x / 2)) / 2, and then needs `finish_sigmoid`."""
+    if activation == SIGMOID:
+        half = cast_like(0.5, h)
+        for i in range(count):
+            h[i] *= half
+    tanh_in_place((h, count))
+
+
+@device
+def finish_sigmoid(values: Pointer, count: int) -> None:
+    """This is a step of its own, since it must leave out the padding."""
+    half = cast_like(0.5, values)
+    for i in range(count):
+        values[i] = half * values[i] + half
+
+
+@device
+def total_of(values: Pointer, count: int) -> float:
+    """Add the values up in four separate sums, so that no addition waits for the one before."""
+    first = second = third = fourth = cast_like(0.0, values)
+    whole = count - count % 4
+    for i in range(0, whole, 4):
+        first += values[i]
+        second += values[i + 1]
+        third += values[i + 2]
+        fourth += values[i + 3]
+    for i in range(whole, count):
+        first += values[i]
+    return (first + second) + (third + fourth)
 
 
 @vector_routine

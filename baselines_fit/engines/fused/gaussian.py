@@ -7,8 +7,8 @@ import numpy as np
 from ...jit import device
 from ...networks.gaussian import HALF_LOG_2PI, KL_EPSILON
 from ...networks.network import MIN_LOG_STD
+from .elementwise import total_of
 from .outputs import LossSettings, Scratch, Targets, Tile, surrogate_of_row
-from .passes import total_of
 from .plan import ROW_STD, TILE
 from .vectors import Pointer, at
 
@@ -46,14 +46,16 @@ def _load_targets(tile: Tile, targets: Targets, output: int) -> None:
         scratch.y[row] = targets.y[tile.indices[row] * outputs + output]
     if not targets.has_old_outputs:
         return
+    old_means = at(targets.old_outputs, output)
+    old_log_stds = at(old_means, outputs)
     for row in range(tile.rows):
-        scratch.old_mean[row] = targets.old_mean[tile.indices[row] * outputs + output]
+        scratch.old_mean[row] = old_means[tile.indices[row] * 2 * outputs]
     if tile.header.std == ROW_STD:
         for row in range(tile.rows):
-            scratch.old_log_std[row] = targets.old_log_std[tile.indices[row] * outputs + output]
+            scratch.old_log_std[row] = old_log_stds[tile.indices[row] * 2 * outputs]
             scratch.old_variance[row] = math.exp(2 * scratch.old_log_std[row])
     else:
-        old_log_std = np.float64(targets.old_log_std[output])
+        old_log_std = np.float64(old_log_stds[0])
         old_variance = math.exp(2 * old_log_std)
         for row in range(tile.rows):
             scratch.old_log_std[row] = old_log_std

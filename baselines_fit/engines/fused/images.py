@@ -1,11 +1,13 @@
 """Reads raw images into a workspace, and normalises them on the way."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from ...checks import Array
+from ...checks import Array, frozen
 from ...jit import device
+from ..inputs import Inputs, RawImages
 from .plan import Stem
 from .vectors import Pointer, at, pointer_as
 
@@ -22,6 +24,21 @@ class Images(NamedTuple):
     mean: Array
     factor: Array
     limit: float
+
+
+def images_of(plan: Array, inputs: Inputs) -> Images:
+    """Return a column of inputs as the convolutions of this plan read it."""
+    if not isinstance(inputs, RawImages):
+        zeros = np.zeros((1, inputs.shape[1]))
+        inputs = RawImages(inputs, mean=zeros, std=zeros + 1, clip=None)
+    return Images(
+        plan=plan,
+        pixels=inputs.pixels.reshape(-1).view(np.uint8),
+        pixel_bytes=inputs.pixels.itemsize,
+        mean=frozen(inputs.mean[0]),
+        factor=1 / inputs.std[0],
+        limit=math.inf if inputs.clip is None else float(inputs.clip),
+    )
 
 
 @device

@@ -4,8 +4,8 @@ import math
 from typing import NamedTuple
 
 from ...jit import device
-from ..losses import Loss, Surrogate
-from .plan import TILE, Header
+from .memory import Memory
+from .plan import TILE, VECTOR_STD, Header
 from .vectors import Pointer, at
 
 
@@ -18,24 +18,16 @@ class LossSettings(NamedTuple):
     entropy: float
 
 
-def settings_of(loss: Loss) -> LossSettings:
-    surrogate = loss if isinstance(loss, Surrogate) else Surrogate()
-    return LossSettings(
-        surrogate=isinstance(loss, Surrogate),
-        kl_penalty=float(loss.kl_penalty),
-        clip=float(surrogate.clip),
-        entropy=float(surrogate.entropy),
-    )
-
-
 class Targets(NamedTuple):
-    """A block's arrays other than its inputs. Those that it lacks must not be read."""
+    """A batch's columns other than its inputs. Those that it lacks must not be read.
+
+    ``y`` holds the targets or the actions.
+    """
 
     y: Pointer
     weights: Pointer
     advantages: Pointer
-    old_mean: Pointer
-    old_log_std: Pointer
+    old_outputs: Pointer
     has_weights: bool
     has_old_outputs: bool
 
@@ -66,7 +58,7 @@ class Tile(NamedTuple):
     """A tile after its forward pass.
 
     Output ``o`` of row ``r`` is ``out[o * TILE + r]``, and the log stds follow the means. The row's
-    place in the block is ``indices[r]``.
+    place in the columns is ``indices[r]``.
     """
 
     header: Header
@@ -76,6 +68,14 @@ class Tile(NamedTuple):
     indices: Pointer
     rows: int
     scratch: Scratch
+
+
+@device
+def raw_output(memory: Memory, header: Header, row: int, column: int) -> float:
+    """Return one of a tile's outputs after the forward pass. A log std is not yet floored."""
+    if column >= header.outputs and header.std == VECTOR_STD:
+        return memory.packed[header.log_std + column - header.outputs]
+    return memory.work[header.out + column * TILE + row]
 
 
 @device

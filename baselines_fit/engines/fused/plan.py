@@ -1,20 +1,20 @@
 """The records that tell the kernels where things lie.
 
 Shapes are data, so one compilation serves every network. A *plan* is a vector of integers: a
-`Header`, each `Layer`, each `Transpose`, and then the network's ``choice_edges``. A network with
-convolutions has a second plan for them: a `Stem`, each `Convolution`, and then their tables.
+`Header`, each `Layer`, each `Transpose`, and then the edges of the categorical choices. A network
+with convolutions has a second plan for them: a `Stem`, each `Convolution`, and then their tables.
 """
 
 from typing import NamedTuple
 
-from ...networks.activations import NONLINEARITIES
+from ...networks.layers import NONLINEARITIES
 
 TILE = 64  # The kernels take this many rows at a time.
 
 # A hidden layer's activation is its place in NONLINEARITIES.
 IDENTITY, RECTIFIER, TANH, SIGMOID = range(len(NONLINEARITIES))
 OUTPUT_LAYER = -1
-# A layer has this as its source's activation if it reads the inputs, which need no gradient.
+# A layer has this as its source's activation if it reads the network's inputs.
 INPUTS = -1
 
 # An epilogue is what a matrix product does with its result. The last three multiply it by the
@@ -32,22 +32,29 @@ class Header(NamedTuple):
     outputs: int
     std: int
     layers: int
+    # The last transposes are of the first layers, and only the inputs' gradient needs them.
+    inner_transposes: int
     transposes: int
-    # These are the lengths of the trainable part of the packed vector, and of a workspace.
+    # These are the lengths of the packed parameters, of their trainable part, of a workspace, and
+    # of the part of that which a forward pass alone uses.
+    size: int
     trainable: int
     workspace: int
+    forward_workspace: int
     # These are offsets into the packed vector.
     log_std: int
     zeros: int
     ones: int
-    # This is the offset of the outputs in the workspace.
+    # These are offsets into the workspace: of the outputs, and of room for one number.
     out: int
+    scalar: int
     product: int  # This is the address in this process of the compiled matrix product.
 
 
 class Layer(NamedTuple):
-    """One dense layer. An output layer's weights are stored transposed."""
+    """One of the layers of `layers.py`. An output layer's weights are stored transposed."""
 
+    kind: int
     inputs: int
     outputs: int
     in_stride: int

@@ -1,4 +1,4 @@
-"""The compiled functions that Python calls to predict. They release the GIL."""
+"""The fast path from raw rows to predictions, which normalises and denormalises in the cache."""
 
 import math
 
@@ -6,136 +6,125 @@ import numpy as np
 
 from ...checks import Array
 from ...jit import device, kernel
+from ...parallel.threads import run_tasks
+from ...stats.moments import kernel_ready
+from ...stats.normalization import Normalization
 from ..aligned import LINE_BYTES
+from ..base import Prediction, Predictor
+from ..inputs import RawImages
 from .convolution import forward_stem
 from .gaussian import floored
-from .images import Images
-from .passes import FIRST_LAYER, forward, header_of, layer_of
-from .plan import NO_STD, ROW_STD, TILE, Header
+from .images import Images, images_of
+from .layers import FIRST_LAYER, forward
+from .layout import Layout
+from .memory import Memory, header_of, layer_of
+from .outputs import raw_output
+from .plan import NO_STD, TILE
+from .tiles import NO
 from .vectors import Pointer, at
+
+CHUNKS_PER_THREAD = 2  # With less to do, a thread does not earn its start.
+_MAX_CHUNK_VALUES = 2**20  # A chunk's inputs may be copied, so their number is bounded.
+_NO_ROWS = kernel_ready(np.zeros((0, 0), np.float32))
+
+
+def make_predictor(
+    layout: Layout, packed: Array, scaling: Normalization, limit: float, chunk: int, threads: int
+) -> Predictor:
+    plan, header, stem = layout.plan, layout.header, layout.stem
+    x_mean, x_std, y_mean, y_std = scaling
+    constants = np.concatenate([limit, y_mean, y_std, np.log(y_std), x_mean, 1 / x_std], None)
+    widths = header.outputs, header.outputs * (1 if header.std == NO_STD else 2)
+    chunk = max(TILE, min(chunk, _MAX_CHUNK_VALUES // header.inputs))
+
+    def fill(xs: Array, outputs: Array) -> int:
+        if stem is None:
+            return predict_rows(plan, packed, constants, kernel_ready(xs), None, outputs)
+        images = images_of(stem.plan, RawImages(xs, x_mean, x_std, limit))
+        predict_rows(plan, packed, constants, _NO_ROWS, images, outputs)
+        if xs.dtype.kind != "f":
+            return 0
+        bad = ~np.isfinite(xs).all(axis=1)
+        outputs[bad] = np.nan
+        return int(bad.sum())
+
+    def predict(xs: Array, with_std: bool) -> Prediction:
+        outputs = np.empty((len(xs), widths[with_std]))
+        if len(xs) <= chunk:
+            return Prediction(outputs, fill(xs, outputs))
+        bad_counts = []
+
+        def predict_chunk(number: int) -> None:
+            rows = slice(number * chunk, (number + 1) * chunk)
+            bad_counts.append(fill(xs[rows], outputs[rows]))
+
+        chunks = math.ceil(len(xs) / chunk)
+        run_tasks(lambda: predict_chunk, chunks, min(threads, chunks // CHUNKS_PER_THREAD))
+        return Prediction(outputs, sum(bad_counts))
+
+    return predict
 
 
 @device
-def _denormalize(
-    header: Header,
-    packed: Pointer,
-    work: Pointer,
-    y_constants: Pointer,
-    finite: Pointer,
-    rows: int,
-    means: Pointer,
-    log_stds: Pointer,
-    with_std: bool,
-) -> None:
-    """Write a tile's outputs. ``y_constants`` joins y mean, y std and log y std."""
-    outputs = header.outputs
-    y_mean = y_constants
-    y_std = at(y_mean, outputs)
-    y_log_std = at(y_std, outputs)
-    out = at(work, header.out)
-    for row in range(rows):
-        for output in range(outputs):
-            mean = out[output * TILE + row] * y_std[output] + y_mean[output]
-            means[row * outputs + output] = mean if finite[row] else math.nan
-        if not with_std:
-            continue
-        for output in range(outputs):
-            if header.std == NO_STD:
-                log_std = 0.0
-            elif header.std == ROW_STD:
-                log_std = floored(out[(outputs + output) * TILE + row])
-            else:
-                log_std = floored(packed[header.log_std + output])
-            log_std += y_log_std[output]
-            log_stds[row * outputs + output] = log_std if finite[row] else math.nan
+def _normalize(memory: Memory, constants: Pointer, x: Pointer, row: int) -> bool:
+    """Write one row to the start of the workspace, and say whether it was finite."""
+    header = header_of(memory.plan)
+    stride = layer_of(memory.plan, FIRST_LAYER).in_stride
+    limit = constants[0]
+    mean = at(constants, 1 + 3 * header.outputs)
+    factor = at(mean, header.inputs)
+    normalized = at(memory.work, row * stride)
+    bad_cells = 0
+    for i in range(header.inputs):
+        if not abs(x[i]) < math.inf:
+            bad_cells += 1
+        value = (x[i] - mean[i]) * factor[i]
+        value = limit if value > limit else value
+        normalized[i] = -limit if value < -limit else value
+    for i in range(header.inputs, stride):
+        normalized[i] = 0.0
+    return bad_cells == 0
 
 
 @kernel
 def predict_rows(
-    plan: Array, packed: Array, constants: Array, xs: Array, means: Array, log_stds: Array
+    plan: Array, packed: Array, constants: Array, xs: Array, images: Images | None, outputs: Array
 ) -> int:
-    """Normalise, run and denormalise. Return how many rows were not finite; they get NaN.
+    """Normalise, run and denormalise. Return how many of ``xs`` were not finite; they get NaN.
 
-    ``constants`` joins the clip, x mean, 1 / x std, y mean, y std and log y std. They come as one
-    array because each argument adds to the cost of predicting a single row. ``log_stds`` has no
-    rows if they are not wanted.
+    ``constants`` joins the clip, y mean, y std, log y std, x mean and 1 / x std. They come as one
+    array because each argument adds to the cost of predicting a single row.
     """
     header = header_of(at(plan, 0))
-    stride = layer_of(at(plan, 0), FIRST_LAYER).in_stride
-    limit = constants[0]
-    x_mean = at(constants, 1)
-    x_factor = at(x_mean, header.inputs)
-
-    padded = np.empty(header.workspace + LINE_BYTES, packed.dtype)
-    bytes_to_next_line = -np.int64(padded.ctypes.data) % LINE_BYTES
-    work = padded[bytes_to_next_line // padded.itemsize :]
-    finite = np.empty(TILE, np.uint8)
-    empty_queue = np.zeros(2, np.int64)
-
+    padded = np.empty(header.forward_workspace + LINE_BYTES, packed.dtype)
+    if images is not None:
+        padded[:] = 0  # Nothing else writes the padding of the maps.
+    work = at(padded, -np.int64(padded.ctypes.data) % LINE_BYTES // padded.itemsize)
+    indices = np.zeros(TILE + 2, np.int64)  # The last two are a queue with nothing to prefetch.
+    finite = np.ones(TILE, np.uint8)
+    memory = Memory(at(plan, 0), at(packed, 0), work, work, at(indices, TILE))
+    means = header.outputs
     bad_rows = 0
-    for start in range(0, len(xs), TILE):
-        rows = min(TILE, len(xs) - start)
+    for start in range(0, len(outputs), TILE):
+        rows = min(TILE, len(outputs) - start)
+        if images is None:
+            for row in range(rows):
+                x = at(xs, (start + row) * header.inputs)
+                finite[row] = _normalize(memory, at(constants, 0), x, row)
+                bad_rows += not finite[row]
+        else:
+            for row in range(rows):
+                indices[row] = start + row
+            forward_stem(memory, images, at(indices, 0), rows, NO)
+        forward(memory, rows)
         for row in range(rows):
-            x = at(xs, (start + row) * header.inputs)
-            normalized = at(work, row * stride)
-            bad_cells = 0
-            for i in range(header.inputs):
-                if not abs(x[i]) < math.inf:
-                    bad_cells += 1
-                value = (x[i] - x_mean[i]) * x_factor[i]
-                value = limit if value > limit else value
-                normalized[i] = -limit if value < -limit else value
-            for i in range(header.inputs, stride):
-                normalized[i] = 0.0
-            finite[row] = bad_cells == 0
-            if bad_cells:
-                bad_rows += 1
-
-        forward(at(plan, 0), at(packed, 0), at(work, 0), rows, at(empty_queue, 0))
-        _denormalize(
-            header,
-            at(packed, 0),
-            at(work, 0),
-            at(x_factor, header.inputs),
-            at(finite, 0),
-            rows,
-            at(means, start * header.outputs),
-            at(log_stds, start * header.outputs),
-            len(log_stds) > 0,
-        )
+            for column in range(outputs.shape[1]):
+                value = raw_output(memory, header, row, column)
+                if column < means:
+                    result = value * constants[1 + means + column] + constants[1 + column]
+                else:
+                    result = floored(value) + constants[1 + means + column]
+                outputs[start + row, column] = result if finite[row] else math.nan
+    # Numba frees an array after its last use, which a pointer does not count as.
+    padded[0] = indices[0] = 0
     return bad_rows
-
-
-@kernel
-def predict_images(
-    plan: Array,
-    packed: Array,
-    work: Array,
-    y_constants: Array,
-    images: Images,
-    finite: Array,
-    means: Array,
-    log_stds: Array,
-) -> None:
-    """Do as `predict_rows` for images, of which the caller has marked those that are finite."""
-    header = header_of(at(plan, 0))
-    indices = np.empty(TILE, np.int64)
-    empty_queue = np.zeros(2, np.int64)
-    for start in range(0, len(means), TILE):
-        rows = min(TILE, len(means) - start)
-        for row in range(rows):
-            indices[row] = start + row
-        queue = at(empty_queue, 0)
-        forward_stem(images, at(indices, 0), rows, at(packed, 0), at(work, 0), np.False_, queue)
-        forward(at(plan, 0), at(packed, 0), at(work, 0), rows, queue)
-        _denormalize(
-            header,
-            at(packed, 0),
-            at(work, 0),
-            at(y_constants, 0),
-            at(finite, start),
-            rows,
-            at(means, start * header.outputs),
-            at(log_stds, start * header.outputs),
-            len(log_stds) > 0,
-        )

@@ -237,6 +237,20 @@ def dot_rows(
 
 
 @vector_routine
+def dot(simd: Vectors, out: Value, first: Value, second: Value, count: Value) -> None:
+    """Compute ``out[0] = first · second``."""
+    builder = simd.builder
+    sums = cgutils.alloca_once_value(builder, simd.constant(0))
+    with simd.steps(count, simd.lanes) as (start, _):
+        factors = simd.load(simd.offset(first, start)), simd.load(simd.offset(second, start))
+        builder.store(simd.fma(*factors, builder.load(sums)), sums)
+    total = builder.load(sums)
+    for halving in range(simd.lanes.bit_length() - 1):
+        total = builder.fadd(*simd.interleave(total, total, 2**halving))
+    builder.store(builder.extract_element(total, INT64(0)), out)
+
+
+@vector_routine
 def sum_rows(
     simd: Vectors,
     out: Value,

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ...checks import Array
-from ...networks.activations import NONLINEARITIES
-from ...networks.convolution import ConvLayer, ConvNet
+from ...networks import convolution as layers
+from ...networks.layers import NONLINEARITIES
 from .allocator import Allocator
 from .plan import INPUTS, TILE, Convolution, Stem, Transpose
 from .products import product_address
@@ -47,7 +47,9 @@ def _buffer(shape: tuple[int, ...], channels: int, pad: tuple[int, ...], planar:
 class StemLayout:
     """Call `add_tower` for each tower, and then `complete`. The towers have the same geometry."""
 
-    def __init__(self, convnet: ConvNet, packed: Allocator, work: Allocator) -> None:
+    def __init__(
+        self, grid: Array, tower: list[layers.Convolution], packed: Allocator, work: Allocator
+    ) -> None:
         self._packed = packed
         self._work = work
         self._slot = Allocator(work.dtype)
@@ -56,10 +58,9 @@ class StemLayout:
         self.multiplications = 0  # This counts those of one image's forward pass.
 
         # The image keeps the order of its axes, so that it is read in long runs.
-        grid = convnet.grid
         planar = grid[0, -1, -1] == grid[0].size - 1
-        shapes = convnet.map_shapes
-        pads = [layer.pad for layer in convnet.layers]
+        shapes = [grid.shape, *(layer.target for layer in tower)]
+        pads = [layer.filters.pad for layer in tower]
         self._buffers = [_buffer(shapes[0], len(grid), pads[0], planar)]
         for shape, pad in zip(shapes[1:], [*pads[1:], (0, 0)], strict=True):
             self._buffers.append(_buffer(shape, work.padded(shape[0]), pad, planar=False))
@@ -74,35 +75,36 @@ class StemLayout:
         self._run_length = int(breaks[0]) + 1 if len(breaks) else len(places)
         self._run_starts = places[:: self._run_length]
 
-    def add_tower(self, convnet: ConvNet) -> tuple[list[Array], Features]:
+    def add_tower(self, tower: list[layers.Convolution]) -> tuple[list[Array], Features]:
         """Return where the tower's filters and biases lie in the packed vector, and its outputs."""
-        activation = NONLINEARITIES.index(convnet.nonlinearity)
         last_map = self._buffers[-1]
         stride = self._work.stride(last_map.padded.size)
         start = self._work.take_images(TILE * stride)
 
         positions = []
         source = 0
-        for number, layer in enumerate(convnet.layers):
+        source_activation = INPUTS
+        for number, layer in enumerate(tower):
+            count, size, step, _ = layer.filters
             inputs, outputs = self._buffers[number : number + 2]
-            is_last = number == len(convnet.layers) - 1
+            is_last = number == len(tower) - 1
             target_size = stride if is_last else outputs.padded.size
             target = start if is_last else self._slot.take_images(self._bundle * target_size)
-            taps, tap_of_weight = _taps(inputs, layer)
+            taps, tap_of_weight = _taps(inputs, size)
             padded_filters = len(outputs.padded)
             out_height, out_width = outputs.inner.shape[1:]
-            corners = inputs.padded[0, :: layer.stride[0], :: layer.stride[1]]
+            corners = inputs.padded[0, :: step[0], :: step[1]]
             convolution = Convolution(
                 positions=out_height * out_width,
                 out_width=out_width,
                 taps=len(taps),
-                filters=layer.filters,
+                filters=count,
                 padded_filters=padded_filters,
-                filter_height=layer.size[0],
-                activation=activation,
-                source_activation=activation if number else INPUTS,
+                filter_height=size[0],
+                activation=NONLINEARITIES.index(layer.activation),
+                source_activation=source_activation,
                 weights=self._packed.take(len(taps) * padded_filters),
-                bias=self._packed.take(layer.filters),
+                bias=self._packed.take(count),
                 transposed=0,
                 source=source,
                 source_size=inputs.padded.size,
@@ -114,16 +116,15 @@ class StemLayout:
                 tap_offsets=self._table(taps),
                 output_starts=self._bundled(outputs.inner[0], target_size),
                 weight_rows=self._table(np.arange(len(taps)) * padded_filters),
-                transposed_rows=self._table(
-                    np.arange(layer.filters) * self._work.stride(len(taps))
-                ),
+                transposed_rows=self._table(np.arange(count) * self._work.stride(len(taps))),
             )
             self._convolutions.append(convolution)
-            self.multiplications += convolution.positions * len(taps) * layer.filters
-            filters = np.arange(layer.filters)
+            self.multiplications += convolution.positions * len(taps) * count
+            filters = np.arange(count)
             offsets = tap_of_weight[:, None] * padded_filters + filters
             positions += [convolution.weights + offsets.ravel(), convolution.bias + filters]
             source = target
+            source_activation = convolution.activation
         return positions, Features(start, last_map.padded.size, last_map.inner.ravel())
 
     def complete(self) -> list[Transpose]:
@@ -178,8 +179,8 @@ class StemLayout:
         return self._table(np.add.outer(np.arange(self._bundle) * image_size, offsets))
 
 
-def _taps(inputs: _Buffer, layer: ConvLayer) -> tuple[Array, Array]:
+def _taps(inputs: _Buffer, size: tuple[int, ...]) -> tuple[Array, Array]:
     """Return a patch's offsets in rising order, and the tap that each row of weights belongs to."""
-    window = inputs.padded[:, : layer.size[0], : layer.size[1]]
+    window = inputs.padded[:, : size[0], : size[1]]
     taps = np.sort(window, axis=None)
     return taps, np.searchsorted(taps, window[: len(inputs.inner)].ravel())

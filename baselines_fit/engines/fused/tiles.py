@@ -11,28 +11,22 @@ import numpy as np
 from ...jit import device
 from . import prefetch
 from .convolution import backward_stem, forward_stem, stem_tangents
-from .elementwise import copy_padded
+from .elementwise import copy_padded, total_of
 from .images import Images
+from .layers import FIRST_LAYER, backward, forward, tangents
 from .losses import fisher_metric, loss_and_kl
+from .memory import Memory, choice_edges_of, header_of, layer_of
 from .outputs import LossSettings, Targets, Tile, scratch_in
-from .passes import (
-    FIRST_LAYER,
-    backward,
-    choice_edges_of,
-    forward,
-    header_of,
-    layer_of,
-    tangents,
-    total_of,
-)
 from .plan import TILE, VECTOR_STD
 from .vectors import Pointer, at
 
-_KEEP: Any = np.True_  # Given the literal True, Numba would compile `_forward_tile` a second time.
+# Given the literal True or False, Numba would compile a function a second time.
+YES: Any = np.True_
+NO: Any = np.False_
 
 
 class Source(NamedTuple):
-    """A block, and the order in which its rows are read.
+    """A batch's columns, the order in which their rows are read, and room to work on a tile's.
 
     Position p is row ``order[p]``. Where ``order_length`` is 0, it is row p itself.
     """
@@ -42,30 +36,39 @@ class Source(NamedTuple):
     order: Pointer
     order_length: int
     is_far: bool  # The rows are too many to stay in the core's own caches.
-
-
-class Memory(NamedTuple):
-    """Pointers to a network's plan and packed parameters, and to one thread's `Buffers`."""
-
-    plan: Pointer
-    packed: Pointer
-    work: Pointer
-    scratch: Pointer
-    indices: Pointer
-    queue: Pointer
-    gradient: Pointer
+    indices: Pointer  # These are the tile's rows.
+    scratch: Pointer  # A loss keeps its float64 values here.
 
 
 @device
-def _gather(memory: Memory, source: Source, start: int, rows: int) -> None:
-    """Copy the inputs of the tile's rows to the start of the workspace."""
-    inputs = header_of(memory.plan).inputs
-    stride = layer_of(memory.plan, FIRST_LAYER).in_stride
-    for row in range(rows):
-        x = at(source.x, memory.indices[row] * inputs)
-        copy_padded((at(memory.work, row * stride), x, inputs))
-    if source.is_far:
-        _prefetch_tile(memory, source, start + rows)
+def forward_tile(
+    memory: Memory, x: Pointer, images: Images | None, indices: Pointer, rows: int, keep: bool
+) -> None:
+    """Run the network on the rows at these indices. ``keep`` is for a backward pass."""
+    if images is None:
+        inputs = header_of(memory.plan).inputs
+        stride = layer_of(memory.plan, FIRST_LAYER).in_stride
+        for row in range(rows):
+            copy_padded((at(memory.work, row * stride), at(x, indices[row] * inputs), inputs))
+    else:
+        forward_stem(memory, images, indices, rows, keep)
+    forward(memory, rows)
+
+
+@device
+def backward_tile(
+    memory: Memory, images: Images | None, rows: int, first: bool, of_params: bool, of_inputs: bool
+) -> None:
+    """Do as the layers' `backward`, for the convolutions and a std that is a vector too."""
+    header = header_of(memory.plan)
+    backward(memory, rows, first, of_params, of_inputs)
+    if images is not None:
+        backward_stem(memory, images, rows, first, of_params)
+    if header.std == VECTOR_STD:
+        gradient = at(memory.gradient, header.log_std)
+        for output in range(header.outputs):
+            total = total_of(at(memory.work, header.out + (header.outputs + output) * TILE), rows)
+            gradient[output] = total if first else gradient[output] + total
 
 
 @device
@@ -86,52 +89,25 @@ def _prefetch_tile(memory: Memory, source: Source, start: int) -> None:
 
 
 @device
-def _forward_tile(
+def _tile_at(
     memory: Memory, source: Source, images: Images | None, start: int, rows: int, keep: bool
 ) -> Tile:
-    """Run the network on the rows from position ``start`` on. ``keep`` is for a backward pass."""
+    """Run the network on the rows from position ``start`` on."""
     header = header_of(memory.plan)
     for row in range(rows):
-        memory.indices[row] = source.order[start + row] if source.order_length else start + row
-    if images is None:
-        _gather(memory, source, start, rows)
-    else:
-        forward_stem(images, memory.indices, rows, memory.packed, memory.work, keep, memory.queue)
-    forward(memory.plan, memory.packed, memory.work, rows, memory.queue)
+        source.indices[row] = source.order[start + row] if source.order_length else start + row
+    if source.is_far:
+        _prefetch_tile(memory, source, start + rows)
+    forward_tile(memory, source.x, images, source.indices, rows, keep)
     return Tile(
         header=header,
         choice_edges=choice_edges_of(memory.plan),
         packed=memory.packed,
         out=at(memory.work, header.out),
-        indices=memory.indices,
+        indices=source.indices,
         rows=rows,
-        scratch=scratch_in(memory.scratch),
+        scratch=scratch_in(source.scratch),
     )
-
-
-@device
-def _backward_tile(memory: Memory, images: Images | None, tile: Tile, first: bool) -> None:
-    """Add the tile's gradient to the memory's, or store it there if the tile is the first."""
-    header = tile.header
-    backward(
-        memory.plan, memory.packed, memory.work, tile.rows, memory.gradient, first, memory.queue
-    )
-    if images is not None:
-        backward_stem(
-            images,
-            memory.plan,
-            memory.packed,
-            memory.work,
-            tile.rows,
-            memory.gradient,
-            first,
-            memory.queue,
-        )
-    if header.std == VECTOR_STD:
-        gradient = at(memory.gradient, header.log_std)
-        for output in range(header.outputs):
-            total = total_of(at(tile.out, (header.outputs + output) * TILE), tile.rows)
-            gradient[output] = total if first else gradient[output] + total
 
 
 @device
@@ -149,12 +125,12 @@ def loss_sums(
     kl = 0.0
     for position in range(start, stop, TILE):
         rows = min(TILE, stop - position)
-        tile = _forward_tile(memory, source, images, position, rows, with_gradient)
+        tile = _tile_at(memory, source, images, position, rows, with_gradient)
         tile_loss, tile_kl = loss_and_kl(tile, source.targets, settings)
         loss += tile_loss
         kl += tile_kl
         if with_gradient:
-            _backward_tile(memory, images, tile, position == start)
+            backward_tile(memory, images, rows, position == start, YES, NO)
     return loss, kl
 
 
@@ -165,11 +141,9 @@ def fisher_sums(
     """Replace the memory's gradient with the Fisher matrix times ``direction``."""
     for position in range(start, stop, TILE):
         rows = min(TILE, stop - position)
-        tile = _forward_tile(memory, source, images, position, rows, _KEEP)
+        tile = _tile_at(memory, source, images, position, rows, YES)
         if images is not None:
-            stem_tangents(
-                images, memory.plan, memory.packed, direction, memory.work, rows, memory.queue
-            )
-        tangents(memory.plan, memory.packed, direction, memory.work, rows, memory.queue)
+            stem_tangents(memory, images, rows, direction)
+        tangents(memory, rows, direction)
         fisher_metric(tile, source.targets, direction)
-        _backward_tile(memory, images, tile, position == start)
+        backward_tile(memory, images, rows, position == start, YES, NO)

@@ -16,6 +16,8 @@ import numpy as np
 from ...checks import Array
 from ...symbolic import Library
 
+Program = Callable[..., tuple[Array, Callable[..., list[Array]]]]
+
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Add": lambda *terms: reduce(np.add, terms),
     "Mul": lambda *factors: reduce(np.multiply, factors),
@@ -74,41 +76,57 @@ def _operation(node: Any) -> Callable[..., list[Any]]:
 
 
 def compile_graph(
-    library: Library, inputs: Sequence[Any], outputs: Sequence[Any]
-) -> Callable[..., list[Array]]:
-    """Return a function from the inputs' values to the outputs'.
+    library: Library, inputs: Sequence[Any], late_inputs: Sequence[Any], outputs: Sequence[Any]
+) -> Program:
+    """Return a function that computes in two stages, as a forward and a backward pass do.
 
-    It keeps nothing between calls, so threads can share it.
+    Given the inputs' values, it returns the first output and a function. Given the late inputs'
+    values, that returns the other outputs. Nothing is kept between calls, so threads can share it.
     """
     modes = import_module(f"{library.module.__name__}.compile.mode")
     mode = modes.Mode(linker="py", optimizer="fast_compile")
     compiled = library.module.function(
-        list(inputs), list(outputs), mode=mode, on_unused_input="ignore"
+        [*late_inputs, *inputs], list(outputs), mode=mode, on_unused_input="ignore"
     )
     graph = compiled.maker.fgraph
+    late = len(late_inputs)
     # The library appends the graph's shared variables to its inputs.
-    shared = compiled.input_storage[len(inputs) :]
-    nodes = graph.toposort()
+    shared = compiled.input_storage[late + len(inputs) :]
+
+    early_nodes = {graph.outputs[0].owner}
+    for node in reversed(graph.toposort()):
+        if node in early_nodes:
+            early_nodes.update(variable.owner for variable in node.inputs)
+    nodes = sorted(graph.toposort(), key=lambda node: node not in early_nodes)
     last_use = {variable: node for node in nodes for variable in node.inputs}
     constants = {
         variable: variable.data
         for variable in (*last_use, *graph.outputs)
         if variable.owner is None and variable not in graph.inputs
     }
-    steps = []
+    stages: tuple[list[Any], list[Any]] = [], []
     for node in nodes:
         # A value is freed after its last use, unless it is an output.
-        last_used_here = {variable for variable in node.inputs if last_use[variable] is node}
-        steps.append((node, _operation(node), last_used_here - set(graph.outputs)))
+        to_free = {variable for variable in node.inputs if last_use[variable] is node}
+        stages[node not in early_nodes].append((node, _operation(node), to_free - {*graph.outputs}))
 
-    def run(*arguments: Any) -> list[Array]:
-        given = (*arguments, *(container.data for container in shared))
-        values = constants | dict(zip(graph.inputs, given, strict=True))
+    def run(steps: list[Any], values: dict[Any, Any]) -> None:
         for node, operation, to_free in steps:
             results = operation(*(values[variable] for variable in node.inputs))
             values.update(zip(node.outputs, results, strict=True))
             for variable in to_free:
                 del values[variable]
-        return [values[variable] for variable in graph.outputs]
 
-    return run
+    def start(*arguments: Any) -> tuple[Array, Callable[..., list[Array]]]:
+        given = (*arguments, *(container.data for container in shared))
+        values = constants | dict(zip(graph.inputs[late:], given, strict=True))
+        run(stages[0], values)
+
+        def finish(*late_arguments: Any) -> list[Array]:
+            own = values | dict(zip(graph.inputs[:late], late_arguments, strict=True))
+            run(stages[1], own)
+            return [own[variable] for variable in graph.outputs[1:]]
+
+        return values[graph.outputs[0]], finish
+
+    return start

@@ -9,6 +9,7 @@ from ...checks import Array
 from ...networks.gaussian import log_density
 from ...networks.network import Network
 from ...stats.normalization import Normalization
+from .layers import network_graph
 
 
 class Mirror:
@@ -42,8 +43,8 @@ class Mirror:
             x = tensor.clip(x, -np.float64(clip), np.float64(clip))
         x = tensor.cast(x, self.params.dtype)
 
-        mean, log_std = self.network.build(x, self.network.split(self.params), self.library)
-        mean = mean * constants.y_std + constants.y_mean
-        log_std = log_std + tensor.log(constants.y_std)
+        outputs = network_graph(self.network, x, self.network.split(self.params), tensor)
+        mean = outputs[:, : self.network.outputs] * constants.y_std + constants.y_mean
+        log_std = outputs[:, self.network.outputs :] + tensor.log(constants.y_std)
         y = y.reshape((y.shape[0], self.network.outputs))
         return log_density(y, mean, log_std, tensor).sum(axis=1)

@@ -1,0 +1,131 @@
+"""Checks a trainer's arrays, and lays each environment's steps end to end.
+
+Their leading axes, the *grid*, are (steps, envs) or (steps,).
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ... import checks
+from ...checks import Array
+from ...paths import spaces
+from ...paths.nested import leaf_names, map_nested, stacked
+from .order import Timeline
+from .resets import LastEnds, last_ends, with_resets_found
+from .transitions import SAMPLING, Given, no_transitions, transitions
+
+Grid = tuple[int, ...]
+
+
+def read_arrays(
+    arrays: Mapping[str, Any],
+    space: spaces.Space,
+    heads: int,
+    autoreset_mode: str | None,
+    earlier_ends: LastEnds | None,
+) -> tuple[Given, Grid]:
+    """``arrays`` holds the arguments of `Critic.update` by their names."""
+    if arrays["log_prob"] is not None and arrays["actions"] is None:
+        raise ValueError("log_prob needs actions, the ones that the policy took")
+    rewards = checks.numeric("rewards", arrays["rewards"])
+    last_axis = () if heads == 1 else (heads,)
+    grid = rewards.shape[: rewards.ndim - len(last_axis)]
+    if len(grid) not in (1, 2) or rewards.shape != grid + last_axis:
+        ending = f", and then an axis of the {heads} heads" if last_axis else ""
+        raise ValueError(
+            f"rewards must have the axes (steps, envs) or (steps,){ending}, "
+            f"got shape {rewards.shape}"
+        )
+    rewards = _rows(grid, "rewards", rewards).reshape(-1, heads)
+    terminated = _flags(grid, "terminated", arrays["terminated"])
+    truncated = _flags(grid, "truncated", arrays["truncated"])
+    finds_valid = arrays["valid"] is None
+    valid = np.ones(len(rewards), bool) if finds_valid else _flags(grid, "valid", arrays["valid"])
+
+    observations, following = (
+        map_nested(partial(_rows, grid, name), spaces.as_arrays(space, arrays[name], name))
+        for name in ("observations", "next_observations")
+    )
+    actions = arrays["actions"]
+    if actions is not None:
+        actions = map_nested(partial(_rows, grid, "actions"), stacked("actions", actions))
+    flat = _flat(space, "observations", observations, valid)
+    try:
+        flat_following = _flat(space, "next_observations", following, valid)
+    except ValueError:  # What follows a termination need not lie in the space.
+        flat_following = _flat(space, "next_observations", following, valid & ~terminated)
+    if len(rewards) == 0:
+        return Given(no_transitions(flat.shape[1], heads), str), grid
+
+    with np.errstate(all="ignore"):
+        timeline = Timeline(grid, flat, flat_following, rewards, terminated, truncated, valid)
+        timeline.require_steps_first()
+        resets, flat_following = with_resets_found(timeline, earlier_ends, autoreset_mode)
+    ends = terminated | truncated | timeline.breaks
+    ends[grid[0] - 1 :: grid[0]] = True
+    columns, forms = sampling_columns(space, observations, actions)
+    columns["valid"] = valid.copy()
+    if finds_valid:
+        columns["valid"][resets] = False
+    steps = transitions(flat, flat_following, rewards, terminated, ends, columns)
+    return Given(steps, partial(_place, grid), *forms, last_ends(timeline)), grid
+
+
+def sampling_columns(
+    space: spaces.Space, observations: Any, actions: Any
+) -> tuple[dict[str, Array], tuple[Any, Any]]:
+    """Return what the policy is asked with as columns, and the two forms that `Given` holds."""
+    columns: dict[str, Array] = {}
+    if actions is None:
+        return columns, (None, None)
+    action_names = leaf_names(actions, SAMPLING + "actions")
+    map_nested(columns.__setitem__, action_names, actions)
+    if "box" in space:
+        return columns, (observations[:0], action_names)
+    observation_names = leaf_names(observations, SAMPLING + "observations")
+    map_nested(columns.__setitem__, observation_names, observations)
+    return columns, (observation_names, action_names)
+
+
+def arranged(grid: Grid, rows: Array) -> Array:
+    """Give rows that lie end to end the grid's axes again."""
+    if len(grid) == 1:
+        return rows
+    return np.ascontiguousarray(rows.reshape(*grid[::-1], *rows.shape[1:]).swapaxes(0, 1))
+
+
+def _rows(grid: Grid, name: str, array: Array) -> Array:
+    if array.shape[: len(grid)] != grid:
+        raise ValueError(
+            f"{name} must begin with the axes {grid}, as rewards does, got shape {array.shape}"
+        )
+    if len(grid) == 1:
+        return array
+    return array.swapaxes(0, 1).reshape(grid[0] * grid[1], *array.shape[2:])
+
+
+def _flags(grid: Grid, name: str, given: Any) -> Array:
+    array = checks.numeric(name, given)
+    if array.shape != grid:
+        raise ValueError(
+            f"{name} must have the shape {grid}, with which rewards begins, got {array.shape}"
+        )
+    return array.T.ravel() != 0
+
+
+def _flat(space: spaces.Space, name: str, observations: Any, used: Array) -> Array:
+    """Flat rows. Those that are not used may hold padding from outside a discrete space."""
+    if "box" in space or used.all():
+        return spaces.flatten(space, observations, name)
+    rows = spaces.flatten(space, map_nested(lambda a: a[used], observations), name)
+    flat = np.zeros((len(used), rows.shape[1]), rows.dtype)
+    flat[used] = rows
+    return flat
+
+
+def _place(grid: Grid, row: int) -> str:
+    env, step = divmod(row, grid[0])
+    return f"at step {step}" if len(grid) == 1 else f"at step {step} of environment {env}"
