@@ -105,9 +105,8 @@ def test_the_study_goes_from_a_question_to_a_verdict(tmp_path, monkeypatch, caps
 
 def test_the_trainers_page_has_each_algorithms_defaults():
     rows = [line.split("|")[1:-1] for line in prose(ROOT / "docs" / "trainer.md").splitlines()]
-    cells = {
-        row[0].strip(" `"): [cell.strip() for cell in row[2:]] for row in rows if len(row) == 5
-    }
+    rows = [row for row in rows if len(row) == 2 + len(ALGORITHMS)]
+    cells = {row[0].strip(" `"): [cell.strip() for cell in row[2:]] for row in rows}
     for column, kind in enumerate(ALGORITHMS.values()):
         documented = {name: own[column] for name, own in list(cells.items())[2:] if own[column]}
         assert documented == {name: str(value) for name, value in kind.defaults.items()}

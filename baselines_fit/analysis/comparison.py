@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..storage.migrations import IMPLIED_SETTINGS
+from ..storage.run_settings import TRAIN
 from ..tables.reader import match_name, name_key
 from . import keys
 from .run_log import RunLog
@@ -18,7 +19,9 @@ _RUN_IDENTITY = re.compile(
     re.IGNORECASE,
 )
 # Unless they were set, these follow from a run's algorithm. They are None where they do not apply.
-_OF_THE_ALGORITHM = ("envs", "init_std", "entropy", "learning_rate", "step_size")
+_OF_THE_ALGORITHM = {
+    name for name, each in TRAIN.items() if each.default is None and each.former is not None
+} - {"steps", "gae_lambda", "hidden_sizes"}  # These say much about a comparison in any case.
 _AXIS_KEYS = (*keys.ITERATION_KEYS, *keys.STEP_KEYS, keys.EVENT_STEP, keys.EVENT_TIME)
 
 
