@@ -18,8 +18,8 @@ def engine_name(requested: str, network: Network) -> str:
     fusable = all(map(_is_fusable, filter(None, [network.mean, network.std])))
     if requested == "fused" and not fusable:
         raise ValueError(
-            "engine='fused' runs only the built-in layers, with named nonlinearities; "
-            "use 'auto', 'pytensor' or 'theano' for this network"
+            "engine='fused' runs only the built-in layers, with named nonlinearities and a linear "
+            "dense layer last; use 'auto', 'pytensor' or 'theano' for this network"
         )
     if requested == "auto":
         return "fused" if fusable else "pytensor"

@@ -97,10 +97,10 @@ class Model:
         """Compile now, so that workers started afterwards need not. The model does not change."""
         core = self._core
         rng = np.random.default_rng(0)
-        context = Context(ALONE, rng, threads=1, counts=np.array([4]))
+        context = Context(ALONE, rng, threads=1, counts=np.array([32]))
         for dtype in (np.float32, np.float64):
             columns = {
-                name: rng.random((4, *a.shape[1:])).astype(bool if a.dtype == bool else dtype)
+                name: rng.random((32, *a.shape[1:])).astype(bool if a.dtype == bool else dtype)
                 for name, a in core.template.columns.items()
             }
             batch = Batch(columns)

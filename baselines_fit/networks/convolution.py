@@ -77,6 +77,10 @@ class Convolution(Layer):
     filters: Filters
     activation: Nonlinearity = "identity"
 
+    @property
+    def inputs(self) -> int:
+        return math.prod(self.source)
+
     @cached_property
     def target(self) -> Shape:
         number, size, stride, pad = self.filters

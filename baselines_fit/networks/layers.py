@@ -20,7 +20,10 @@ RMS_EPSILON = 1e-6
 
 
 class Layer:
-    """Maps flat rows to rows of ``outputs`` numbers, and then applies ``activation`` to each."""
+    """Maps flat rows to rows of ``outputs`` numbers, and then applies ``activation`` to each.
+
+    A layer that changes the rows' width also has ``inputs``.
+    """
 
     outputs: int
     activation: Nonlinearity = "identity"
@@ -76,6 +79,10 @@ class UsersNetwork(Layer):
                 "mean_network must have the methods initial_params(rng) and build(x, params), "
                 f"got {self.network!r}"
             )
+
+    @property
+    def inputs(self) -> int:
+        return math.prod(self.input_shape)
 
     @cached_property
     def shapes(self) -> list[Shape]:

@@ -44,6 +44,15 @@ class Network:
     init_std: float = 1.0
     choices: tuple[int, ...] = ()
 
+    def __post_init__(self) -> None:
+        # The kernels check no bounds, so layers that do not fit would give wrong numbers.
+        means = self.width if self.std_kind == "shared" else self.outputs
+        for tower, outputs in ((self.mean, means), (self.std, self.outputs)):
+            given = [self.inputs, *(layer.outputs for layer in tower)]
+            taken = [*(getattr(layer, "inputs", layer.outputs) for layer in tower), outputs]
+            if tower and given != taken:
+                raise ValueError(f"the layers get rows of the widths {given}, and need {taken}")
+
     @cached_property
     def width(self) -> int:
         """The number of columns of the outputs."""
@@ -116,7 +125,8 @@ class Network:
         for view, array in zip(arrays, drawn, strict=False):
             view[...] = array
         if last_scale != 1:
-            arrays[self.mean_arrays - 2] *= last_scale
+            weights = arrays[self.mean_arrays - 2]
+            weights[...] = weights * last_scale if last_scale else 0
         if self.std_kind != "none":
             # The flat vector ends in the log std itself, or in the biases of the layer giving it.
             flat[-self.outputs :] = math.log(self.init_std)

@@ -65,7 +65,7 @@ def gae(
 
 
 class Scorer:
-    """What `add_advantages` asks of a baseline. This class serves any object with ``predict``."""
+    """What `add_advantages` asks of a baseline. Only ``predict`` has no default."""
 
     __slots__ = ()
     predict: Any
@@ -94,10 +94,14 @@ class Scorer:
 
 
 class _UsersBaseline(Scorer):
+    """Takes the methods that an object has, as a wrapper of one of the library's baselines may."""
+
     def __init__(self, baseline: Any) -> None:
         if not callable(getattr(baseline, "predict", None)):
             raise TypeError(f"baseline must have a predict method, got {baseline!r}")
-        self.predict = baseline.predict
+        for name in ("predict", *vars(Scorer)):
+            if not name.startswith("_") and hasattr(baseline, name):
+                setattr(self, name, getattr(baseline, name))
 
 
 def add_advantages(

@@ -37,5 +37,5 @@ def algorithm_settings(
         if algo in defaults or not defaults:
             settings[name] = TRAIN[name].chosen(value, saved.get(name), defaults.get(algo))
         elif value is not None:
-            raise ValueError(f"{name} is a setting of {' and '.join(defaults)}, and not of {algo}")
+            raise ValueError(f"{name} is not a setting of {algo}, only of {', '.join(defaults)}")
     return settings

@@ -302,6 +302,31 @@ def test_actions_with_other_parts_begin_a_new_memory():
     assert len(critic.state_dict()["own.fitted.rewards"]) == 1024
 
 
+def test_gathered_steps_with_other_parts_are_fitted_and_not_remembered():
+    critic, batches = trained(1, 5)
+    for parts in ({"taken": 1, "mask": 1}, {"taken": 2}):
+        batch = next(batches)
+        actions = {name: np.zeros((5, 8, width)) for name, width in parts.items()}
+        critic.update(**{**batch, "actions": actions, "log_prob": lambda o, a: a["taken"][:, 0]})
+    paths = as_paths(remembered(next(drifting())))
+    assert critic.fit(paths, log_prob=lambda o, a: a).rows == 40 + 80 + 1024
+    assert len(critic.state_dict()["own.fitted.rewards"]) == 40 + 1024
+
+
+def test_a_wrapper_that_forwards_to_a_critic_gets_its_advantages():
+    class Wrapper:
+        def __getattr__(self, name):
+            return getattr(critic, name)
+
+    critic, batches = trained(discount=0.5)
+    direct = as_paths(next(batches))
+    wrapped = copy.deepcopy(direct)
+    critic.fit(direct)
+    bf.add_advantages(direct, critic)
+    bf.add_advantages(wrapped, Wrapper())
+    np.testing.assert_equal(wrapped, direct)
+
+
 def test_small_batches_are_gathered():
     critic = bf.Critic(1, seed=0)
     rows = [critic.fit(as_paths(batch)).rows for batch in islice(drifting(10, 8), 6)]
@@ -398,6 +423,11 @@ def learn_in_a_group(group, folder):
         warnings.simplefilter("always")
         critic.update(**batch)
     assert "on rank 1, rewards has nan at step 0 of environment 0" in str(caught[0].message)
+
+    # A rank whose arrays have no environments still trains on its memory.
+    asked, empty = [], share_of(next(batches), slice(0 if group.rank else 3))
+    critic.update(**{**empty, "log_prob": lambda o, a: asked.append(len(a)) or np.zeros(len(a))})
+    assert asked[-1] == 4096
 
     # Rank 1 now has no paths, and a shorter memory that must not be filled in from rank 0's.
     critic.fit(

@@ -2,6 +2,8 @@
 
 import inspect
 import json
+import re
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any
@@ -113,12 +115,12 @@ def test_a_run_that_records_only_what_the_first_release_did_gets_the_former_valu
 def test_an_algorithms_settings_are_declared_and_fill_its_learners_fields(algo):
     kind = ALGORITHMS[algo]
     assert kind.defaults.keys() <= KEYWORDS.keys()
-    assert all(
-        TRAIN[name].former is not None for name, value in kind.defaults.items() if value is not None
-    )
+    lacking = [name for name in kind.defaults if TRAIN[name].former is None]
+    assert not lacking, "each of an algorithm's settings needs a former value"
     names = [field.name for field in fields(kind) if field.name in KEYWORDS]
     given = {name: examples(TRAIN[name])[0][0] for name in names}
-    trained = bf.train("Pendulum-v1", algo=algo, iterations=1, steps=16, baseline="zero", **given)
+    with warnings.catch_warnings(action="ignore", category=bf.NonFiniteWarning):  # They are wild.
+        trained = bf.train("Pendulum-v1", algo=algo, iterations=1, steps=16, **given)
     learner = core_of(trained.policy).learner
     assert "entropy" in names
     assert {name: getattr(learner, name) for name in names} == given
@@ -132,7 +134,7 @@ def test_the_signature_and_the_docstring_show_the_settings():
         assert parameters[name].default is None
         assert f"\n    {name}: " in bf.train.__doc__
     assert "gamma; default: 0.99" in bf.train.__doc__
-    assert "default: 1024 in ppo; 4000 in trpo, vpg" in bf.train.__doc__
+    assert re.search("default: 1024 in ppo.*; 4000 in trpo", bf.train.__doc__)
 
 
 @pytest.mark.parametrize(

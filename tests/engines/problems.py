@@ -92,11 +92,12 @@ def row_wise_problems(draw, dtypes=("float32", "float64")):
     """Any sequence of dense layers and norms, each with any nonlinearity."""
     inputs = width = draw(WIDTHS)
     layers = []
-    for is_norm in draw(st.lists(st.booleans(), max_size=4)):
-        if is_norm and width > 2:  # A norm of fewer values is nearly a step.
-            layers.append(RMSNorm(width, draw(ACTIVATIONS)))
-        else:
-            layers.append(Dense(width, draw(WIDTHS), draw(ACTIVATIONS)))
+    for _ in range(draw(st.integers(0, 4))):
+        activation = draw(ACTIVATIONS)
+        kinds = [Dense(width, draw(WIDTHS), activation)]
+        if width > 2:  # A norm of fewer values is nearly a step.
+            kinds.append(RMSNorm(width, activation))
+        layers.append(draw(st.sampled_from(kinds)))
         width = layers[-1].outputs
     outputs = draw(st.sampled_from([1, 2, 9]))
     rows = draw(st.sampled_from([1, 5, 63, 64, 65, 200, 1100]))

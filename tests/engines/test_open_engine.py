@@ -94,6 +94,15 @@ def test_each_gradient_can_be_had_alone(make, engine):
     np.testing.assert_equal(tuple(backward(params=False, inputs=True)), (None, both.inputs))
 
 
+def test_a_tape_does_not_follow_the_callers_arrays(engine):
+    _, params, batch = case = with_norms()
+    built, x, weights = case.engine(engine), batch["inputs"].copy(), np.ones((70, 3))
+    expected = built.backward(built.forward(params, x)[1], weights, inputs=True)
+    _, tape = built.forward(params, x)
+    x[:] = params[:] = 1
+    np.testing.assert_equal(built.backward(tape, weights, inputs=True), expected)
+
+
 def test_the_norm_is_the_published_one(engine):
     network = Network(3, 3, (RMSNorm(3), Dense(3, 3)))
     params = np.append(np.eye(3), np.zeros(3))
@@ -119,6 +128,15 @@ def test_a_nan_stays_in_its_row_of_the_inputs_gradient():
     for array in (outputs, gradients.inputs):
         assert np.flatnonzero(np.isnan(array).any(axis=1)).tolist() == [3]
     assert np.isnan(gradients.params).any()
+
+
+@pytest.mark.parametrize(
+    "tower",
+    [(Dense(3, 8), Dense(64, 2)), (Dense(3, 8), RMSNorm(5), Dense(5, 2)), (Dense(3, 1),)],
+)
+def test_layers_that_do_not_fit_are_refused(tower):
+    with pytest.raises(ValueError, match="the layers get rows of the widths"):
+        Network(3, 2, tower)
 
 
 def test_arrays_that_do_not_fit_never_reach_the_kernels():

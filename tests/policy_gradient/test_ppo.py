@@ -210,11 +210,11 @@ def test_the_first_std_and_the_entropy_bonus():
     [
         (
             ["--algo", "ppo", "--step-size", "0.01"],
-            "step_size is a setting of trpo, and not of ppo",
+            "step_size is not a setting of ppo, only of trpo",
         ),
         (
             ["--algo", "trpo", "--learning-rate", "0.01"],
-            "learning_rate is a setting of ppo and vpg, and not of trpo",
+            "learning_rate is not a setting of trpo, only of ppo",
         ),
         (["--init-std", "0.5"], "init_std needs actions in a Box"),
         (["--iterations", "3", "--total-steps", "9"], "not allowed with"),

@@ -15,7 +15,7 @@ from ...paths import spaces
 from ...paths.nested import leaf_names, map_nested, stacked
 from .order import Timeline
 from .resets import LastEnds, last_ends, with_resets_found
-from .transitions import SAMPLING, Given, no_transitions, transitions
+from .transitions import SAMPLING, Given, transitions
 
 Grid = tuple[int, ...]
 
@@ -57,8 +57,9 @@ def read_arrays(
         flat_following = _flat(space, "next_observations", following, valid)
     except ValueError:  # What follows a termination need not lie in the space.
         flat_following = _flat(space, "next_observations", following, valid & ~terminated)
+    columns, forms = sampling_columns(space, observations, actions)
     if len(rewards) == 0:
-        return Given(no_transitions(flat.shape[1], heads), str), grid
+        return Given(transitions(flat, flat, rewards, valid, valid, columns), str, *forms), grid
 
     with np.errstate(all="ignore"):
         timeline = Timeline(grid, flat, flat_following, rewards, terminated, truncated, valid)
@@ -66,7 +67,6 @@ def read_arrays(
         resets, flat_following = with_resets_found(timeline, earlier_ends, autoreset_mode)
     ends = terminated | truncated | timeline.breaks
     ends[grid[0] - 1 :: grid[0]] = True
-    columns, forms = sampling_columns(space, observations, actions)
     columns["valid"] = valid.copy()
     if finds_valid:
         columns["valid"][resets] = False

@@ -1,6 +1,6 @@
 """The critic's public face: its arguments, and its way through a fit."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -141,10 +141,10 @@ class Critic(Baseline):
         ``log_prob``, which is as for `update`, the paths need ``actions``.
         """
         fit = Fit(self._core)
-        paths = together(fit.group, lambda: listed(paths))
+        paths = list(paths) if isinstance(paths, Iterator) else paths
         form = self._core.settings["env_spec"], self.heads, log_prob is not None
-        given = together(fit.group, lambda: read_paths(paths, *form))
-        with self._fitting(paths):
+        given = together(fit.group, lambda: read_paths(listed(paths), *form))
+        with self._fitting(listed(paths)):
             return self._learn(fit, given, log_prob)[1]
 
     def values(self, observations: Any) -> Array:
@@ -212,13 +212,12 @@ class Critic(Baseline):
                 _, advantages = self._evaluate(state, fresh.with_columns(rewards=rewards))
 
             fitted = None
-            if not fit.admit(state):
-                pass
-            elif not due:
+            may_train = fit.admit(state)
+            if may_train and not due:
                 # A copy does not follow the caller's buffers.
                 gathered = Batch({name: steps[name].copy() for name in steps.columns})
                 memory = memory._replace(gathered=gathered, ends=given.last_ends)
-            else:
+            elif may_train:
                 anchors = memory.anchors
                 may_be_rare = spread.stands_out(spread.greatest - spread.least).any()
                 if may_be_rare or memory.gathered or anchors is not None:

@@ -46,15 +46,17 @@ class Memory(NamedTuple):
                 f"got {type(log_prob).__name__}"
             )
         gathered = [self.gathered] if self.gathered else []
+        plain = Batch(
+            {name: fresh[name] for name in fresh.columns if not name.startswith(SAMPLING)}
+        )
         if log_prob is None or given.actions is None:
-            plain = {name: fresh[name] for name in fresh.columns if not name.startswith(SAMPLING)}
-            return joined([*gathered, Batch(plain)]), self.fitted
+            return joined([*gathered, plain]), self.fitted
 
         capacity = max(1, min(MAX_ROWS // ranks, MAX_VALUES // self.width))
         fresh = sampled(fresh, log_prob, given, kept_rows=max(capacity, MIN_FIT_ROWS))
         known = [steps for steps in gathered if is_same_form(steps, fresh)]
         if not due:
-            return joined([*gathered, fresh]), self.fitted
+            return joined([*gathered, fresh if known == gathered else plain]), self.fitted
         ring = self.fitted
         if ring.rows and not is_same_form(Batch(ring.arrays), fresh):
             ring = Ring()
@@ -66,7 +68,9 @@ class Memory(NamedTuple):
         steps = steps.with_columns(ratios=ratios, new=np.arange(len(steps)) >= ring.rows)
         ring = ring.added(steps.select(slice(ring.rows, None)), capacity)
         # Gathered steps that the policy cannot be asked about are recent, and are fitted this once.
-        return (steps if known else joined([*gathered, steps])), ring
+        if known != gathered:
+            steps = joined([*gathered, Batch({name: steps[name] for name in plain.columns})])
+        return steps, ring
 
     def entries(self) -> State:
         entries = {} if self.anchors is None else {"anchors": self.anchors}

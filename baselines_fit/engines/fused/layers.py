@@ -1,9 +1,16 @@
 """The layers that work row by row: one tile's way forwards, backwards, and along a direction.
 
-Such a layer has its functions here, a place in `KINDS`, and a branch in each of the passes at the
-end. Its *delta* is the gradient in its values before the nonlinearity. A backward pass finds that
-in the layer's target, and writes the gradient in its source to ``below`` through an epilogue.
-The padding of every row must stay 0.
+Such a layer has a place and a constant in `KINDS`, and a branch in each pass at the end.
+
+- `forward` writes its target from its source, ending in an epilogue that may be ReLU.
+- `backward` finds its *delta*, the gradient before the nonlinearity, in its target. Any parameters
+  lie in ``memory.packed`` from ``layer.weights`` on, and their gradient is added likewise to
+  ``memory.gradient``, or stored for the ``first`` tile. The gradient in the source goes to
+  ``below``, through an epilogue.
+- `tangents` gives the change of its target, from those of its source and its parameters. Those of
+  the network's inputs are 0.
+
+Rows are a stride apart, and their padding must stay 0.
 """
 
 import math

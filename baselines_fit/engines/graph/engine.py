@@ -41,8 +41,8 @@ class GraphEngine(Engine):
         self._given = self.library.variable(dtype, 2)  # These are the outputs' gradients.
 
     def forward(self, params: Array, inputs: Inputs) -> tuple[Array, Any]:
-        arrays = self.network.split(np.asarray(params, self.dtype))
-        arguments = (*arrays, np.asarray(inputs, self.dtype))
+        arrays = self.network.split(np.array(params, self.dtype))  # A tape must not follow them.
+        arguments = (*arrays, np.array(inputs, self.dtype))
         outputs, finish = self._of_params(*arguments)
         return outputs, (arguments, finish)
 
