@@ -8,6 +8,7 @@ from .baselines.conv import GaussianConvBaseline
 from .baselines.critic.critic import Critic
 from .baselines.linear import LinearFeatureBaseline
 from .baselines.mlp import GaussianMLPBaseline
+from .baselines.q_critic.critic import QCritic
 from .baselines.value import ValueBaseline
 from .baselines.zero import ZeroBaseline
 from .errors import NonFiniteError, NonFiniteWarning, WorkerError
@@ -78,6 +79,7 @@ __all__ = [
     "Normalizer",
     "PathRecorder",
     "PenaltyLbfgsOptimizer",
+    "QCritic",
     "RunningMeanStd",
     "SharedStats",
     "StaticNormalizer",

@@ -1,6 +1,6 @@
 """A ring buffer of rows, which is written in place and yet can be rolled back."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -27,6 +27,17 @@ class Ring:
         stop = self.start + self.rows
         spans = [range(self.start, min(stop, self.size)), range(stop - self.size)]
         return [Batch(self.arrays, span) for span in spans if span]
+
+    def places(self, positions: Array) -> Array:
+        """Return where rows lie in the arrays, by their positions from the oldest on."""
+        return (self.start + positions) % self.size
+
+    def last(self, rows: int) -> "Ring":
+        """Return the latest rows, to read and not to add to."""
+        dropped = max(0, self.rows - rows)
+        return replace(
+            self, start=(self.start + dropped) % max(self.size, 1), rows=self.rows - dropped
+        )
 
     def added(self, batch: Batch, capacity: int) -> "Ring":
         """Return the last ``capacity`` of these rows and the batch's, which has their columns."""

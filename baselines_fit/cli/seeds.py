@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 
 from .. import checks
 from ..errors import NonFiniteWarning, WorkerError, warn
+from ..policy_gradient.models import trainable_settings
 from ..policy_gradient.settings import is_std_chosen, run_settings
-from ..policy_gradient.train import train, trainable_settings
+from ..policy_gradient.train import train
 from ..storage.atomic import atomic_write
 from ..training.checkpoints import steps_in
 from ..training.progress import progress_bar

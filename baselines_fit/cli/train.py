@@ -11,7 +11,14 @@ from . import flags, runs, seeds, values
 
 _LENGTHS = ("iterations", "total_steps")
 _SEED = replace(KEYWORDS["seed"], default=0)  # `train` itself would draw one.
-_SHOWN = ("TotalSteps", "AverageReturn", "ExplainedVariance", "vf_FitTime", "IterationTime")
+_SHOWN = (
+    "TotalSteps",
+    "AverageReturn",
+    "ExplainedVariance",
+    "vf_FitTime",
+    "qf_FitTime",
+    "IterationTime",
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,7 +5,8 @@ A `Model` shows its users a few methods, and keeps the rest here for the library
 
 import copy
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Generic, Protocol, Self, TypeVar
 
@@ -107,6 +108,16 @@ class Core(Generic[SomeLearner]):
         twin.commit(state)
         return twin
 
+    @contextmanager
+    def rewinding_generator(self) -> Iterator[None]:
+        """Take back the block's draws if it raises."""
+        before = self.rng.bit_generator.state
+        try:
+            yield
+        except BaseException:
+            self.rng.bit_generator.state = before
+            raise
+
     def change_optimizer(self, optimizer: Any) -> None:
         """Give a regressor's learner another optimiser. One of the same kind keeps the state."""
         old: Any = self.learner
@@ -157,8 +168,10 @@ class Core(Generic[SomeLearner]):
         may_differ = dict.fromkeys(("seed", "threads", "name"))
         return {**described, "class": self.kind, **may_differ}
 
-    def state_dict(self) -> dict[str, Array]:
-        own = {} if self.memory is None else prefixed(OWN_PREFIX, self.memory.entries())
+    def state_dict(self, memory: Memory | None = None) -> dict[str, Array]:
+        """Return copies of the state, with the model's own memory unless another is given."""
+        memory = self.memory if memory is None else memory
+        own = {} if memory is None else prefixed(OWN_PREFIX, memory.entries())
         copies = {name: array.copy() for name, array in {**self.state, **own}.items()}
         return versioned_state(self.kind, {**copies, "generator": generator_state(self.rng)})
 

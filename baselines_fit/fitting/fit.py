@@ -52,12 +52,17 @@ class Fit:
         self.state = core.state  # Within `on`, this is rank 0's.
         self.steps: list[Step] = []
 
+    @property
+    def has_to_raise(self) -> bool:
+        """Whether `finish` will raise, so that no more training is of use."""
+        return bool(self._failures) and self._core.options.on_nonfinite == "raise"
+
     @contextmanager
     def on(self, batch: Batch, bad: Array | None = None) -> Iterator[None]:
         """Set the bad rows aside, agree with the other ranks, and train within the block.
 
         The ``bad`` rows are by default those that are not finite. ``self.good`` has the others,
-        unless they weigh nothing.
+        unless they weigh nothing. A model that draws its own batches has a block for each.
         """
         core, group = self._core, self.group
         with announcing_errors(group):
@@ -126,7 +131,7 @@ class Fit:
                 self.steps.append(step._replace(state={}))
                 self._trained_rows += int(context.counts.sum())
                 trained.append(batch)
-            if self._failures and on_nonfinite == "raise":
+            if self.has_to_raise:
                 return None
         if trained and learner.trust_region:
             # The KL is over the rows that trained, since the others may not even be finite.
@@ -140,7 +145,7 @@ class Fit:
     ) -> FitReport:
         """Commit what is new, and log the report with the figures unless they are None."""
         core = self._core
-        if self._failures and core.options.on_nonfinite == "raise":
+        if self.has_to_raise:
             raise NonFiniteError(message(core, self._outcomes))
         measures = [[step.loss_before, step.loss_after, step.kl] for step in self.steps]
         loss_before, loss_after, mean_kl = np.mean(measures or [[math.nan] * 3], axis=0).tolist()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..batch import Batch
+from ..checks import Array
 from ..engines.base import Predictor
 from ..optimizers.base import Optimizer
 from ..optimizers.context import Context, State
@@ -40,6 +41,10 @@ class Learner(ABC):
     @abstractmethod
     def predictor(self, state: State, threads: int) -> Predictor:
         """Return a function that predicts raw rows from this state."""
+
+    def rows_to_predict(self, batch: Batch) -> Array:
+        """Return what the predictor takes for a batch."""
+        return batch[next(iter(batch.columns))]
 
     def begin(self, state: State, batch: Batch, context: Context) -> State:
         """Adapt to all of a fit's rows, before its first batch."""

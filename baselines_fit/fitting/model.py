@@ -106,7 +106,7 @@ class Model:
             batch = Batch(columns)
             with suppress(DivergedError), np.errstate(all="ignore"):
                 core.learner.train(core.learner.begin(core.state, batch, context), batch, context)
-            core.predict(next(iter(columns.values())))
+            core.predict(core.learner.rows_to_predict(batch))
 
     def __getstate__(self) -> dict[str, Any]:
         parts = pickled_parts(self._core)

@@ -59,7 +59,17 @@ def with_inputs_seen(
     state: State, network: Network, observations: Array, context: Context
 ) -> State:
     """Add the group's observations to the statistics, and keep the network's outputs in place."""
-    group, rounding, image = context.group, context.rounding, network.image
+    updated, has_left = with_statistics_of(state, network.image, observations, context)
+    if state["x_count"] == 0:  # The first weights were drawn for standardised inputs, so they stay.
+        return updated
+    return {**updated, "params": _rewritten(network, state, updated, has_left)}
+
+
+def with_statistics_of(
+    state: State, image: Image | None, observations: Array, context: Context
+) -> tuple[State, Array]:
+    """Add the group's observations to the statistics. Say which inputs have left their scale."""
+    group, rounding = context.group, context.rounding
     is_first = state["x_count"] == 0
     seen = Moments(state["x_mean"], state["x_var"], state["x_weight"])
     usual = _bulk(image, observations, group) if is_first else seen
@@ -67,7 +77,7 @@ def with_inputs_seen(
     varies = np.sqrt(usual.var) > rounding * np.abs(usual.mean)
     unit = np.where(varies, np.sqrt(usual.var), np.inf)
 
-    counts = np.zeros(network.inputs + 1)
+    counts = np.zeros(observations.shape[1] + 1)
     counts[-1] = len(observations)
     if observations.itemsize > 1:  # A byte cannot be absurd, and images would take long to check.
         _count_beyond(
@@ -104,10 +114,7 @@ def with_inputs_seen(
         "x_surges": np.where(woken, 0, surges),
         "x_narrow": narrow,
     }
-    if is_first:  # The first weights were drawn for standardised inputs, so they stay.
-        return updated
-    has_left = woken & (clipped > 0.5)
-    return {**updated, "params": _rewritten(network, state, updated, has_left)}
+    return updated, woken & (clipped > 0.5)
 
 
 def _with_faults_forgotten(

@@ -1,10 +1,11 @@
-"""The networks of the critic and the policy, which are convolutional on images."""
+"""The networks of the critics and the policies, which are convolutional on images."""
 
 import math
 from collections.abc import Sequence
+from itertools import chain, pairwise
 
 from .convolution import Filters, Image, convnet
-from .layers import Shape, Tower, mlp
+from .layers import Dense, RMSNorm, Shape, Tower, mlp
 
 # A smaller array is more likely a table of features than a picture.
 _LEAST_SIDE = {3: 5, 2: 16}  # The key is the number of axes.
@@ -34,6 +35,13 @@ def tower_for(shape: Sequence[int], hidden_sizes: Shape, outputs: int) -> Tower:
         sides = tuple((n - k) // s + 1 for n, k, s in zip(sides, sizes, strides, strict=True))
     data_format = "channels_first" if _channels_first(shape) else "channels_last"
     return convnet(Image(tuple(shape), data_format), layers, (*hidden_sizes, outputs), "relu")
+
+
+def normed_mlp(sizes: Sequence[int]) -> Tower:
+    """Return an MLP with an RMS norm before each ReLU, which keeps it stable at high rates."""
+    *hidden, last = pairwise(sizes)
+    layers = [(Dense(*pair), RMSNorm(pair[1], "relu")) for pair in hidden]
+    return (*chain.from_iterable(layers), Dense(*last))
 
 
 def _channels_first(shape: Sequence[int]) -> bool:

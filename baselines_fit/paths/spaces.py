@@ -69,10 +69,10 @@ def width_of(space: Space) -> int:
         return math.prod(space["box"])
     if "discrete" in space:
         return sum(space["discrete"])
-    return sum(map(width_of, _parts(space).values()))
+    return sum(map(width_of, parts_of(space).values()))
 
 
-def _parts(space: Space) -> dict[Any, Space]:
+def parts_of(space: Space) -> dict[Any, Space]:
     return space["dict"] if "dict" in space else dict(enumerate(space["tuple"]))
 
 
@@ -83,7 +83,7 @@ def _container_type(space: Space) -> Any:
 def box_shapes(space: Space) -> list[list[int]]:
     """Return the shape of each box in the space."""
     if space.keys() & _NESTED:
-        return [shape for part in _parts(space).values() for shape in box_shapes(part)]
+        return [shape for part in parts_of(space).values() for shape in box_shapes(part)]
     return [list(space["box"])] if "box" in space else []
 
 
@@ -99,7 +99,7 @@ def as_arrays(space: Space, observations: Any, name: str) -> Any:
     columns = _columns(space, observations, name)
     parts = {
         key: as_arrays(part, columns[key], f"{name}[{key!r}]")
-        for key, part in _parts(space).items()
+        for key, part in parts_of(space).items()
     }
     if "tuple" in space:
         return tuple(parts.values())
@@ -124,8 +124,8 @@ def flatten_leading(space: Space, observations: Any, name: str) -> tuple[Array, 
 def _leading_axes(space: Space, arrays: Any, name: str) -> tuple[int, ...]:
     """Return the axes before one observation's, trying the space's shape before the flat one."""
     if not isinstance(arrays, np.ndarray):
-        key, part = next(iter(_parts(space).items()))
-        return _leading_axes(part, _part(arrays, key), f"{name}[{key!r}]")
+        key, part = next(iter(parts_of(space).items()))
+        return _leading_axes(part, part_at(arrays, key), f"{name}[{key!r}]")
     width = width_of(space)
     if space.keys() & _NESTED:
         # NumPy stacks tuples of scalars into one array.
@@ -150,7 +150,9 @@ def flatten(space: Space, observations: Any, name: str, widths: tuple[int, ...] 
     columns = _columns(space, observations, name) if space.keys() & _NESTED else None
     if columns is None:
         return _flatten_array(space, checks.numeric(name, observations), name, widths)
-    parts = [flatten(part, columns[key], f"{name}[{key!r}]") for key, part in _parts(space).items()]
+    parts = [
+        flatten(part, columns[key], f"{name}[{key!r}]") for key, part in parts_of(space).items()
+    ]
     lengths = [len(part) for part in parts]
     if len(set(lengths)) > 1:
         raise ValueError(f"the parts of {name} differ in length: {lengths}")
@@ -182,13 +184,13 @@ def _columns(space: Space, observations: Any, name: str) -> Any:
 
     None means that the observations are flat.
     """
-    keys = list(_parts(space))
+    keys = list(parts_of(space))
     kind = _container_type(space)
     try:
         if isinstance(observations, kind):
-            return {key: _part(observations, key) for key in keys}
+            return {key: part_at(observations, key) for key in keys}
         if len(observations) and isinstance(observations[0], kind):
-            return {key: [_part(step, key) for step in observations] for key in keys}
+            return {key: [part_at(step, key) for step in observations] for key in keys}
     except (KeyError, IndexError, TypeError):
         raise ValueError(f"{name} must have the parts {keys} at every step") from None
     # NumPy stacks tuples of scalars into one array, which has a column for each part.
@@ -198,7 +200,7 @@ def _columns(space: Space, observations: Any, name: str) -> Any:
     return None
 
 
-def _part(container: Any, key: Any) -> Any:
+def part_at(container: Any, key: Any) -> Any:
     if isinstance(container, Mapping) and key not in container:
         return {str(own): part for own, part in container.items()}[str(key)]
     return container[key]

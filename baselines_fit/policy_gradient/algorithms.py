@@ -8,10 +8,11 @@ from .. import checks
 from ..storage.run_settings import TRAIN
 from .learner import PolicyLearner
 from .ppo import PPO
+from .sac import SAC
 from .trpo import TRPO
 from .vpg import VPG
 
-ALGORITHMS: dict[str, type[PolicyLearner]] = {"ppo": PPO, "trpo": TRPO, "vpg": VPG}
+ALGORITHMS: dict[str, type[PolicyLearner]] = {"ppo": PPO, "trpo": TRPO, "vpg": VPG, "sac": SAC}
 
 # A policy takes the settings of its network, and each that a learner has as a field.
 _FIELDS = {field.name for kind in ALGORITHMS.values() for field in fields(kind)}

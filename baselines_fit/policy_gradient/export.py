@@ -9,7 +9,7 @@ from ..checks import Array
 from ..fitting.model import core_of
 from ..fitting.standardizing import INPUT_CLIP
 from ..networks.convolution import Convolution, Image
-from ..networks.layers import Dense, Layer
+from ..networks.layers import RMS_EPSILON, Dense, Layer, RMSNorm
 from ..optimizers.context import State
 from ..paths.spaces import Space, width_of
 from ..storage.atomic import atomic_write
@@ -51,7 +51,7 @@ def export(policy: Policy, file: PathLike) -> None:
         if layer.activation != "identity":
             x = graph.add(str(layer.activation).title(), x)
     actions = policy.actions
-    x = actions.exported(graph, network.distribution.exported(graph, x))
+    x = actions.exported(graph, core.learner.distribution.exported(graph, x))
     x = graph.add("Reshape", x, np.array([-1, *actions.shape]))
     x = graph.add("Cast", x, to=graph.type_of(actions.dtype))
     with atomic_write(path) as stream:
@@ -148,4 +148,9 @@ def _layer(graph: _Graph, layer: Layer, x: str, params: list[Array]) -> str:
         return graph.add("Conv", x, weights.T.reshape(number, -1, *size), bias, strides=stride)
     if isinstance(layer, Dense):
         return graph.add("Gemm", graph.add("Flatten", x, axis=1), *params)
+    if isinstance(layer, RMSNorm):
+        square = graph.add("ReduceMean", graph.add("Mul", x, x), axes=[1])
+        return graph.add(
+            "Div", x, graph.add("Sqrt", graph.add("Add", square, np.float32(RMS_EPSILON)))
+        )
     raise ValueError(f"a policy with a {type(layer).__name__} layer cannot be exported")

@@ -1,6 +1,7 @@
 """The policy that `train` learns."""
 
 from collections.abc import Callable
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -13,16 +14,15 @@ from ..fitting.fit import Fit
 from ..fitting.model import Model
 from ..fitting.options import arguments_of, checked_options
 from ..fitting.report import FitReport
-from ..networks.network import Network
-from ..networks.towers import tower_for
 from ..parallel.group import Group, together
 from ..paths import spaces
 from ..paths.path import Path
 from ..stats.moments import batch_mean
 from ..storage.files import PathLike
-from .actions import Actions, CategoricalActions, actions_for, describe_actions
+from .actions import Actions, actions_for, describe_actions
 from .algorithms import ALGORITHMS, POLICY_SETTINGS, algorithm_settings
 from .learner import PolicyLearner
+from .surrogate import SurrogateLearner
 
 _MOST_AUTO_STD = 0.6
 
@@ -70,25 +70,14 @@ class Policy(Model):
             own["init_std"] = min(_MOST_AUTO_STD, self.actions.width**-0.5)
         arguments |= own
 
-        inputs = self._features.width
-        outputs = self.actions.width
+        kind = ALGORITHMS[algo]
         shape = arguments["env_spec"].get("box") if convolutions else None
-        tower = tower_for(shape or [inputs], tuple(own.pop("hidden_sizes")), outputs)
-        init_std = own.pop("init_std")
-        if isinstance(self.actions, CategoricalActions):
-            network = Network(inputs, outputs, tower, "none", choices=self.actions.sizes)
-        else:
-            network = Network(inputs, outputs, tower, "vector", init_std=init_std)
-        own = {name: value for name, value in own.items() if value is not None}
-        template = {
-            "observations": np.zeros((0, inputs)),
-            "actions": np.zeros((0, outputs)),  # A discrete action is one-hot.
-            "advantages": np.zeros(0),
-            "valid": np.zeros(0, bool),
-        }
+        network = kind.network_for(shape or [self._features.width], self.actions, own)
+        names = [field.name for field in fields(kind) if field.name != "network"]
+        learner = kind(network=network, **{name: own[name] for name in names})
         super().__init__(
-            ALGORITHMS[algo](network=network, **own),
-            Batch(template),
+            learner,
+            learner.template,
             checked_options({**arguments, "name": "policy", "on_nonfinite": "drop"}),
             arguments,
         )
@@ -103,7 +92,7 @@ class Policy(Model):
         outputs, bad_rows = self._core.predict(rows, with_std=True)
         if bad_rows:
             raise ValueError(f"an observation must be finite, got {observations!r}")
-        drawn = self._core.learner.network.distribution.sample(outputs, rng)
+        drawn = self._core.learner.distribution.sample(outputs, rng)
         actions = self.actions.for_environment(drawn)
         if leading:
             return actions.reshape(leading + self.actions.shape)
@@ -115,10 +104,10 @@ class Policy(Model):
             return np.array(observations)
         return spaces.as_arrays(self._space, observations, "observations")
 
-    def drawing(self, rng: np.random.Generator) -> Draw:
+    def drawing(self, rng: Any) -> Draw:
         """Return a function that draws the actions of the policy as it is now."""
         space = self._space
-        sample = self._core.learner.network.distribution.sample
+        sample = self._core.learner.distribution.sample
         predict = self._core.learner.predictor(self._core.state, 1)
 
         def draw(observations: Any) -> tuple[Array, list[int]]:
@@ -135,7 +124,7 @@ class Policy(Model):
         """Return the log-probability of each row's action, which is as the policy keeps it."""
         rows = self._features.of_path({"observations": observations})
         outputs, _ = self._core.predict(rows, with_std=True)
-        return self._core.learner.network.distribution.log_prob(outputs, actions)
+        return self._surrogate_learner().distribution.log_prob(outputs, actions)
 
     def update(self, paths: list[Path], remaining: float = 1.0) -> FitReport:
         """Learn from paths with advantages. Steps that are not valid are dropped.
@@ -143,7 +132,7 @@ class Policy(Model):
         ``remaining`` is the share of the run that is still ahead, this update included.
         """
         fit = Fit(self._core)
-        learner = self._core.learner
+        learner = self._surrogate_learner()
         batch = together(fit.group, lambda: self._batch_of(paths))
         with fit.on(batch, bad=np.flatnonzero(~(batch["valid"] & batch.finite()))):
             # The schedule is part of the state, so that a failure's record repeats the update.
@@ -152,11 +141,16 @@ class Policy(Model):
 
             def entropies(chunk: Batch) -> Array:
                 outputs, _ = predict(chunk["observations"], True)
-                return learner.network.distribution.entropy(outputs)
+                return learner.distribution.entropy(outputs)
 
             (entropy,) = batch_mean(fit.good, entropies, 1, fit.group)
             updated = fit.run(state, fit.good)
         return fit.finish(updated, {"Entropy": float(entropy), **learner.figures(state, fit.steps)})
+
+    def _surrogate_learner(self) -> SurrogateLearner:
+        if not isinstance(learner := self._core.learner, SurrogateLearner):
+            raise ValueError("a policy from SAC has no log_prob or update; resume its run instead")
+        return learner
 
     def _batch_of(self, paths: list[Path]) -> Batch:
         rows = self._features.batch(paths)

@@ -13,7 +13,7 @@ from ..optimizers.base import DivergedError
 from ..optimizers.context import State
 from ..optimizers.descent import Schedule, adam_entries, descend
 from ..optimizers.objective import Objective
-from .learner import PolicyLearner
+from .surrogate import SurrogateLearner
 
 CLIP = 0.2
 EPOCHS = 10
@@ -27,7 +27,7 @@ MOST_KL = 100.0  # The clipped loss can stay small while the policy is ruined, b
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPO(PolicyLearner):
+class PPO(SurrogateLearner):
     """Adam's rate is ``learning_rate`` × the share of the run that remains × a throttle.
 
     No one rate suits all tasks, since the same step moves some policies much further than others.

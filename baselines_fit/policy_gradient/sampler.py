@@ -67,16 +67,17 @@ class Sampler:
         self._scorekeepers = [Scorekeeper(env) for env in envs]
         self._episodes = [self._new_episode(env) for env in envs]
 
-    def collect(self, steps: int) -> tuple[list[Path], list[tuple[float, int]]]:
+    def collect(self, steps: int, noise: Any = None) -> tuple[list[Path], list[tuple[float, int]]]:
         """Give the paths, and the return and length of each episode that ended and was finite.
 
         Where the environments do not divide the steps, the first ones take one more each.
+        ``noise`` stands in for the generator that the actions are drawn with.
         """
         policy = self._policy
         episodes = self._episodes
         envs = len(episodes)
         times = math.ceil(steps / envs)
-        draw = policy.drawing(self._rng)
+        draw = policy.drawing(noise or self._rng)
         actions = np.empty((times, envs, policy.actions.width))
         rewards = np.empty((envs, times))
         observations = []

@@ -1,7 +1,6 @@
 """The trainer: any of the algorithms, on any Gymnasium environment and with any baseline."""
 
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -9,24 +8,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..baselines.critic.critic import Critic
 from ..baselines.names import BASELINES
-from ..fitting.model import core_of
-from ..logs.episodes import record_episodes, record_explained_variance
-from ..networks.towers import is_image
 from ..parallel.group import ALONE, Group, together
 from ..parallel.portable import Portable
-from ..paths.advantages import add_advantages
-from ..paths.spaces import describe
 from ..storage.files import PathLike, as_path
 from ..training.resuming import resumed_settings
-from ..training.run import Run, RunOptions, on_workers, open_run
-from .actions import CategoricalActions, action_space_of, describe_actions, is_wide, open_parts
-from .algorithms import POLICY_SETTINGS
+from ..training.run import RunOptions, on_workers, open_run
+from . import on_policy
 from .environments import describe_environment, opened_environments, try_arguments
 from .loading import CheckpointedPolicy
+from .models import fitted_to, models_for
+from .off_policy import OffPolicy
 from .policy import Policy
 from .sampler import Sampler
+from .search import Search
 from .seeding import seeded_globals
 from .settings import is_std_chosen, run_settings, showing_keywords
 
@@ -89,109 +84,23 @@ def _train(group: Group, options: RunOptions, makers: Portable, std_given: bool)
         envs = together(group, lambda: stack.enter_context(opening))
         # What cannot be trained is refused before anything is written.
         together(group, lambda: try_arguments(env, settings["env_kwargs"]))
-        settings = together(group, lambda: _fitted_to(envs[0], settings, make_baseline, std_given))
+        settings = together(group, lambda: fitted_to(envs[0], settings, make_baseline, std_given))
         if callable(env):  # A function's name does not say what it makes.
             settings["environment"] = describe_environment(envs[0])
 
         run = stack.enter_context(open_run(replace(options, settings=settings), group))
-        policy, baseline = _models(
+        policy, baseline = models_for(
             envs[0], settings, make_baseline, model_seeds, group=group, logger=run.logger
         )
         sampler = Sampler(envs, policy, np.random.default_rng([sampler_seed, group.rank]))
         objects = {"policy": CheckpointedPolicy(policy), "baseline": baseline, "sampler": sampler}
-        iteration = partial(_iteration, run, policy, baseline, sampler)
+        iteration: Callable[[int], None] = partial(
+            on_policy.iteration, run, policy, baseline, sampler
+        )
+        if settings["algo"] == "sac":
+            rng = np.random.default_rng([sampler_seed, group.rank, 1])
+            objects["search"] = search = Search((len(envs), policy.actions.width), rng)
+            iteration = OffPolicy(run, policy, baseline, sampler, search).iteration
         run.execute(iteration, settings["iterations"], objects)
         run.save(model=baseline, policy=policy)
     return Trained(policy, baseline, list(run.rows))
-
-
-def trainable_settings(settings: Mapping[str, Any], std_given: bool) -> dict[str, Any]:
-    """Return a run's settings as it will record them, or raise if it could not be trained.
-
-    They must name the environment and the baseline.
-    """
-    try_arguments(settings["env"], settings["env_kwargs"])
-    with opened_environments(settings["env"], 1, settings["env_kwargs"]) as (env,):
-        return _fitted_to(env, settings, BASELINES[settings["baseline"]], std_given)
-
-
-def _fitted_to(
-    env: Any, settings: Mapping[str, Any], make_baseline: Callable[..., Any], std_given: bool
-) -> dict[str, Any]:
-    """Build the models on trial, and return the settings that apply to this environment."""
-    has_images = is_image(describe(env).get("box", ()))
-    settings = {
-        **settings,
-        "convolutions": settings["convolutions"] and has_images,
-        "wide_actions": settings["wide_actions"] and is_wide(describe_actions(env.action_space)),
-    }
-    space = action_space_of(env)
-    is_open = settings["wide_actions"] and open_parts(space.low, space.high).any()
-    if is_open and not std_given:
-        raise ValueError(
-            f"the actions {space} lack a bound, so their scale is unknown; give the space finite "
-            "bounds, or set init_std (--init-std) to the size of a typical action"
-        )
-    policy, _ = _models(env, settings, make_baseline, [0, 0])
-    if is_open:
-        return settings
-    if not isinstance(policy.actions, CategoricalActions):
-        return {**settings, "init_std": core_of(policy).settings["init_std"]}
-    if std_given:
-        raise ValueError(f"init_std needs actions in a Box, got {env.action_space}")
-    return {**settings, "init_std": None}
-
-
-def _models(
-    env: Any,
-    settings: Mapping[str, Any],
-    make_baseline: Callable[..., Any],
-    seeds: list[int],
-    **of_this_process: Any,
-) -> tuple[Policy, Any]:
-    policy_seed, baseline_seed = seeds
-    own = {name: settings[name] for name in (*POLICY_SETTINGS, "convolutions")}
-    space = env.action_space
-    if settings["wide_actions"]:
-        space = action_space_of(env)
-        own["open_unit"] = 1.0
-        if open_parts(space.low, space.high).any():
-            own |= {"open_unit": own["init_std"], "init_std": 1.0}
-    policy = Policy(env, space, settings["algo"], **own, seed=policy_seed, **of_this_process)
-    discount = settings["discount"]
-    gae_lambda = settings["gae_lambda"]
-    if make_baseline is Critic:
-        make_baseline = partial(Critic, discount=discount, gae_lambda=gae_lambda)
-    baseline = make_baseline(env, seed=baseline_seed, **of_this_process)
-    if isinstance(baseline, Critic):
-        baseline.advantage_settings(discount, gae_lambda)  # It refuses another discount.
-        if baseline.heads != 1:
-            raise ValueError(f"train needs a critic with one head, got {baseline.heads}")
-    return policy, baseline
-
-
-def _iteration(run: Run, policy: Policy, baseline: Any, sampler: Sampler, number: int) -> None:
-    """Sample a batch, estimate its advantages, and update the policy."""
-    settings = run.settings
-    group = run.group
-    log = run.logger
-
-    started = time.perf_counter()
-    own_steps = len(range(group.rank, settings["steps"], group.size))
-    paths, episodes = sampler.collect(own_steps)
-    sampled = time.perf_counter()
-    log.record_tabular("TotalSteps", (number + 1) * settings["steps"])
-    record_episodes(log, episodes, group)
-
-    # A critic learns from the rewards, and the others from the returns that they helped to make.
-    if isinstance(baseline, Critic):
-        baseline.fit(paths, log_prob=policy.log_prob)
-        add_advantages(paths, baseline, settings["discount"], settings["gae_lambda"])
-    else:
-        add_advantages(paths, baseline, settings["discount"], settings["gae_lambda"])
-        baseline.fit(paths)
-    record_explained_variance(log)
-
-    policy.update(paths, remaining=1 - number / settings["iterations"])
-    log.record_tabular("SampleTime", sampled - started)
-    log.record_tabular("IterationTime", time.perf_counter() - started)

@@ -8,7 +8,7 @@ from ..fitting.learner import Step, optimize
 from ..optimizers.conjugate_gradient import ConjugateGradientOptimizer
 from ..optimizers.context import State
 from ..optimizers.objective import Objective
-from .learner import PolicyLearner
+from .surrogate import SurrogateLearner
 
 # Strong damping keeps the step out of directions in which the Fisher matrix is small, and the
 # gradient is mostly noise.
@@ -16,7 +16,7 @@ DAMPING = 0.4
 
 
 @dataclass(frozen=True, kw_only=True)
-class TRPO(PolicyLearner):
+class TRPO(SurrogateLearner):
     """One natural-gradient step, shortened until its mean KL is at most ``step_size``."""
 
     step_size: float

@@ -8,11 +8,11 @@ from ..optimizers.adam import AdamOptimizer
 from ..optimizers.context import State
 from ..optimizers.descent import adam_entries
 from ..optimizers.objective import Objective
-from .learner import PolicyLearner
+from .surrogate import SurrogateLearner
 
 
 @dataclass(frozen=True, kw_only=True)
-class VPG(PolicyLearner):
+class VPG(SurrogateLearner):
     """One Adam step on the whole batch. The surrogate's gradient there is the policy gradient."""
 
     learning_rate: float

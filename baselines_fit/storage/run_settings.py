@@ -96,6 +96,13 @@ TRAIN = by_name(
         "learning_rate", float, "Adam's rate; in PPO its greatest", check=checks.number, former=0.01
     ),
     Setting("step_size", float, "the most mean KL of a step", check=checks.number, former=0.05),
+    Setting(
+        "replay_ratio",
+        float,
+        "the remembered rows that are fitted for each step, which trades time for samples",
+        check=checks.number,
+    ),
+    Setting("critic_sizes", Sequence[int], check=checks.integers),  # SAC's actor holds a copy.
     # These two hold only where the spaces call for them. A run without them keeps its form.
     Setting("convolutions", bool, default=True, former=False),
     Setting("wide_actions", bool, default=True, former=False),

@@ -30,6 +30,32 @@ def read_arrays(
     """``arrays`` holds the arguments of `Critic.update` by their names."""
     if arrays["log_prob"] is not None and arrays["actions"] is None:
         raise ValueError("log_prob needs actions, the ones that the policy took")
+    grid, read, observations = read_columns(arrays, space, heads)
+    flat, flat_following, rewards, terminated, truncated, valid = read.values()
+    actions = arrays["actions"]
+    if actions is not None:
+        actions = map_nested(partial(_rows, grid, "actions"), stacked("actions", actions))
+    columns, forms = sampling_columns(space, observations, actions)
+    if len(rewards) == 0:
+        return Given(transitions(flat, flat, rewards, valid, valid, columns), str, *forms), grid
+
+    with np.errstate(all="ignore"):
+        timeline = Timeline(grid, flat, flat_following, rewards, terminated, truncated, valid)
+        timeline.require_steps_first()
+        resets, flat_following = with_resets_found(timeline, earlier_ends, autoreset_mode)
+    ends = terminated | truncated | timeline.breaks
+    ends[grid[0] - 1 :: grid[0]] = True
+    columns["valid"] = valid.copy()
+    if arrays["valid"] is None:
+        columns["valid"][resets] = False
+    steps = transitions(flat, flat_following, rewards, terminated, ends, columns)
+    return Given(steps, partial(place_in, grid), *forms, last_ends(timeline)), grid
+
+
+def read_columns(
+    arrays: Mapping[str, Any], space: spaces.Space, heads: int
+) -> tuple[Grid, dict[str, Array], Any]:
+    """Return the grid, the flat columns of a `Timeline`, and the observations before flattening."""
     rewards = checks.numeric("rewards", arrays["rewards"])
     last_axis = () if heads == 1 else (heads,)
     grid = rewards.shape[: rewards.ndim - len(last_axis)]
@@ -49,29 +75,20 @@ def read_arrays(
         map_nested(partial(_rows, grid, name), spaces.as_arrays(space, arrays[name], name))
         for name in ("observations", "next_observations")
     )
-    actions = arrays["actions"]
-    if actions is not None:
-        actions = map_nested(partial(_rows, grid, "actions"), stacked("actions", actions))
     flat = _flat(space, "observations", observations, valid)
     try:
         flat_following = _flat(space, "next_observations", following, valid)
     except ValueError:  # What follows a termination need not lie in the space.
         flat_following = _flat(space, "next_observations", following, valid & ~terminated)
-    columns, forms = sampling_columns(space, observations, actions)
-    if len(rewards) == 0:
-        return Given(transitions(flat, flat, rewards, valid, valid, columns), str, *forms), grid
-
-    with np.errstate(all="ignore"):
-        timeline = Timeline(grid, flat, flat_following, rewards, terminated, truncated, valid)
-        timeline.require_steps_first()
-        resets, flat_following = with_resets_found(timeline, earlier_ends, autoreset_mode)
-    ends = terminated | truncated | timeline.breaks
-    ends[grid[0] - 1 :: grid[0]] = True
-    columns["valid"] = valid.copy()
-    if finds_valid:
-        columns["valid"][resets] = False
-    steps = transitions(flat, flat_following, rewards, terminated, ends, columns)
-    return Given(steps, partial(_place, grid), *forms, last_ends(timeline)), grid
+    columns = {
+        "observations": flat,
+        "next_observations": flat_following,
+        "rewards": rewards,
+        "terminated": terminated,
+        "truncated": truncated,
+        "valid": valid,
+    }
+    return grid, columns, observations
 
 
 def sampling_columns(
@@ -126,6 +143,6 @@ def _flat(space: spaces.Space, name: str, observations: Any, used: Array) -> Arr
     return flat
 
 
-def _place(grid: Grid, row: int) -> str:
+def place_in(grid: Grid, row: int) -> str:
     env, step = divmod(row, grid[0])
     return f"at step {step}" if len(grid) == 1 else f"at step {step} of environment {env}"

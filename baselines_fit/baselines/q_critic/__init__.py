@@ -1,0 +1,1 @@
+"""The critic of action values, which learns from every step ever taken."""

@@ -1,0 +1,166 @@
+"""One sweep of an action-value critic: λ-returns from its own values, and a pass of Adam.
+
+A sweep's batch is runs of steps laid end to end, with these columns.
+
+- ``observations`` and ``next_observations`` are flat, and ``actions`` are in the environment's
+  units. ``rewards`` is one column.
+- ``next_actions`` are the policy's, and its ``bonus`` is added to their values.
+- ``terminated`` says that nothing follows a step, and ``ends`` that the next row does not.
+- ``new`` says that no fit has seen the step.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from ...batch import Batch
+from ...checks import Array
+from ...engines.base import Prediction, Predictor
+from ...engines.losses import NegativeLogLikelihood
+from ...fitting.learner import Learner, Step
+from ...fitting.standardizing import INPUT_CLIP, initial_statistics, with_statistics_of
+from ...networks.gaussian import HALF_LOG_2PI
+from ...optimizers.context import OPTIMIZER_PREFIX, Context, State
+from ...optimizers.descent import FIRST_MOMENT, SECOND_MOMENT, Schedule, adam_entries, descend
+from ...paths.returns import discounted
+from ...stats.normalization import normalize_into
+from . import scaling
+from .twins import Twins, for_each_twin
+
+MINIBATCH_ROWS = 128
+ACTION_RANGE = 2.0  # The networks get an action's bounds as ± this.
+_FINAL_RATE = 0.1  # In units of the first rate.
+_WEIGHT_DECAY = 0.03
+_MEASURED_ROWS = 128
+
+
+def annealed(learning_rate: float, remaining: Array) -> float:
+    return learning_rate * (_FINAL_RATE + (1 - _FINAL_RATE) * float(remaining))
+
+
+@dataclass(frozen=True)
+class QLearner(Learner):
+    twins: Twins
+    action_centre: Array
+    action_unit: Array  # This is half of each part's range, or 1 for a part that has none.
+    discount: float
+    trace_lambda: float
+    learning_rate: float
+
+    uses_blas = False
+
+    @property
+    def observed(self) -> int:
+        """The width of a flat observation."""
+        return self.twins.inputs - len(self.action_centre)
+
+    def initial_state(self, rng: np.random.Generator | None) -> State:
+        network = self.twins.network
+        adam = adam_entries(network.trainable, "float32")
+        return {
+            "params": np.stack([network.initial_params(rng, "float32", 0) for _ in range(2)]),
+            **initial_statistics(self.observed),
+            **scaling.initial_state(),
+            **adam,
+            **{name: np.stack([adam[name]] * 2) for name in (FIRST_MOMENT, SECOND_MOMENT)},
+            "x_rounding": np.zeros(()),
+            "remaining": np.ones(()),
+        }
+
+    def param_sizes(self, state: State, trainable: bool) -> dict[str, int]:
+        """Count the weights and the constants, which together give the values."""
+        names = ["params"] if trainable else self.initial_state(None)
+        return {name: state[name].size for name in names if not name.startswith(OPTIMIZER_PREFIX)}
+
+    def inputs(self, state: State, observations: Array, actions: Array) -> Array:
+        """Return what the networks take."""
+        inputs = np.empty((len(actions), self.twins.inputs), np.float32)
+        of_observations, of_actions = inputs[:, : self.observed], inputs[:, self.observed :]
+        normalize_into(of_observations, observations, state["x_mean"], state["x_std"], INPUT_CLIP)
+        scale = self.action_unit[None] / ACTION_RANGE
+        normalize_into(of_actions, actions, self.action_centre[None], scale, INPUT_CLIP)
+        return inputs
+
+    def values(self, state: State, observations: Array, actions: Array, threads: int) -> Array:
+        scaled = self.twins.values(state, self.inputs(state, observations, actions), threads)
+        return scaled * state["y_std"][0] + state["y_mean"][0]
+
+    def gradients(self, state: State, observations: Array, actions: Array) -> Array:
+        """Return dQ/da in the environment's units."""
+        rows = Batch({"inputs": self.inputs(state, observations, actions)})
+        parts = [np.zeros((0, len(self.action_unit)))]
+        for chunk in rows.chunks(self.twins.engine.chunk_rows):
+            _, gradients = self.twins.values_and_gradients(state, chunk["inputs"])
+            parts.append(gradients[:, self.observed :])
+        return np.concatenate(parts) * (state["y_std"] * ACTION_RANGE / self.action_unit)
+
+    def predictor(self, state: State, threads: int) -> Predictor:
+        """Its rows are observations and then actions."""
+
+        def predict(rows: Array, with_std: bool) -> Prediction:
+            observations, actions = np.hsplit(rows, [self.observed])
+            values = self.values(state, observations, actions, threads)
+            bad = ~np.isfinite(rows).all(axis=1)
+            return Prediction(np.where(bad, np.nan, values)[:, None], int(bad.sum()))
+
+        return predict
+
+    def rows_to_predict(self, batch: Batch) -> Array:
+        return np.hstack([batch["observations"], batch["actions"]])
+
+    def targets(self, state: State, steps: Batch, threads: int) -> Array:
+        """Return Peng's Q(λ): G = r + γ (bonus + (1 - λ) Q(s', a') + λ G'). The policy gave a'.
+
+        The trace has no off-policy correction (Kozuno et al., 2021). It stops at an end, and
+        wherever a step did not lead to the next row.
+        """
+        observations, following = steps["observations"], steps["next_observations"]
+        stops = steps["ends"] | steps["terminated"]
+        stops[:-1] |= (following[:-1].astype(observations.dtype) != observations[1:]).any(axis=1)
+        stops[-1:] = True
+        next_values = self.values(state, following, steps["next_actions"], threads)
+        later = steps["bonus"] + np.where(stops, 1, 1 - self.trace_lambda) * next_values
+        rewards = scaling.believed(state, steps["rewards"])[:, 0]
+        terms = rewards + self.discount * np.where(steps["terminated"], 0, later)
+        return discounted(terms, self.discount * self.trace_lambda, stops)
+
+    def begin(self, state: State, batch: Batch, context: Context) -> State:
+        """The first layers are not rewritten for new statistics, since the memory retrains them."""
+        new = batch.select(np.flatnonzero(batch["new"]))
+        if not context.group.allreduce(len(new)):
+            return state
+        state, _ = with_statistics_of(state, None, new["observations"], context)
+        state = {**state, "x_rounding": np.array(context.rounding)}
+        outcomes = new["rewards"], new["terminated"], self.discount
+        return scaling.with_rewards_seen(state, self.twins.network, *outcomes, context.group)
+
+    def train(self, state: State, batch: Batch, context: Context) -> Step:
+        group, threads = context.group, context.threads
+        state = scaling.with_pessimism(state, scaling.believed(state, batch["rewards"]), group)
+        targets = self.targets(state, batch, threads)[:, None]
+        state = scaling.with_targets_scaled(state, self.twins.network, targets, group)
+        rows = Batch(
+            {
+                "inputs": self.inputs(state, batch["observations"], batch["actions"]),
+                "targets": (targets - state["y_mean"]) / state["y_std"],
+            },
+            context.rng.permutation(len(batch)),
+        )
+        steps = math.ceil(context.counts.sum() / MINIBATCH_ROWS)
+        moved = for_each_twin(state, partial(self._descended, rows, steps, context))
+
+        measured = rows.select(slice(_MEASURED_ROWS))
+        values = [self.twins.values(each, measured["inputs"], 1) for each in (state, moved)]
+        errors = np.square(values - measured["targets"][:, 0]).sum(axis=1)
+        *errors, count = group.allreduce(np.append(errors, len(measured)))
+        before, after = HALF_LOG_2PI + np.array(errors) / (2 * count)
+        return Step(moved, before, after, evaluations=2 * steps)
+
+    def _descended(self, rows: Batch, steps: int, context: Context, state: State) -> State:
+        """Take one network's steps. AdamW's decay is so slow that it can come all at once."""
+        rate = annealed(self.learning_rate, state["remaining"])
+        decayed = {**state, "params": state["params"] * math.exp(-rate * _WEIGHT_DECAY * steps)}
+        schedule = Schedule(steps, 1, rate, rate)
+        return descend(self.twins.engine, NegativeLogLikelihood(), decayed, rows, schedule, context)

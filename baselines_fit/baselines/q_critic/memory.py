@@ -1,0 +1,159 @@
+"""The steps that an action-value critic replays. Each rank has its own."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ... import checks
+from ...batch import Batch, joined
+from ...checks import Array
+from ...optimizers.context import State
+from ...ring import Ring
+from ...storage.state_dicts import prefixed, under
+
+SEGMENT_STEPS = 16
+_RECENT_ROWS = 1024
+_RECENT_SHARE = 0.25
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def no_rows(observed: int, action_width: int) -> Batch:
+    """Return the memory's columns. The others are as in a sweep, but for ``back``.
+
+    That is the distance to the same environment's step before, which may be from an earlier call.
+    """
+    observations, flags = np.zeros((0, observed)), np.zeros(0, bool)
+    columns = {
+        "observations": observations,
+        "actions": np.zeros((0, action_width)),
+        "rewards": np.zeros((0, 1)),
+        "next_observations": observations,
+        "terminated": flags,
+        "ends": flags,
+        "back": np.zeros(0, np.int64),
+    }
+    return Batch(columns)
+
+
+def require_room(rows: int, template: Batch) -> None:
+    """Refuse a memory that would fill the machine hours into a run."""
+    needed = rows * sum(a.itemsize * int(np.prod(a.shape[1:])) for a in template.columns.values())
+    limits = [2**40]  # This stands where the system does not say.
+    with suppress(AttributeError, ValueError, OSError):
+        limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+        limits.append(int(_CONTAINER_LIMIT.read_text()))
+    if needed > min(limits):
+        raise ValueError(
+            f"a memory of {rows:,} steps would take {needed / 2**30:,.1f} GiB, and this machine "
+            f"has {min(limits) / 2**30:,.1f} GiB; give a smaller memory"
+        )
+
+
+@dataclass(frozen=True)
+class ReplayMemory:
+    """The latest steps. A step's *number* counts all that were added before it."""
+
+    template: Batch
+    capacity: int
+    ring: Ring = field(default_factory=Ring)
+    count: int = 0
+    unseen: int = 0  # The last so many steps have not been fitted.
+    latest: Array = field(default_factory=lambda: np.zeros(0, np.int64))  # For each environment.
+    notes: State = field(default_factory=dict)  # What the reader of calls keeps for the next one.
+    # Of two memories with one lineage, the steps with the same number are the same.
+    lineage: object = field(default_factory=object)
+
+    @property
+    def oldest(self) -> int:
+        return self.count - self.ring.rows
+
+    def added(self, steps: Batch, per_env: Array) -> "ReplayMemory":
+        """Add steps that lie end to end, of which each environment has ``per_env``."""
+        stops = self.count + np.cumsum(per_env)
+        firsts = stops - per_env
+        filled = per_env > 0
+        latest = self.latest if len(self.latest) == len(per_env) else firsts - 1
+        back = np.ones(len(steps), np.int64)
+        back[firsts[filled] - self.count] = (firsts - latest)[filled]
+        names = self.template.columns.keys() - {"back"}
+        columns = {name: steps[name] if name in names else back for name in self.template.columns}
+        ring = self.ring.added(Batch(columns), self.capacity)
+        return replace(
+            self,
+            ring=ring,
+            count=self.count + len(steps),
+            unseen=min(self.unseen + len(steps), ring.rows),
+            latest=np.where(filled, stops - 1, latest),
+        )
+
+    def steps(self, numbers: Array) -> Batch:
+        """Return the steps with these numbers, which are read only as their columns are used."""
+        if len(numbers) == 0:
+            return self.template
+        return Batch(self.ring.arrays, self.ring.places(numbers - self.oldest))
+
+    def draw(self, count: int, rng: np.random.Generator) -> Array:
+        """Draw steps' numbers: a quarter among the recent ones, and the rest among all."""
+        is_recent = np.arange(count) < _RECENT_SHARE * count
+        choices = np.where(is_recent, min(_RECENT_ROWS, self.ring.rows), self.ring.rows)
+        return self.count - 1 - rng.integers(choices)
+
+    def segments(self, rows: int, rng: np.random.Generator) -> Array:
+        """Draw the numbers of so many steps, in runs from one environment.
+
+        A run goes back from a drawn step, across episodes' ends and from the oldest step round to
+        the newest. So the last steps of an episode come up as often as any other.
+        """
+        if rows == 0:
+            return np.zeros(0, np.int64)
+        ring = self.ring
+        positions = [self.draw(-(-rows // SEGMENT_STEPS), rng) - self.oldest]
+        for _ in range(SEGMENT_STEPS - 1):
+            back = ring.arrays["back"][ring.places(positions[-1])]
+            positions.append((positions[-1] - back) % ring.rows)
+        return self.oldest + np.array(positions[::-1]).T.ravel()[-rows:]
+
+    def since(self, number: int) -> "ReplayMemory":
+        """Return this memory without the steps before this one."""
+        return replace(self, ring=self.ring.last(self.count - number))
+
+    def entries(self) -> State:
+        rows = joined([self.template, *self.ring.parts()])
+        counters = {"count": np.array(self.count), "unseen": np.array(self.unseen)}
+        return {
+            **prefixed("steps.", {name: rows[name] for name in rows.columns}),
+            **prefixed("notes.", self.notes),
+            **counters,
+            "latest": self.latest,
+        }
+
+    def restored(self, entries: Mapping[str, Any]) -> "ReplayMemory":
+        """A smaller memory takes the latest steps. A failure's record has no entries."""
+        empty = ReplayMemory(self.template, self.capacity)
+        if not entries:
+            return empty
+        arrays = {name: checks.numeric(f"state['own.{name}']", a) for name, a in entries.items()}
+        rows = arrays.get("steps.back", np.zeros(0)).size
+        for name, like in empty.entries().items():
+            shape = (rows, *like.shape[1:]) if name.startswith("steps.") else like.shape
+            array = arrays.get(name)
+            if array is not None and name == "latest":
+                shape = (array.size,)
+            if array is None or array.shape != shape or not np.isfinite(array).all():
+                raise ValueError(f"state['own.{name}'] must be finite, and have the shape {shape}")
+            if like.dtype.kind != "f":
+                arrays[name] = array.astype(like.dtype)
+        ring = Ring().added(Batch(under("steps.", arrays)), self.capacity)
+        return replace(
+            empty,
+            ring=ring,
+            count=max(int(arrays["count"]), rows),
+            unseen=int(np.clip(arrays["unseen"], 0, ring.rows)),
+            latest=arrays["latest"],
+            notes={name: array.copy() for name, array in under("notes.", arrays).items()},
+        )
