@@ -111,8 +111,15 @@ class TabularLogger:
             self._row.put(key, cell)
 
     def record_figures(self, figures: Mapping[str, float], model: object) -> None:
-        """For the library's models: record a fit's figures. Two with one name get a warning."""
+        """For the library's models: record a fit's figures. Two with one name get a warning.
+
+        A model that is fitted again within a row replaces its figures, but its failures add up.
+        """
         with _lock:
+            figures = dict(figures)
+            for key in figures:
+                if key.endswith("RolledBack"):
+                    figures[key] += self._row.earlier_count(self._row.prefix + key, model)
             for key in figures:
                 self._row.claim(self._row.prefix + key, model)
             # Unrelated models share the default logger, whose row matters only if it is dumped.

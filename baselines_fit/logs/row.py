@@ -44,6 +44,10 @@ class Row:
     def is_another_threads(self, key: str) -> bool:
         return self._threads.get(key) not in (None, threading.current_thread())
 
+    def earlier_count(self, key: str, model: object) -> int:
+        cell = self.cells.get(key)
+        return cell if self._models.get(key) is model and isinstance(cell, int) else 0
+
     def claim(self, key: str, model: object) -> None:
         # Another thread's row is written before its keys are recorded again.
         is_ours = self._threads.get(key) is threading.current_thread()

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from ..storage.files import (
     write_npz,
 )
 from ..storage.state_dicts import prefixed, under
+from .blocks import Blocks, Listing, joined_to, memory_of, state_without_blocks
 from .checkpointed_settings import Described, described, restore_optimizers, warn_of_differences
 
 FORMAT_VERSION = 1
@@ -40,7 +41,8 @@ class Checkpoints:
         directory: Where the files go. It is made at the first `save`.
         objects: The objects, by name. Each has ``load_state_dict``, and a ``state_dict`` that
             gives a flat dict of arrays, numbers or text. Models, loops, loggers, statistics and
-            `EarlyStopping` all do.
+            `EarlyStopping` all do. A `QCritic`'s memory goes into the folder ``memory``, in
+            blocks that are written once.
         keep: The number of newest checkpoints that stay.
         group: In a group every rank makes the same calls, and rank 0 writes and reads for all.
         max_bytes: A checkpoint that declares more data than this is refused.
@@ -65,6 +67,8 @@ class Checkpoints:
         self._keep = checks.integer("keep", keep)
         self._group = checked_group(group)
         self._max_bytes = checks.integer("max_bytes", max_bytes)
+        self._blocks = Blocks(self.directory / "memory", self._group)
+        self._listings: dict[Path, Listing] = {}  # These are the blocks that each file lists.
 
     def steps(self) -> list[int]:
         """Return the steps that have a checkpoint, oldest first."""
@@ -84,6 +88,8 @@ class Checkpoints:
             arrays |= _differences_from_rank_zero(group, own)
         models = described(self._objects)
         contents = {"objects": list(self._objects), "ranks": group.size, "models": models}
+        if listing := self._blocks.write(self._objects):
+            contents["blocks"] = self._listings[_file_in(self.directory, step)] = listing
         arrays["format_version"] = np.array(FORMAT_VERSION)
         arrays["checkpoint"] = np.array(json.dumps(contents))
         together(group, lambda: self._write(step, arrays) if group.rank == 0 else None)
@@ -115,8 +121,11 @@ class Checkpoints:
         own = under("0/", found) | under(f"{group.rank}/", found)
         for name in found.get(f"absent/{group.rank}", ()):
             own.pop(str(name), None)
+        contents = json.loads(str(found["checkpoint"]))
+        if "blocks" in contents:
+            own = joined_to(own, contents["blocks"][group.rank], found)
         # A checkpoint of an earlier release does not describe its models.
-        models = json.loads(str(found["checkpoint"])).get("models", {})
+        models = contents.get("models", {})
         together(group, lambda: self._load(own, models))
         if group.rank == 0:
             warn_of_differences(self._objects, models)
@@ -125,7 +134,7 @@ class Checkpoints:
     def _states(self) -> dict[str, Array]:
         states = {}
         for name, item in self._objects.items():
-            for key, value in item.state_dict().items():
+            for key, value in state_without_blocks(item).items():
                 if not isinstance(value, str):
                     value = checks.numeric(f"objects[{name!r}].state_dict()[{key!r}]", value)
                 states[f"{name}/{key}"] = np.asarray(value)
@@ -141,6 +150,17 @@ class Checkpoints:
         # A process that was killed may have left a draft.
         for draft in self.directory.glob(".checkpoint-*.tmp"):
             draft.unlink()
+        if any(map(memory_of, self._objects.values())):
+            files = self.directory.glob("checkpoint-*")
+            self._listings = {
+                file: self._listings.get(file) or self._listing(file) for file in files
+            }
+            self._blocks.keep_only(self._listings.values())
+
+    def _listing(self, file: Path) -> Listing:
+        with suppress(ValueError, KeyError):  # A damaged checkpoint has no use for its blocks.
+            return json.loads(str(read_npz(file, self._max_bytes)["checkpoint"]))["blocks"]
+        return []
 
     def _read(self, chosen: int | None, missing: str) -> dict[str, Array]:
         """Return a checkpoint's arrays and its "step", or nothing for a fresh start."""
@@ -151,7 +171,8 @@ class Checkpoints:
             which = "" if chosen is None else f" of step {chosen}; it has {steps}"
             raise FileNotFoundError(f"{self.directory} has no checkpoint{which}")
         candidates = steps[::-1] if chosen is None else [chosen]
-        step, arrays, contents = _first_whole(self.directory, candidates, self._max_bytes)
+        source = self.directory, candidates, self._max_bytes
+        step, arrays, contents = _first_whole(*source, self._blocks)
         file = _file_in(self.directory, step)
         absent = [name for name in self._objects if name not in contents["objects"]]
         if absent:
@@ -175,7 +196,7 @@ class Checkpoints:
 
 
 def newest_checkpoint(directory: Path, max_bytes: int) -> dict[str, Array]:
-    """Return all the arrays of the newest whole checkpoint, or none if there is no checkpoint."""
+    """Return the arrays in the newest whole checkpoint's file, or none if there is no such file."""
     steps = steps_in(directory)
     return _first_whole(directory, steps[::-1], max_bytes)[1] if steps else {}
 
@@ -190,7 +211,7 @@ def _file_in(directory: Path, step: int) -> Path:
 
 
 def _first_whole(
-    directory: Path, steps: list[int], max_bytes: int
+    directory: Path, steps: list[int], max_bytes: int, blocks: Blocks | None = None
 ) -> tuple[int, dict[str, Array], dict[str, Any]]:
     """Return the step, the arrays and the contents of the first of these that is not damaged."""
     damage = None
@@ -203,7 +224,10 @@ def _first_whole(
             check_version(file, arrays, FORMAT_VERSION)
             if "checkpoint" not in arrays:
                 raise ValueError(f"{file} is damaged or not a checkpoint")
-            return step, arrays, json.loads(str(arrays["checkpoint"]))
+            contents = json.loads(str(arrays["checkpoint"]))
+            if blocks is not None:
+                arrays |= blocks.read(contents.get("blocks", []), max_bytes)
+            return step, arrays, contents
         except (NewerFormatError, OverLimitError):
             raise  # The file is whole, so going back would throw its work away.
         except ValueError as error:
