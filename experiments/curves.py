@@ -1,8 +1,10 @@
 """Learning curves, as lists of the steps, the seconds and the return at which episodes ended."""
 
+import tempfile
 import time
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
 import baselines_fit as bf
@@ -11,12 +13,26 @@ Curve = dict[str, list[float]]
 
 
 def ppo_curve(task: Any, total_steps: int, seed: int, **settings: Any) -> Curve:
-    """Train our PPO. A point is an iteration in which episodes ended, with their mean return."""
     start = time.perf_counter()
     log = bf.train(task, algo="ppo", total_steps=total_steps, seed=seed, **settings).log
-    whole_time = time.perf_counter() - start
+    return _curve_of(log, time.perf_counter() - start)
+
+
+def sac_curve(task: Any, total_steps: int, seed: int) -> Curve:
+    """Its time includes the log and the checkpoints. "greedy" has the last policy's returns."""
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        policy, _, log = bf.train(task, folder, algo="sac", total_steps=total_steps, seed=seed)
+        curve = _curve_of(log, time.perf_counter() - start)
+    episodes = max(10, round(5000 / gym.spec(task).max_episode_steps))
+    greedy = bf.evaluate(policy, task, episodes=episodes, seed=seed).returns
+    return {**curve, "greedy": greedy.tolist()}
+
+
+def _curve_of(log: list[dict[str, Any]], whole_time: float) -> Curve:
+    """A point is an iteration in which episodes ended, with their mean return."""
     seconds = np.cumsum([row["IterationTime"] for row in log])
-    seconds += whole_time - seconds[-1]  # All time outside the iterations counts as start-up.
+    seconds *= whole_time / seconds[-1]  # The time outside the iterations is spread over them.
     rows = [(row, second) for row, second in zip(log, seconds, strict=True) if row["NumTrajs"]]
     return {
         "steps": [row["TotalSteps"] for row, _ in rows],

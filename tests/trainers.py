@@ -1,6 +1,9 @@
 """Batches as a trainer gives them to a critic, from processes whose values are known."""
 
 import numpy as np
+from gymnasium.spaces import Box
+
+ACTIONS = Box(-3, 3, (1,))  # These are the bounds of a `regulator`, but for its rarest noise.
 
 
 def arrays(states, rewards, **more):
@@ -65,3 +68,40 @@ def as_paths(batch):
         }
         for env in range(batch["terminated"].shape[1])
     ]
+
+
+def regulator(gain=0.5, seed=1):
+    """The policy a = -gain × x + N(0, 0.6²)."""
+    rng = np.random.default_rng(seed)
+    return lambda x: -gain * x + 0.6 * rng.normal(size=x.shape)
+
+
+def regulated(steps=64, envs=2, seed=0, gain=0.5):
+    """x' = 0.9 x + 0.3 a + N(0, 0.3²) under a `regulator`, and the reward is -(x² + 0.1 a²)."""
+    rng = np.random.default_rng(seed)
+    act = regulator(gain, seed + 100)
+    states = [0.5 * rng.normal(size=(envs, 1))]
+    while True:
+        states, actions = states[-1:], []
+        for _ in range(steps):
+            actions.append(act(states[-1]))
+            states.append(0.9 * states[-1] + 0.3 * (actions[-1] + rng.normal(size=(envs, 1))))
+        x, a = np.array(states), np.array(actions)
+        yield arrays(x, -(x[:-1] ** 2 + 0.1 * a**2)[..., 0], actions=a)
+
+
+def regulator_errors(values_of, gradients_of, discount=0.9):
+    """The errors of action values and of their gradients, in units of the true ones' size.
+
+    Under the usual `regulator`, V(x) = -(p x² + c).
+    """
+    rng = np.random.default_rng(99)
+    x = 0.53 * rng.normal(size=(2000, 1))  # This is the std at which x settles.
+    a = regulator(seed=98)(x)
+    p = (1 + 0.1 * 0.5**2) / (1 - discount * (0.9 - 0.3 * 0.5) ** 2)
+    c = (0.1 * 0.6**2 + discount * p * 0.3**2 * (1 + 0.6**2)) / (1 - discount)
+    mean = 0.9 * x + 0.3 * a
+    values = -(x**2 + 0.1 * a**2 + discount * (p * (mean**2 + 0.3**2) + c))[:, 0]
+    gradients = -(0.2 * a + discount * p * 0.6 * mean)
+    pairs = (values_of(x, a), values), (gradients_of(x, a), gradients)
+    return [np.linalg.norm(found - true) / np.linalg.norm(true) for found, true in pairs]

@@ -46,7 +46,9 @@ def diagnose(run: RunLog) -> list[Finding]:
         _held_back,
         _variance,
         _collapse,
+        _collapsed_entropy,
         _jumps,
+        _clipped_rewards,
         _total_kl,
     )
     with np.errstate(all="ignore"):
@@ -65,6 +67,11 @@ def stretches(flags: Array, length: int) -> Array:
 
 def _first_ending_in(run: RunLog, suffix: str) -> Array | None:
     return next(iter(run.ending_in(suffix).values()), None)
+
+
+def _has_action_values(run: RunLog) -> bool:
+    """A `QCritic` is scored on a few steps in a row, whose returns are no sample of a run's."""
+    return bool(run.ending_in("ClippedReward"))
 
 
 def _after_first_row(run: RunLog) -> Array:
@@ -148,8 +155,12 @@ def _runaway_values(run: RunLog) -> Iterator[Finding]:
         )
         advice = (
             "Bootstrapping feeds such values back into their own targets, so explained variance "
-            "can look fine. Look for an outlier among the rewards, and use the Critic."
+            "can look fine. "
         )
+        if _has_action_values(run):
+            advice += "Lower learning_rate or replay_ratio, or raise trace_lambda."
+        else:
+            advice += "Look for an outlier among the rewards, and use the Critic."
         yield from _found(run, "runaway_values", key, rows, text, advice)
 
 
@@ -180,7 +191,7 @@ def _held_back(run: RunLog) -> Iterator[Finding]:
 
 
 def _variance(run: RunLog) -> Iterator[Finding]:
-    if run.variance_key is not None:
+    if run.variance_key is not None and not _has_action_values(run):
         target_std = _first_ending_in(run, "TargetStd")
         yield from _undefined_variance(run, run.variance_key, target_std)
         yield from _negative_variance(run, run.variance_key, target_std)
@@ -248,9 +259,33 @@ def _collapse(run: RunLog) -> Iterator[Finding]:
         yield from _found(run, "collapsed_std", key, rows, text, advice)
 
 
+def _collapsed_entropy(run: RunLog) -> Iterator[Finding]:
+    for key, target in run.ending_in("TargetEntropy").items():
+        own_key = key[: -len("TargetEntropy")] + "Entropy"
+        if (entropy := run.series.get(own_key)) is None:
+            continue
+        # The target's size grows with the number of actions, as a shortfall of any weight does.
+        rows = stretches(target - entropy > np.abs(target), 3)
+        text = "the entropy is far below its target in {at}, so the policy hardly explores."
+        advice = "Its actions may be stuck at their bounds. Lower learning_rate."
+        yield from _found(run, "collapsed_entropy", own_key, rows, text, advice)
+
+
+def _clipped_rewards(run: RunLog) -> Iterator[Finding]:
+    """Find a reward that is still clipped at the end. A rare prize is believed once it recurs."""
+    for key, sizes in run.ending_in("ClippedReward").items():
+        last = sizes[~np.isnan(sizes)][-1:]
+        if last.any():
+            rows = np.arange(len(sizes)) == (sizes == last).argmax()
+            text = f"a reward of size {last[0]:.3g} came in {{at}} and never again. It was clipped."
+            advice = "Check the rewards there for an outlier."
+            yield from _found(run, "clipped_reward", key, rows, text, advice)
+
+
 def _jumps(run: RunLog) -> Iterator[Finding]:
-    for key in run.ending_in("TargetMaxAbs") or run.ending_in("TargetStd"):
-        yield from _jump_in(run, key, what="returns", source="rewards")
+    if not _has_action_values(run):
+        for key in run.ending_in("TargetMaxAbs") or run.ending_in("TargetStd"):
+            yield from _jump_in(run, key, what="returns", source="rewards")
     for key in run.ending_in("InputMaxAbs"):
         yield from _jump_in(run, key, what="inputs", source="observations")
 

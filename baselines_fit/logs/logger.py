@@ -113,18 +113,17 @@ class TabularLogger:
     def record_figures(self, figures: Mapping[str, float], model: object) -> None:
         """For the library's models: record a fit's figures. Two with one name get a warning.
 
-        A model that is fitted again within a row replaces its figures, but its failures add up.
+        A model that is fitted again within a row replaces its figures, but for its failures, which
+        add up, and its extremes.
         """
         with _lock:
-            figures = dict(figures)
+            row = self._row
+            figures = {key: row.merged(row.prefix + key, x, model) for key, x in figures.items()}
             for key in figures:
-                if key.endswith("RolledBack"):
-                    figures[key] += self._row.earlier_count(self._row.prefix + key, model)
-            for key in figures:
-                self._row.claim(self._row.prefix + key, model)
+                row.claim(row.prefix + key, model)
             # Unrelated models share the default logger, whose row matters only if it is dumped.
             if self._outputs:
-                self._row.warn_of_overwriting()
+                row.warn_of_overwriting()
             for key, value in figures.items():
                 self.record_tabular(key, value)
 

@@ -4,6 +4,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
+
 from ..errors import warn
 from .cells import Cell
 
@@ -44,9 +46,16 @@ class Row:
     def is_another_threads(self, key: str) -> bool:
         return self._threads.get(key) not in (None, threading.current_thread())
 
-    def earlier_count(self, key: str, model: object) -> int:
-        cell = self.cells.get(key)
-        return cell if self._models.get(key) is model and isinstance(cell, int) else 0
+    def merged(self, key: str, figure: float, model: object) -> float:
+        """Join a figure to that of the model's earlier fit in this row, if it may show a fault."""
+        earlier = self.cells.get(key)
+        if self._models.get(key) is not model or not isinstance(earlier, int | float):
+            return figure
+        if key.endswith("RolledBack"):
+            return earlier + figure
+        if key.endswith(("MaxAbs", "ValueBound")):
+            return float(np.fmax(earlier, figure))
+        return figure
 
     def claim(self, key: str, model: object) -> None:
         # Another thread's row is written before its keys are recorded again.

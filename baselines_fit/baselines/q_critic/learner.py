@@ -24,6 +24,7 @@ from ...fitting.standardizing import INPUT_CLIP, initial_statistics, with_statis
 from ...networks.gaussian import HALF_LOG_2PI
 from ...optimizers.context import OPTIMIZER_PREFIX, Context, State
 from ...optimizers.descent import FIRST_MOMENT, SECOND_MOMENT, Schedule, adam_entries, descend
+from ...parallel.group import Group
 from ...paths.returns import discounted
 from ...stats.normalization import normalize_into
 from . import scaling
@@ -32,7 +33,7 @@ from .twins import Twins, for_each_twin
 MINIBATCH_ROWS = 128
 ACTION_RANGE = 2.0  # The networks get an action's bounds as ± this.
 _FINAL_RATE = 0.1  # In units of the first rate.
-_WEIGHT_DECAY = 0.03
+_WEIGHT_DECAY = 0.1
 _MEASURED_ROWS = 128
 
 
@@ -57,10 +58,9 @@ class QLearner(Learner):
         return self.twins.inputs - len(self.action_centre)
 
     def initial_state(self, rng: np.random.Generator | None) -> State:
-        network = self.twins.network
-        adam = adam_entries(network.trainable, "float32")
+        adam = adam_entries(self.twins.network.trainable, "float32")
         return {
-            "params": np.stack([network.initial_params(rng, "float32", 0) for _ in range(2)]),
+            "params": self.twins.initial_params(rng),
             **initial_statistics(self.observed),
             **scaling.initial_state(),
             **adam,
@@ -149,14 +149,20 @@ class QLearner(Learner):
             context.rng.permutation(len(batch)),
         )
         steps = math.ceil(context.counts.sum() / MINIBATCH_ROWS)
-        moved = for_each_twin(state, partial(self._descended, rows, steps, context))
-
         measured = rows.select(slice(_MEASURED_ROWS))
-        values = [self.twins.values(each, measured["inputs"], 1) for each in (state, moved)]
-        errors = np.square(values - measured["targets"][:, 0]).sum(axis=1)
-        *errors, count = group.allreduce(np.append(errors, len(measured)))
-        before, after = HALF_LOG_2PI + np.array(errors) / (2 * count)
+        shared_error, before = self._measure(state, measured, group)
+        state = scaling.with_values_shifted(state, self.twins.network, shared_error)
+        moved = for_each_twin(state, partial(self._descended, rows, steps, context))
+        _, after = self._measure(moved, measured, group)
         return Step(moved, before, after, evaluations=2 * steps)
+
+    def _measure(self, state: State, rows: Batch, group: Group) -> tuple[float, float]:
+        """Return by how much the group's targets exceed their values on average, and the loss."""
+        errors = rows["targets"][:, 0] - self.twins.values(state, rows["inputs"], 1)
+        total, squares, count = group.allreduce(
+            np.array([errors.sum(), errors @ errors, len(rows)])
+        )
+        return total / count, HALF_LOG_2PI + squares / (2 * count)
 
     def _descended(self, rows: Batch, steps: int, context: Context, state: State) -> State:
         """Take one network's steps. AdamW's decay is so slow that it can come all at once."""

@@ -19,6 +19,9 @@ _PESSIMISM_MEMORY = 0.9
 # In widths of the believed range. A memory replays a false penalty for the rest of the run, whereas
 # a true one is believed as soon as it recurs. A lone prize keeps more, so that it is sought again.
 _LONE_PENALTY = 3.0
+_LEARNED_SHIFT = (
+    0.25  # In stds of the targets. The networks learn a shift of up to this themselves.
+)
 
 
 def initial_state() -> State:
@@ -44,7 +47,7 @@ def with_rewards_seen(
 ) -> State:
     """Note a fit's new rewards.
 
-    Where no episode has terminated, values start from that of the median reward once rewards vary.
+    Where no episode has terminated, values start from that of the mean reward once rewards vary.
     So a constant in every reward does not drown the rest, as in the `Critic`.
     """
     spread = spread_of(rewards, group)
@@ -56,6 +59,7 @@ def with_rewards_seen(
         return {**state, "rewards.settled": np.array(True)}
     if not width_between(least, greatest).any():
         return state
+    usual = moments_of(np.clip(rewards, spread.low, spread.high), group).mean
     params = state["params"].copy()
     for own in params:
         weights, bias = network.split(own)[: network.mean_arrays][-2:]
@@ -63,7 +67,7 @@ def with_rewards_seen(
     return {
         **state,
         "params": params,
-        "y_mean": believed(state, spread.median)[None] / (1 - discount),
+        "y_mean": usual[None] / (1 - discount),
         "y_std": np.full((1, 1), _LEAST_SCALE),
         "rewards.settled": np.array(True),
     }
@@ -98,3 +102,17 @@ def with_targets_scaled(state: State, network: Network, targets: Array, group: G
         return {**own, **scaled, "params": preserve_outputs(network, own["params"], old, new)}
 
     return for_each_twin(state, rewritten)
+
+
+def with_values_shifted(state: State, network: Network, shared_error: float) -> State:
+    """Add most of an error that all values share, which would drown what tells them apart.
+
+    While rewards are constant, values sink only where they are fitted, which leads somewhere new.
+    """
+    shift = shared_error - np.clip(shared_error, -_LEARNED_SHIFT, _LEARNED_SHIFT)
+    if shift == 0 or not state["rewards.settled"]:
+        return state
+    params = state["params"].copy()
+    for own in params:
+        network.split(own)[network.mean_arrays - 1][:] += shift
+    return {**state, "params": params}

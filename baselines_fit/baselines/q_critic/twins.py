@@ -15,6 +15,7 @@ from ...optimizers.context import State
 from ...optimizers.descent import FIRST_MOMENT, SECOND_MOMENT
 
 _OWN_ENTRIES = ("params", FIRST_MOMENT, SECOND_MOMENT)  # These have a row for each network.
+_FIRST_BIAS_STD = 0.3
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,15 @@ class Twins:
     @cached_property
     def engine(self) -> Engine:
         return build_engine("fused", self.network, "float32")
+
+    def initial_params(self, rng: np.random.Generator | None) -> Array:
+        """Without first biases, the norm would make the values of few inputs jump at their mean."""
+        params = np.stack([self.network.initial_params(rng, "float32", 0) for _ in range(2)])
+        if rng is not None and self.hidden_sizes:
+            for own in params:
+                biases = self.network.split(own)[1]
+                biases[:] = rng.normal(0, _FIRST_BIAS_STD, biases.shape)
+        return params
 
     def values(self, state: State, inputs: Array, threads: int) -> Array:
         first, second = (self.engine.outputs(p, inputs, threads)[:, 0] for p in state["params"])

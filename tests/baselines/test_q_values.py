@@ -1,0 +1,186 @@
+"""The action-value critic finds values that are known, whatever is odd about its data."""
+
+from functools import cache
+from itertools import islice
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from helpers import Row
+from trainers import ACTIONS, arrays, regulated, regulator, regulator_errors
+
+import baselines_fit as bf
+
+
+def fitted(batches, updates=150, action_space=ACTIONS, policy=None, **arguments):
+    critic = bf.QCritic(1, action_space, **{"discount": 0.9, "seed": 0, **arguments})
+    policy = policy or regulator()
+    for number, batch in enumerate(islice(batches, updates)):
+        critic.update(**batch, policy=policy, remaining=1 - number / updates)
+    return critic
+
+
+def quickly(batches, **arguments):
+    return fitted(batches, 60, hidden_sizes=(64, 64), replay_ratio=8, **arguments)
+
+
+def changed(change, at=None):
+    """The regulator's batches, with the arrays that ``change`` gives in all or in one of them."""
+    for number, batch in enumerate(regulated()):
+        yield batch | change(batch) if at in (None, number) else batch
+
+
+def assert_near(errors):
+    assert errors[0] < 0.1
+    assert errors[1] < 0.4
+
+
+def test_the_known_answer():
+    critic = fitted(regulated())
+    of_values, of_gradients = regulator_errors(critic.values, critic.gradients)
+    assert of_values < 0.05
+    assert of_gradients < 0.4
+
+
+def test_the_values_are_the_policys_and_not_those_of_the_data():
+    critic = quickly(regulated(gain=0.0), trace_lambda=0)
+    assert_near(regulator_errors(critic.values, critic.gradients))
+
+
+def test_a_bonus_is_added_to_every_later_step():
+    act = regulator()
+    critic = quickly(regulated(), policy=lambda x: (act(x), np.full(len(x), 0.5)))
+    later = 0.5 * 0.9 / (1 - 0.9)
+    assert_near(regulator_errors(lambda x, a: critic.values(x, a) - later, critic.gradients))
+
+
+@pytest.mark.parametrize(("unit", "offset"), [(1e-6, 0), (1e6, 0), (1, -1e4)])
+def test_the_rewards_unit_and_offset_do_not_matter(unit, offset):
+    critic = quickly(changed(lambda batch: {"rewards": unit * batch["rewards"] + offset}))
+    assert_near(
+        regulator_errors(
+            lambda x, a: (critic.values(x, a) - offset / (1 - 0.9)) / unit,
+            lambda x, a: critic.gradients(x, a) / unit,
+        )
+    )
+
+
+@pytest.mark.parametrize(("unit", "centre"), [(1e-3, 0), (1e5, 5e5)])
+def test_gradients_are_in_the_actions_units(unit, centre):
+    act = regulator()
+    critic = quickly(
+        changed(lambda batch: {"actions": centre + unit * batch["actions"]}),
+        action_space=gym.spaces.Box(centre - 3 * unit, centre + 3 * unit, (1,), np.float64),
+        policy=lambda x: centre + unit * act(x),
+    )
+    assert_near(
+        regulator_errors(
+            lambda x, a: critic.values(x, centre + unit * a),
+            lambda x, a: critic.gradients(x, centre + unit * a) * unit,
+        )
+    )
+
+
+def test_observations_far_from_zero_keep_their_digits():
+    act, epoch = regulator(), 1.7e9
+    names = ("observations", "next_observations")
+    batches = changed(lambda batch: {name: batch[name] + epoch for name in names})
+    critic = quickly(batches, policy=lambda x: act(x - epoch))
+    assert_near(
+        regulator_errors(
+            lambda x, a: critic.values(x + epoch, a), lambda x, a: critic.gradients(x + epoch, a)
+        )
+    )
+
+
+@pytest.mark.parametrize("at", [0, 45])
+@pytest.mark.parametrize(("name", "value"), [("rewards", -1e6), ("observations", 1e6)])
+def test_one_absurd_number_is_not_replayed_into_the_values(name, value, at):
+    def spoil(batch):
+        array = batch[name].copy()
+        array[20, 1] = value
+        return {name: array}
+
+    critic = quickly(changed(spoil, at), logger=(row := Row()))
+    assert_near(regulator_errors(critic.values, critic.gradients))
+    assert row["qf_ClippedReward"] == (1e6 if name == "rewards" else 0)
+
+
+def test_a_rare_prize_keeps_its_value():
+    """One step in 2,000 is in a state that is worth 1,000, and the others cost 0.001."""
+    rng = np.random.default_rng(0)
+
+    def batches():
+        for start in range(0, 10**6, 256):
+            is_rare = np.arange(start, start + 256) % 2000 == 1000
+            states = np.where(is_rare, 3.0, rng.uniform(-1, 1, 256))[:, None]
+            yield {
+                "observations": states,
+                "actions": rng.normal(size=(256, 1)),
+                "rewards": np.where(is_rare, 1000, -0.001),
+                "next_observations": states,
+                "terminated": np.ones(256, bool),
+                "truncated": np.zeros(256, bool),
+            }
+
+    values = fitted(batches(), 80).values([[3.0], [0.0]], [[0.0], [0.0]])
+    np.testing.assert_allclose(values, [1000, 0], atol=100)
+
+
+@pytest.mark.parametrize(("flag", "value"), [("terminated", 1), ("truncated", 10)])
+def test_only_a_termination_ends_the_rewards(flag, value):
+    rng = np.random.default_rng(0)
+
+    def batches():
+        while True:
+            yield arrays(rng.normal(size=(65, 2, 1)), rng.normal(1, 0.1, (64, 2))) | {
+                "next_observations": rng.normal(size=(64, 2, 1)),
+                "actions": rng.normal(size=(64, 2, 1)),
+                flag: np.ones((64, 2), bool),
+            }
+
+    values = quickly(batches()).values(*rng.normal(size=(2, 100, 1)))
+    assert values.mean() == pytest.approx(value, rel=0.02)
+
+
+class FirstStep(gym.Env):
+    """It pays 1 on its first step alone, and has a time limit of 10."""
+
+    observation_space = gym.spaces.Box(0, 1, (1,))
+    action_space = ACTIONS
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return np.float32([1]), {}
+
+    def step(self, action):
+        self.time += 1
+        return np.float32([0]), float(self.time == 1), False, self.time == 10, {}
+
+
+@cache
+def first_steps(mode):
+    envs = gym.vector.SyncVectorEnv([FirstStep] * 4, autoreset_mode=mode)
+    envs.action_space.seed(0)
+    observations, rows = envs.reset(seed=0)[0], []
+    for _ in range(512):
+        actions = envs.action_space.sample()
+        following, rewards, terminated, truncated, _ = envs.step(actions)
+        rows.append((observations, actions, rewards, following, terminated, truncated))
+        observations = following
+    return envs, [np.array(column) for column in zip(*rows, strict=True)]
+
+
+@pytest.mark.parametrize("steps", [1, 32])
+@pytest.mark.parametrize("declared", [True, False])
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_nothing_is_bootstrapped_across_a_reset(mode, declared, steps):
+    envs, columns = first_steps(mode)
+    spec = envs if declared else envs.single_observation_space
+    critic = bf.QCritic(spec, ACTIONS, discount=0.9, hidden_sizes=(32, 32), seed=0)
+    act = regulator()
+    for start in range(0, 512, steps):
+        batch = (column[start : start + steps] for column in columns)
+        critic.update(*batch, policy=act, remaining=1 - start / 512)
+    np.testing.assert_allclose(critic.values([[1], [0]], [[0], [0]]), [1, 0], atol=0.05)

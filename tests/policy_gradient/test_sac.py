@@ -1,0 +1,223 @@
+"""SAC in the trainer: it learns, resumes, exports, and says what it cannot do."""
+
+import subprocess
+import sys
+from functools import partial
+
+import numpy as np
+import pytest
+from environments import Goal, Pictured, Spike, Toy
+from gymnasium import spaces
+from helpers import ROOT, assert_same_state, without_times
+
+import baselines_fit as bf
+from baselines_fit.analysis.diagnosis import diagnose
+from baselines_fit.analysis.reader import read_runs
+from baselines_fit.cli.main import main
+from baselines_fit.networks.squashed import SquashedGaussian
+
+from .test_odd_environments import Aiming, at, greedy_return
+from .test_policies import Stamped, exported_actions
+
+SMALL = {"algo": "sac", "hidden_sizes": (32, 32), "replay_ratio": 8, "seed": 0}
+
+
+def sac(env, out=None, **settings):
+    return bf.train(env, out, **SMALL | settings)
+
+
+def findings(folder):
+    (run,) = read_runs(folder, 2**30)
+    return {finding.kind: finding.iterations for finding in diagnose(run)}
+
+
+def test_the_defaults_solve_pendulum_in_five_thousand_steps(tmp_path, capsys):
+    flags = ["--algo", "sac", "--total-steps", "5000", "--out", str(tmp_path)]
+    assert main(["train", "Pendulum-v1", *flags]) == 0
+    assert bf.evaluate(bf.load(tmp_path), "Pendulum-v1", episodes=30, seed=0).returns.mean() > -200
+    assert isinstance(bf.load(tmp_path / "model.npz"), bf.QCritic)
+    assert main(["evaluate", str(tmp_path), "--episodes", "2"]) == 0
+    assert main(["show", str(tmp_path)]) == 0
+    assert capsys.readouterr().out.endswith("Nothing looks amiss.\n")
+
+
+def test_the_entropy_and_its_gradient_are_those_of_the_density():
+    distribution, rng = SquashedGaussian(1), np.random.default_rng(0)
+    noise = rng.standard_normal((400_000, 1))
+    outputs = np.tile([0.7, -0.3], (len(noise), 1))
+    values, entropy = distribution.draw(outputs, noise)
+    density, edges = np.histogram(values, 500, density=True)
+    density = density[density > 0]
+    assert entropy.mean() == pytest.approx(
+        -(density * np.log(density)).sum() * np.diff(edges)[0], abs=0.01
+    )
+
+    def objective(outputs):
+        values, entropy = distribution.draw(outputs, noise[:9])
+        return 2 * values[:, 0] + 3 * entropy
+
+    slopes = [
+        (objective(outputs[:9] + h) - objective(outputs[:9] - h)) / 2e-6 for h in 1e-6 * np.eye(2)
+    ]
+    found = distribution.draw_gradient(outputs[:9], noise[:9], values[:9], np.full((9, 1), 2), 3)
+    np.testing.assert_allclose(found, np.transpose(slopes), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"state": lambda step, x: x * [1, 1e-3 if step < 2000 else 1]},
+        {"seen": at(101, 101, 1e6)},
+        {"seen": at(4101, 4101, 1e6)},
+        {"paid": lambda step, reward: -1e6 if step == 101 else reward},
+        {"paid": lambda step, reward: -1e6 if step == 4101 else reward},
+        {"paid": lambda step, reward: reward - 1000},
+        {"paid": lambda step, reward: reward * 1e-6},
+    ],
+    ids=[
+        "plain",
+        "quiet",
+        "first input",
+        "later input",
+        "first reward",
+        "later reward",
+        "offset",
+        "unit",
+    ],
+)
+def test_odd_inputs_and_rewards_cost_little(changes):
+    """A policy that has learned nothing gets -1.4."""
+    assert greedy_return(sac(partial(Toy, [0], **changes), iterations=6).policy) > -0.05
+
+
+@pytest.mark.parametrize(("bounds", "best"), [((0, 1e6), 3e5), ((-1e-3, 2e-3), 1e-3)])
+def test_any_finite_bounds(bounds, best):
+    policy = sac(partial(Aiming, *bounds, best), iterations=4).policy
+    np.testing.assert_allclose(policy.act(np.eye(2) / 2), best, rtol=0.1)
+
+
+@pytest.mark.slow
+def test_a_goal_is_learned_where_every_other_step_costs():
+    policy = bf.train(partial(Goal, -1), algo="sac", iterations=15, seed=0).policy
+    assert bf.evaluate(policy, Goal, episodes=20, seed=0).returns.mean() > 30
+
+
+@pytest.mark.slow
+def test_a_sparse_reward_is_searched_for():
+    log = sac("MountainCarContinuous-v0", iterations=15).log
+    assert log[0]["policy_TargetEntropy"] > 0 > log[-1]["policy_TargetEntropy"]
+    assert log[-1]["AverageReturn"] > 50  # Only the flag pays.
+
+
+def test_a_dict_of_observations_is_learned_and_exported(tmp_path):
+    policy = sac(Stamped, iterations=4).policy
+    assert bf.evaluate(policy, Stamped, episodes=20, seed=0).returns.mean() > -0.05
+    bf.export(policy, tmp_path / "policy.onnx")
+    x = np.random.default_rng(0).uniform(-1, 1, (50, 2))
+    batch = {"time": 1.7e9 + 100 * x[:, :1], "x": x[:, 1:]}
+    found = exported_actions(tmp_path / "policy.onnx", batch)
+    np.testing.assert_allclose(found, policy.act(batch), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"learning_rate": 1e-4},
+        {"hidden_sizes": (16,)},
+        {"replay_ratio": 4},
+        {"steps": 500},
+        {"envs": 3},
+        {"discount": 0.5},
+        {"baseline": partial(bf.QCritic, replay_ratio=8, hidden_sizes=(8,))},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_a_setting_reaches_the_actor_and_the_critic(change):
+    usual, changed = (sac(Toy, **{"steps": 600, "iterations": 1} | each) for each in ({}, change))
+    assert usual.policy.act([0.1, 0.2]) != changed.policy.act([0.1, 0.2])
+    assert usual.baseline.values([0.1, 0.2], [0]) != changed.baseline.values([0.1, 0.2], [0])
+
+
+class Seeing(Pictured):
+    action_space = spaces.Box(-1, 1, (1,))
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "message"),
+    [
+        ("CartPole-v1", {}, "needs actions in a Box.*use PPO"),
+        (Seeing, {}, "cannot learn from images.*use PPO"),
+        (partial(Aiming, 0, np.inf, 1), {}, "finite bounds"),
+        (Toy, {"baseline": "linear"}, "has its own critic"),
+        (Toy, {"baseline": bf.ZeroBaseline}, "must be a QCritic"),
+        (Toy, {"baseline": partial(bf.QCritic, memory=10**12)}, "give a smaller memory"),
+        (Toy, {"gae_lambda": 0.9}, "gae_lambda"),
+        (Toy, {"algo": "ppo"}, "replay_ratio"),
+    ],
+)
+def test_what_it_cannot_do_is_refused_before_anything_is_written(env, settings, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        sac(env, tmp_path / "run", **settings)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_nan_from_the_environment_is_recorded_and_the_run_goes_on(tmp_path):
+    env = partial(Toy, [0], paid=lambda step, reward: np.nan if step == 1100 else reward)
+    with pytest.warns(bf.NonFiniteWarning):
+        policy, _, _ = sac(env, tmp_path, iterations=4)
+    assert findings(tmp_path) == {"rolled_back": [1]}
+    assert greedy_return(policy) > -0.05
+    (record,) = tmp_path.glob("failures*.npz")
+    assert main(["replay", str(record)]) == 0
+
+
+def test_show_names_a_lone_absurd_reward(tmp_path):
+    sac(partial(Spike, 600), tmp_path, iterations=3, envs=1, steps=500)
+    assert findings(tmp_path) == {"clipped_reward": [1]}
+
+
+def test_show_names_a_collapsed_entropy(tmp_path):
+    sac("Pendulum-v1", tmp_path, iterations=6, steps=300, learning_rate=1.0)
+    assert "collapsed_entropy" in findings(tmp_path)
+
+
+def test_show_names_values_that_run_away(tmp_path):
+    """The policy always takes the best of many actions that the data knows nothing about."""
+    rng = np.random.default_rng(0)
+    with bf.TabularLogger(tmp_path) as log:
+        box = spaces.Box(-1, 1, (8,))
+        critic = bf.QCritic(1, box, trace_lambda=0, hidden_sizes=(32,), seed=0, logger=log)
+
+        def policy(observations):
+            actions = rng.uniform(-1, 1, (len(observations), 8))
+            return np.sign(critic.gradients(observations, actions))
+
+        for _ in range(40):
+            x, going_on = rng.normal(size=(129, 1)), np.zeros(128, bool)
+            actions = 0.01 * rng.normal(size=(128, 8))
+            critic.update(
+                x[:-1], actions, np.sign(x[:-1, 0]), x[1:], going_on, going_on, policy=policy
+            )
+            log.dump_tabular()
+    print(bf.read_log(tmp_path)[["qf_ValueMaxAbs", "qf_ValueBound"]])
+    assert "runaway_values" in findings(tmp_path)
+
+
+@pytest.mark.slow
+def test_two_workers_learn_and_repeat():
+    first, second = (sac(Toy, iterations=4, workers=2) for _ in range(2))
+    assert greedy_return(first.policy) > -0.05
+    assert without_times(first.log) == without_times(second.log)
+    assert_same_state(first.policy, second.policy)
+
+
+@pytest.mark.slow
+def test_the_pytorch_example(tmp_path):
+    pytest.importorskip("torch")
+    flags = ["--total-steps", "2500", "--out", tmp_path]
+    subprocess.run([sys.executable, ROOT / "examples" / "sac.py", *flags], check=True)
+    returns = bf.read_log(tmp_path)["AverageReturn"]
+    assert returns.iloc[0] < -900
+    assert returns.iloc[-2:].mean() > -500
+    assert findings(tmp_path) == {}
