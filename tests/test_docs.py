@@ -172,11 +172,15 @@ def test_the_keys_of_a_critics_second_head_are_documented(tmp_path):
 def test_the_trainers_keys_are_documented():
     logged = set()
     for algo in ALGORITHMS:
-        (row,) = bf.train("CartPole-v1", algo=algo, iterations=1, steps=64).log
+        (row,) = bf.train("Pendulum-v1", algo=algo, iterations=1, steps=64).log
         logged |= set(row)
     own = documented_keys("Episodes", "The trainer") | documented_keys(
         "The policy", prefix="policy_"
     )
+    own |= documented_keys("Every model", "Baselines", "Action values", prefix="qf_") - {
+        "qf_MeanKL",
+        "qf_TotalKL",
+    }
     of_models = baseline_keys() | documented_keys("Every model", prefix="policy_")
     assert logged - of_models - own == {"Iteration"}
     assert own <= logged

@@ -12,7 +12,7 @@ from .sac import SAC
 from .trpo import TRPO
 from .vpg import VPG
 
-ALGORITHMS: dict[str, type[PolicyLearner]] = {"ppo": PPO, "trpo": TRPO, "vpg": VPG, "sac": SAC}
+ALGORITHMS: dict[str, type[PolicyLearner]] = {"ppo": PPO, "sac": SAC, "trpo": TRPO, "vpg": VPG}
 
 # A policy takes the settings of its network, and each that a learner has as a field.
 _FIELDS = {field.name for kind in ALGORITHMS.values() for field in fields(kind)}

@@ -25,6 +25,7 @@ from .actions import Actions
 from .learner import PolicyLearner
 
 TARGET_ENTROPY = -1.0  # For each part of an action, whose bounds are at ±1.
+_RATE_SHARE = 0.4  # Of the critic's rate. A faster actor chases the critic's errors.
 _INITIAL_STD = math.exp(-0.5)
 _INITIAL_ALPHA = 0.03
 _ALPHA_BOUNDS = (1e-6, 10.0)
@@ -140,7 +141,7 @@ class SAC(PolicyLearner):
         alpha = math.exp(state["log_alpha"])
         loss = SoftValue(self.distribution, self.twins, under(_CRITIC, state), alpha)
         steps = math.ceil(context.counts.sum() / MINIBATCH_ROWS)
-        rate = annealed(self.learning_rate, state["remaining"])
+        rate = annealed(_RATE_SHARE * self.learning_rate, state["remaining"])
         moved = descend(self.engine, loss, state, rows, Schedule(steps, 1, rate, rate), context)
 
         measured = rows.select(slice(_MEASURED_ROWS))

@@ -65,8 +65,10 @@ def _has_signal(steps: Batch) -> bool:
         return False
     actions = steps["actions"].astype(np.float64)
     actions /= np.abs(actions).max() or 1
-    costs = np.column_stack([np.ones(len(rewards)), actions, np.abs(actions), np.square(actions)])
+    sizes = np.column_stack([np.abs(actions), np.square(actions)])
+    sizes -= sizes.mean(axis=0)
     rewards = rewards - np.median(rewards)
     rewards /= np.abs(rewards).max()
-    weights, *_ = np.linalg.lstsq(costs, rewards)
-    return bool(np.std(rewards - costs @ weights) > _UNEXPLAINED * np.std(rewards))
+    weights, *_ = np.linalg.lstsq(sizes, rewards)
+    costs = sizes @ np.minimum(weights, 0)  # A reward that grows with an action's size is a signal.
+    return bool(np.std(rewards - costs) > _UNEXPLAINED * np.std(rewards))

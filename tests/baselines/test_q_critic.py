@@ -252,7 +252,9 @@ def test_raising_on_a_nan_keeps_the_state():
 def test_a_later_fit_in_a_row_of_the_log_hides_no_fault(tmp_path):
     with bf.TabularLogger(tmp_path) as log:
         critic = small(logger=log)
-        critic.update(**a_batch(observations=np.full((64, 2, 1), 7.0)))
+        odd = a_batch()
+        odd["observations"][5, 0] = 7
+        critic.update(**odd)
         for _ in range(2):
             with pytest.warns(bf.NonFiniteWarning):
                 critic.update(**a_batch(rewards=np.full((64, 2), np.nan)))

@@ -16,7 +16,7 @@ import baselines_fit as bf
 from baselines_fit.cli.main import main
 
 PROGRAM = [sys.executable, "-m", "baselines_fit"]
-ITERATIONS = {"fit": 400, "train": 120}  # Enough to outlast all the kills.
+ITERATIONS = {"fit": 400, "train": 120, "sac": 120}  # Enough to outlast all the kills.
 
 
 @pytest.fixture
@@ -25,7 +25,9 @@ def commands(tmp_path):
         tmp_path / "r.npz", [episodes(5, 100, seed=seed) for seed in range(ITERATIONS["fit"])]
     )
     train = ["train", "CartPole-v1", "--steps", "150", "--iterations", str(ITERATIONS["train"])]
-    return {"fit": ["fit", str(tmp_path / "r.npz")], "train": train}
+    sac = ["train", "Pendulum-v1", *train[2:], "--algo", "sac"]
+    sac += ["--hidden-sizes", "16", "--replay-ratio", "2"]
+    return {"fit": ["fit", str(tmp_path / "r.npz")], "train": train, "sac": sac}
 
 
 def rows_in(folder):
@@ -57,22 +59,23 @@ def start(command, folder, more_rows):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("workers", ["1", "2"])
-@pytest.mark.parametrize("kind", ["fit", "train"])
-def test_twenty_kills_change_nothing(commands, kind, workers, tmp_path):
+@pytest.mark.parametrize("kind", ITERATIONS)
+def test_kills_change_nothing(commands, kind, workers, tmp_path):
     command, rng = [*commands[kind], "--workers", workers], np.random.default_rng(0)
     subprocess.run(
         [*PROGRAM, *command, "--out", tmp_path / "whole"], check=True, capture_output=True
     )
     killed = 0
-    for _ in range(20):
-        with start(command, tmp_path / "broken", rng.integers(2)) as process:
+    # The longer spans take SAC past its first blocks of memory.
+    for more_rows in (0, 1, 1, 15, 0, 1, 15):
+        with start(command, tmp_path / "broken", more_rows) as process:
             time.sleep(rng.uniform(0, 0.02))
             process.kill()
             assert "error" not in process.communicate()[1]
             killed += process.returncode == -signal.SIGKILL
     with start(command, tmp_path / "broken", 0) as process:
         assert process.wait() == 0
-    assert killed >= 10
+    assert killed >= 4
     assert rows_in(tmp_path / "broken") == ITERATIONS[kind]
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
 

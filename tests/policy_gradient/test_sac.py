@@ -5,6 +5,7 @@ import sys
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import pytest
 from environments import Goal, Pictured, Spike, Toy
 from gymnasium import spaces
@@ -105,9 +106,9 @@ def test_a_goal_is_learned_where_every_other_step_costs():
 
 @pytest.mark.slow
 def test_a_sparse_reward_is_searched_for():
-    log = sac("MountainCarContinuous-v0", iterations=15).log
+    policy, _, log = bf.train("MountainCarContinuous-v0", algo="sac", iterations=15, seed=0)
     assert log[0]["policy_TargetEntropy"] > 0 > log[-1]["policy_TargetEntropy"]
-    assert log[-1]["AverageReturn"] > 50  # Only the flag pays.
+    assert bf.evaluate(policy, "MountainCarContinuous-v0", seed=0).returns.mean() > 80
 
 
 def test_a_dict_of_observations_is_learned_and_exported(tmp_path):
@@ -177,31 +178,16 @@ def test_show_names_a_lone_absurd_reward(tmp_path):
     assert findings(tmp_path) == {"clipped_reward": [1]}
 
 
-def test_show_names_a_collapsed_entropy(tmp_path):
-    sac("Pendulum-v1", tmp_path, iterations=6, steps=300, learning_rate=1.0)
-    assert "collapsed_entropy" in findings(tmp_path)
-
-
-def test_show_names_values_that_run_away(tmp_path):
-    """The policy always takes the best of many actions that the data knows nothing about."""
-    rng = np.random.default_rng(0)
-    with bf.TabularLogger(tmp_path) as log:
-        box = spaces.Box(-1, 1, (8,))
-        critic = bf.QCritic(1, box, trace_lambda=0, hidden_sizes=(32,), seed=0, logger=log)
-
-        def policy(observations):
-            actions = rng.uniform(-1, 1, (len(observations), 8))
-            return np.sign(critic.gradients(observations, actions))
-
-        for _ in range(40):
-            x, going_on = rng.normal(size=(129, 1)), np.zeros(128, bool)
-            actions = 0.01 * rng.normal(size=(128, 8))
-            critic.update(
-                x[:-1], actions, np.sign(x[:-1, 0]), x[1:], going_on, going_on, policy=policy
-            )
-            log.dump_tabular()
-    print(bf.read_log(tmp_path)[["qf_ValueMaxAbs", "qf_ValueBound"]])
-    assert "runaway_values" in findings(tmp_path)
+@pytest.mark.parametrize(
+    ("key", "factor", "kind"),
+    [("policy_Entropy", 4, "collapsed_entropy"), ("qf_ValueMaxAbs", 100, "runaway_values")],
+)
+def test_show_names_a_figure_that_goes_astray(key, factor, kind, tmp_path):
+    """No setting that was tried makes a real run do this, so a healthy log is changed."""
+    log = pd.DataFrame(sac("Pendulum-v1", iterations=8, steps=300).log)
+    log.loc[5:, key] = factor * log[key][2:].mean()
+    log.to_csv(tmp_path / "progress.csv", index=False)
+    assert findings(tmp_path) == {kind: [5, 6, 7]}
 
 
 @pytest.mark.slow

@@ -172,6 +172,8 @@ def _evidence(timeline: Timeline, at: Array, after: Array) -> _Evidence:
     before = before[timeline.valid[before] & ~timeline.ended[before]]
     ordinary = timeline.valid.copy()
     ordinary[np.concatenate([before, at, after])] = False
+    if timeline.shape[0] > 1:  # A batch's first row may come after an end that is not in it.
+        ordinary[:: timeline.shape[0]] = False
     sample = timeline.sample_of(np.flatnonzero(ordinary))
     jump_before, jump_at, jump_after = _jumps(timeline, sample, [before, at, after])
     unpaid = np.count_nonzero(~timeline.rewards[sample].any(axis=1))
