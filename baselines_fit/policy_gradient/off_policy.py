@@ -17,6 +17,7 @@ from ..fitting.model import core_of
 from ..fitting.report import FitReport
 from ..logs.episodes import record_episodes, record_explained_variance
 from ..paths import spaces
+from ..paths.path import Path
 from ..training.run import Run
 from .policy import Policy
 from .sac import TARGET_ENTROPY
@@ -63,7 +64,7 @@ class OffPolicy:
             log.record_tabular(key, value)
         log.record_tabular("IterationTime", time.perf_counter() - started)
 
-    def _learn(self, paths: list[dict[str, Any]], remaining: float) -> dict[str, float]:
+    def _learn(self, paths: list[Path], remaining: float) -> dict[str, float]:
         """Return the seconds of each fit, by their keys in the log."""
         critic = core_of(self.critic)
         is_first = critic.state["x_count"] == 0

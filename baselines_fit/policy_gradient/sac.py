@@ -93,7 +93,7 @@ class SAC(PolicyLearner):
         return Batch({"observations": np.zeros((0, self.network.inputs))})
 
     def initial_entries(self) -> State:
-        critic = {
+        critic: State = {
             "params": np.zeros((2, self.twins.network.size), np.float32),
             "pessimism": np.ones(()),
             "action_scale": np.zeros(self.network.outputs, np.float32),
