@@ -54,7 +54,9 @@ class Ring:
             place, incoming = start + self.rows, [batch]
         else:
             # The arrays double as they fill, up to the capacity and room for one addition.
-            size = max(needed, min(2 * needed, capacity + len(batch)), self.size)
+            # A first batch may be a whole restored memory, and says nothing of later ones.
+            wanted = min(2 * needed, capacity + len(batch)) if self.rows else needed
+            size = max(needed, wanted, self.size)
             arrays = {
                 name: np.empty((size, *column.shape[1:]), dtypes[name])
                 for name, column in batch.columns.items()

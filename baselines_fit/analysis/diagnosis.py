@@ -277,7 +277,7 @@ def _clipped_rewards(run: RunLog) -> Iterator[Finding]:
         last = sizes[~np.isnan(sizes)][-1:]
         if last.any():
             rows = np.arange(len(sizes)) == (sizes == last).argmax()
-            text = f"a reward of size {last[0]:.3g} came in {{at}} and never again. It was clipped."
+            text = f"a reward of size {last[0]:.3g} is clipped, as it came only in {{at}}."
             advice = "Check the rewards there for an outlier."
             yield from _found(run, "clipped_reward", key, rows, text, advice)
 

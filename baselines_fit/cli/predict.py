@@ -56,7 +56,8 @@ def run(options: argparse.Namespace) -> None:
         inputs, targets = _names(source, model, arrays, table)
         columns = _distributions(model, table, inputs, targets)
     else:
-        raise ValueError(f"{source} holds a policy; predict needs a baseline or a regressor")
+        kind = type(model).__name__
+        raise ValueError(f"{source} holds a {kind}; predict needs state values or a regressor")
     if out is None:
         sys.stdout.write(_as_csv(columns).decode())
     else:

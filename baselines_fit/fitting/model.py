@@ -20,6 +20,7 @@ from .learner import Learner
 from .options import Options
 from .parameters import flat_parameters, with_flat_parameters
 from .pickling import pickled_parts, unpickled_arguments
+from .planning import planning
 
 # The library's own models, by the names under which they are saved.
 MODELS: dict[str, type["Model"]] = {}
@@ -115,7 +116,8 @@ class Model:
         return {**parts, "state": self.state_dict(), "attributes": dict(vars(self))}
 
     def __setstate__(self, pickled: Mapping[str, Any]) -> None:
-        MODELS[self._kind].__init__(self, **unpickled_arguments(pickled))
+        with planning(steps=0):
+            MODELS[self._kind].__init__(self, **unpickled_arguments(pickled))
         self._core.rendezvous = pickled.get("rendezvous")
         self._core.first_optimizer = pickled.get("first_optimizer", self._core.first_optimizer)
         vars(self).update(pickled["attributes"])

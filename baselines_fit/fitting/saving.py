@@ -13,6 +13,7 @@ from ..storage.state_dicts import under
 from .core import SAVED_OPTIMIZERS, STATE_PREFIX
 from .model import MODELS, Model, core_of
 from .options import PROCESS_ARGUMENTS
+from .planning import planning
 
 # A file's settings and arrays can be anything, so building a model from them can raise all these.
 _UNUSABLE = (ValueError, TypeError, KeyError, AttributeError, MemoryError, RecursionError)
@@ -60,7 +61,8 @@ def model_from(path: Path, arrays: Mapping[str, Array], code: Mapping[str, Any])
             # A file never chooses where this process writes.
             for name in PROCESS_ARGUMENTS:
                 inner.pop(name, None)
-        model = MODELS[kind](**{**arguments, **of_this_process})
+        with planning(steps=0):
+            model = MODELS[kind](**{**arguments, **of_this_process})
         model.load_state_dict(under(STATE_PREFIX, arrays))
     except _UNUSABLE as error:
         raise ValueError(f"{path} cannot be loaded: {error}") from None

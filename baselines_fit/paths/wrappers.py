@@ -20,3 +20,10 @@ def is_a(value: Any, *class_names: str) -> bool:
 def find_wrapper(env: Any, *class_names: str) -> Any:
     """Return the outermost wrapper of one of these classes, or None."""
     return next((layer for layer in layers_of(env) if is_a(layer, *class_names)), None)
+
+
+def action_space_of(env: Any) -> Any:
+    """Return the environment's action space, with the bounds that a ClipAction wrapper hides."""
+    clipper = find_wrapper(env, "ClipAction")
+    is_hidden = clipper is not None and clipper.action_space is env.action_space
+    return action_space_of(clipper.env) if is_hidden else env.action_space

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..checks import Array
-from ..paths.wrappers import find_wrapper, is_a
+from ..paths.wrappers import is_a
 
 _WIDE = 1e6  # A policy without ``wide_actions`` takes an action with such a bound in its own units.
 # Bounds of ± the first, or any bound past the second, are how people write that there is none.
@@ -110,13 +110,6 @@ def actions_for(space: dict[str, Any], open_unit: float | None) -> Actions:
     if "choices" in space:
         return CategoricalActions(**space)
     return GaussianActions(**space, open_unit=open_unit)
-
-
-def action_space_of(env: Any) -> Any:
-    """Return the environment's action space, with the bounds that a ClipAction wrapper hides."""
-    clipper = find_wrapper(env, "ClipAction")
-    is_hidden = clipper is not None and clipper.action_space is env.action_space
-    return action_space_of(clipper.env) if is_hidden else env.action_space
 
 
 def open_parts(low: Any, high: Any) -> Array:

@@ -14,9 +14,10 @@ from ..checks import Array
 from ..errors import warn
 from ..fitting.model import core_of
 from ..paths import spaces
+from ..paths.wrappers import action_space_of
 from ..randomness import resolved_seed
 from ..storage.atomic import atomic_write
-from .actions import action_space_of, describe_actions
+from .actions import describe_actions
 from .environments import opened_environments, require_single
 from .policy import Policy, require_policy
 from .scoring import Scorekeeper, reward_of

@@ -8,14 +8,16 @@ from ..baselines.critic.critic import Critic
 from ..baselines.names import BASELINES
 from ..baselines.q_critic.critic import QCritic
 from ..fitting.model import core_of
+from ..fitting.planning import planning
 from ..networks.towers import is_image
 from ..paths.spaces import box_shapes, describe
-from .actions import CategoricalActions, action_space_of, describe_actions, is_wide, open_parts
+from ..paths.wrappers import action_space_of
+from .actions import CategoricalActions, describe_actions, is_wide, open_parts
 from .algorithms import POLICY_SETTINGS
 from .environments import opened_environments, try_arguments
 from .policy import Policy
 
-_CRITIC_SETTINGS = ("discount", "hidden_sizes", "learning_rate", "replay_ratio")
+_CRITIC_SETTINGS = ("discount", "hidden_sizes", "learning_rate", "replay_ratio", "memory")
 
 
 def trainable_settings(settings: Mapping[str, Any], std_given: bool) -> dict[str, Any]:
@@ -74,7 +76,8 @@ def models_for(
             own |= {"open_unit": own["init_std"], "init_std": 1.0}
     make_policy = partial(Policy, env, space, settings["algo"], seed=policy_seed, **of_this_process)
     if settings["algo"] == "sac":
-        critic = _q_critic(env, settings, make_baseline, seed=baseline_seed, **of_this_process)
+        with planning(settings["steps"] * settings["iterations"]):
+            critic = _q_critic(env, settings, make_baseline, seed=baseline_seed, **of_this_process)
         own["critic_sizes"] = core_of(critic).learner.twins.hidden_sizes
         return make_policy(**own), critic
     policy = make_policy(**own)
@@ -113,11 +116,11 @@ def _q_critic(
     """A user's function chooses the critic's settings itself, as it does for a `Critic`."""
     if make_baseline in (Critic, QCritic):
         own = {name: settings[name] for name in _CRITIC_SETTINGS}
-        return QCritic(env, action_space_of(env), **own, **arguments)
+        return QCritic(env, **own, **arguments)
     critic = make_baseline(env, **arguments)
     if not isinstance(critic, QCritic):
         raise ValueError(f"SAC's baseline must be a QCritic, got a {type(critic).__name__}")
-    for name in ("discount", "replay_ratio"):
+    for name in ("discount", "replay_ratio", "memory"):
         if (own := core_of(critic).settings[name]) != settings[name]:
             raise ValueError(f"{name} is {settings[name]}, but the QCritic's is {own}")
     return critic

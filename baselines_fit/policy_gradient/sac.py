@@ -69,6 +69,7 @@ class SAC(PolicyLearner):
         "hidden_sizes": (128, 128),
         "learning_rate": 2e-3,
         "replay_ratio": 32.0,
+        "memory": 1_000_000,
     }
     uses_blas = False
 

@@ -100,8 +100,9 @@ TRAIN = by_name(
         "replay_ratio",
         float,
         "the remembered rows that are fitted for each step, which trades time for samples",
-        check=checks.number,
+        check=partial(checks.number, low=1, closed="["),
     ),
+    Setting("memory", int, "the most steps that are remembered", check=checks.integer),
     Setting("critic_sizes", Sequence[int], check=checks.integers),  # SAC's actor holds a copy.
     # These two hold only where the spaces call for them. A run without them keeps its form.
     Setting("convolutions", bool, default=True, former=False),

@@ -96,6 +96,8 @@ class Blocks:
             if not (_NAME.fullmatch(name) and (stamp := self._stamp(name))):
                 raise ValueError(f"{self._file(name)} is missing, which holds remembered steps")
             arrays |= prefixed(f"{_PREFIX}{name}.", read_npz(self._file(name), max_bytes))
+            if _name_of(self._file(name).read_bytes()) != name:
+                raise ValueError(f"{self._file(name)} has changed, which holds remembered steps")
             self._stamps[name] = stamp
         return arrays
 

@@ -124,12 +124,14 @@ class Checkpoints:
         contents = json.loads(str(found["checkpoint"]))
         if "blocks" in contents:
             own = joined_to(own, contents["blocks"][group.rank], found)
+        step = int(found["step"])
+        del found  # Loading copies a memory's steps once more.
         # A checkpoint of an earlier release does not describe its models.
         models = contents.get("models", {})
         together(group, lambda: self._load(own, models))
         if group.rank == 0:
             warn_of_differences(self._objects, models)
-        return int(found["step"])
+        return step
 
     def _states(self) -> dict[str, Array]:
         states = {}

@@ -106,6 +106,20 @@ def test_structured_observations_come_back_in_their_form():
     assert critic.values(before, np.zeros(64)).shape == (64,)
 
 
+@pytest.mark.parametrize("earlier_updates", [0, 3])
+def test_an_observation_of_integers_cuts_no_other(earlier_updates):
+    critic, asked = trained(earlier_updates, replay_ratio=256), []
+
+    def policy(observations):
+        asked.extend(observations[:, 0])
+        return steady(observations)
+
+    critic.update([[0]], [[0.0]], [1.0], [[0.25]], [False], [False], policy=policy)
+    critic.update([[1]], [[0.0]], [1.0], [[0.25]], [False], [False], policy=policy)
+    assert 0.25 in asked
+    assert set(critic.sample(1000)[:, 0]) <= set(remembered(critic)[:, 0])
+
+
 @pytest.mark.slow
 def test_tensors_give_what_arrays_do():
     torch = pytest.importorskip("torch")
@@ -176,6 +190,7 @@ def test_memory_is_allocated_as_it_fills():
     [
         (4, spaces.Discrete(2), {}, "Box of floats.*use PPO"),
         (4, spaces.Box(0, np.inf, (1,)), {}, "finite bounds"),
+        (4, {"left": ACTIONS}, {}, "Box of floats"),
         (4, None, {}, "action_space is needed"),
         (spaces.Box(0, 255, (64, 64, 3), np.uint8), ACTIONS, {}, "images.*use PPO"),
         (400, ACTIONS, {"memory": 10**11}, "GiB.*give a smaller memory"),

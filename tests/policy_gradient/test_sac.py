@@ -1,9 +1,11 @@
 """SAC in the trainer: it learns, resumes, exports, and says what it cannot do."""
 
+import pickle
 import subprocess
 import sys
 from functools import partial
 
+import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
@@ -94,7 +96,7 @@ def test_odd_inputs_and_rewards_cost_little(changes):
 
 @pytest.mark.parametrize(("bounds", "best"), [((0, 1e6), 3e5), ((-1e-3, 2e-3), 1e-3)])
 def test_any_finite_bounds(bounds, best):
-    policy = sac(partial(Aiming, *bounds, best), iterations=4).policy
+    policy = sac(partial(Aiming, *bounds, best), iterations=6, discount=0.5).policy
     np.testing.assert_allclose(policy.act(np.eye(2) / 2), best, rtol=0.1)
 
 
@@ -127,6 +129,7 @@ def test_a_dict_of_observations_is_learned_and_exported(tmp_path):
         {"learning_rate": 1e-4},
         {"hidden_sizes": (16,)},
         {"replay_ratio": 4},
+        {"memory": 200},
         {"steps": 500},
         {"envs": 3},
         {"discount": 0.5},
@@ -152,7 +155,8 @@ class Seeing(Pictured):
         (partial(Aiming, 0, np.inf, 1), {}, "finite bounds"),
         (Toy, {"baseline": "linear"}, "has its own critic"),
         (Toy, {"baseline": bf.ZeroBaseline}, "must be a QCritic"),
-        (Toy, {"baseline": partial(bf.QCritic, memory=10**12)}, "give a smaller memory"),
+        (Toy, {"memory": 10**12, "iterations": 10**9}, "give a smaller memory"),
+        (Toy, {"baseline": partial(bf.QCritic)}, "replay_ratio is 8.0, but"),
         (Toy, {"gae_lambda": 0.9}, "gae_lambda"),
         (Toy, {"algo": "ppo"}, "replay_ratio"),
     ],
@@ -161,6 +165,20 @@ def test_what_it_cannot_do_is_refused_before_anything_is_written(env, settings, 
     with pytest.raises(ValueError, match=message):
         sac(env, tmp_path / "run", **settings)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_short_run_and_its_files_need_no_room_for_a_memory_that_stays_empty(tmp_path):
+    critic = sac(Toy, tmp_path, iterations=1, steps=100, memory=10**12).baseline
+    assert_same_state(critic, bf.load(tmp_path / "model.npz"))
+    assert_same_state(critic, pickle.loads(pickle.dumps(critic)))
+
+
+def test_the_bounds_under_a_clipping_wrapper_count():
+    def clipped():
+        return gym.wrappers.ClipAction(Aiming(100, 300, 250))
+
+    policy, _, _ = sac(clipped, iterations=1, baseline=partial(bf.QCritic, replay_ratio=8))
+    assert 210 < policy.act([0, 0]) < 300
 
 
 def test_a_nan_from_the_environment_is_recorded_and_the_run_goes_on(tmp_path):

@@ -60,14 +60,14 @@ def test_forgotten_steps_leave_the_disk(memory, tmp_path):
     assert_same_state(critic, restored(tmp_path, memory=memory), generator=True)
 
 
-@pytest.mark.parametrize("damage", ["lost", "cut"])
+@pytest.mark.parametrize("damage", ["lost", "cut", "replaced"])
 def test_a_damaged_block_is_named_or_else_written_again(damage, tmp_path):
     critic, checkpoints = saved(tmp_path, 8)
-    oldest = min(blocks_in(tmp_path).items(), key=lambda item: item[1])[0]
+    oldest, other, *_ = sorted(blocks_in(tmp_path), key=blocks_in(tmp_path).get)
     if damage == "lost":
         oldest.unlink()
     else:
-        oldest.write_bytes(oldest.read_bytes()[:1000])
+        oldest.write_bytes(other.read_bytes()[: 1000 if damage == "cut" else None])
     with (
         pytest.warns(UserWarning, match="going back"),
         pytest.raises(ValueError, match=oldest.name),

@@ -15,6 +15,7 @@ from ...fitting.core import Core
 from ...fitting.fit import Fit
 from ...fitting.model import Model
 from ...fitting.options import arguments_of, checked_options
+from ...fitting.planning import planned_steps
 from ...fitting.report import FitReport
 from ...optimizers.context import State
 from ...parallel.group import Group, gather, together
@@ -87,7 +88,7 @@ class QCritic(Model):
         arguments["env_spec"] = space = spaces.describe(env_spec)
         arguments["action_space"] = box = describe_box(env_spec, action_space)
         arguments["autoreset_mode"] = checked_mode(autoreset_mode) or declared_mode(env_spec)
-        arguments["replay_ratio"] = checks.number("replay_ratio", replay_ratio)
+        arguments["replay_ratio"] = checks.number("replay_ratio", replay_ratio, 1, closed="[")
         self._form = Form(space, np.shape(box["low"]))
         low, high = np.ravel(box["low"]), np.ravel(box["high"])
         observed = spaces.width_of(space)
@@ -101,7 +102,7 @@ class QCritic(Model):
             learning_rate=checks.number("learning_rate", learning_rate),
         )
         columns = no_rows(observed, len(low))
-        require_room(checks.integer("memory", memory), columns)
+        require_room(int(min(checks.integer("memory", memory), planned_steps())), columns)
         options = checked_options(arguments)
         empty = ReplayMemory(columns, -(-memory // options.group.size))
         template = self._sweep(empty, np.zeros(0, np.int64), 0, policy=id)

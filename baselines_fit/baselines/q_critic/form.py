@@ -12,7 +12,7 @@ from ...checks import Array
 from ...networks.towers import is_image
 from ...optimizers.context import State
 from ...paths import spaces
-from ...paths.wrappers import is_a
+from ...paths.wrappers import action_space_of, is_a
 
 # It takes observations, and gives actions, or actions and a bonus.
 Act = Callable[[Any], Any]
@@ -22,12 +22,12 @@ _NO_BOUND = 1e30  # This is how people write that there is none.
 
 def describe_box(env_spec: Any, action_space: Any) -> dict[str, Any]:
     """Return the bounds of the actions as JSON, so that a saved critic needs no Gymnasium."""
-    space = action_space
-    for name in ("single_action_space", "action_space"):
-        space = getattr(env_spec, name, None) if space is None else space
+    space = getattr(env_spec, "single_action_space", None) if action_space is None else action_space
+    if space is None and hasattr(env_spec, "action_space"):
+        space = action_space_of(env_spec)
     if space is None:
         raise ValueError("action_space is needed, since env_spec has none")
-    if isinstance(space, dict):
+    if isinstance(space, dict) and space.keys() == {"low", "high"}:
         return space
     if not is_a(space, "Box") or space.dtype.kind != "f":
         raise ValueError(
@@ -60,10 +60,13 @@ class Form:
             raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
         return array.reshape(-1, width)
 
-    def dtypes_of(self, observations: Any) -> State:
-        """Note the dtype of each part of the caller's observations, as an empty array."""
-        parts = enumerate(_leaves(self.space, observations))
-        return {f"dtype.{number}": np.zeros(0, part.dtype) for number, part in parts}
+    def dtypes_of(self, observations: Any, notes: State) -> State:
+        """Note, as an empty array, a dtype for each part that holds these and the earlier ones."""
+        parts = {f"dtype.{n}": part for n, part in enumerate(_leaves(self.space, observations))}
+        return {
+            name: np.zeros(0, np.result_type(part, notes.get(name, part)))
+            for name, part in parts.items()
+        }
 
     def observations(self, rows: Array, notes: State) -> Any:
         """Return flat rows in the space's form, with the noted dtypes."""
@@ -101,7 +104,11 @@ def _leaves(space: spaces.Space, observations: Any) -> Iterator[Array]:
 
 def _unflattened(space: spaces.Space, rows: Array, dtypes: Iterator[np.dtype]) -> Any:
     if "box" in space:
-        return rows.astype(next(dtypes, rows.dtype)).reshape(len(rows), *space["box"])
+        with np.errstate(invalid="ignore"):
+            cast = rows.astype(next(dtypes, rows.dtype))
+        # An environment may reset to whole numbers, and then step to others.
+        is_cut = cast.dtype.kind != "f" and (cast != rows).any()
+        return (rows if is_cut else cast).reshape(len(rows), *space["box"])
     if "discrete" in space:
         next(dtypes, None)
         blocks = np.hsplit(rows, np.cumsum(space["discrete"])[:-1])

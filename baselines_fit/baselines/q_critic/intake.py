@@ -63,7 +63,7 @@ def from_arrays(arrays: Mapping[str, Any], form: Form, mode: str | None, notes: 
     kept = max(2, _EARLIER_ROWS // envs)
     earlier = {name: _storable(a[:, -kept:]) for name, a in (whole | {"waits": waits}).items()}
     steps = {name: a[taken] for name, a in (whole | {"next_observations": following}).items()}
-    notes = {**form.dtypes_of(observations), **prefixed(_EARLIER, earlier)}
+    notes = {**form.dtypes_of(observations, notes), **prefixed(_EARLIER, earlier)}
     return Intake(given, bad, _ending_in_place(steps), taken.sum(axis=1), notes)
 
 
@@ -75,7 +75,7 @@ def from_paths(paths: list[Path], form: Form, notes: State) -> Intake:
         if steps := len(path["rewards"]):
             own = entry(path, "actions", name)
             actions.append(form.flat_actions(f"{name}['actions']", own, (steps,)))
-            notes = form.dtypes_of(spaces.as_arrays(form.space, path["observations"], name))
+            notes = form.dtypes_of(spaces.as_arrays(form.space, path["observations"], name), notes)
     given, bad = _screened({**read.steps.columns, "actions": np.concatenate(actions)}, read.place)
     good = given.select(np.delete(given.numbers(), bad))
     return Intake(given, bad, good, np.array([len(good)]), notes)

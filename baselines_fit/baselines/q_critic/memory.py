@@ -42,14 +42,15 @@ def no_rows(observed: int, action_width: int) -> Batch:
 
 def require_room(rows: int, template: Batch) -> None:
     """Refuse a memory that would fill the machine hours into a run."""
-    needed = rows * sum(a.itemsize * int(np.prod(a.shape[1:])) for a in template.columns.values())
+    row_bytes = sum(a.itemsize * int(np.prod(a.shape[1:])) for a in template.columns.values())
+    needed = 2 * rows * row_bytes  # Growing, saving and restoring each make a copy.
     limits = [2**40]  # This stands where the system does not say.
     with suppress(AttributeError, ValueError, OSError):
         limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
         limits.append(int(_CONTAINER_LIMIT.read_text()))
     if needed > min(limits):
         raise ValueError(
-            f"a memory of {rows:,} steps would take {needed / 2**30:,.1f} GiB, and this machine "
+            f"a memory of {rows:,} steps would need {needed / 2**30:,.1f} GiB, and this machine "
             f"has {min(limits) / 2**30:,.1f} GiB; give a smaller memory"
         )
 
