@@ -13,15 +13,15 @@ Such a layer has a place and a constant in `KINDS`, and a branch in each pass at
 Rows are a stride apart, and their padding must stay 0.
 """
 
-import math
 from typing import Any
 
 import numpy as np
 
 from ...jit import device
-from ...networks.layers import RMS_EPSILON, Dense, RMSNorm
+from ...networks.layers import Dense, RMSNorm
 from .elementwise import apply_epilogue, begin_nonlinearity, finish_sigmoid, total_of
 from .memory import Memory, header_of, layer_of
+from .norms import norm_jacobian_rows, norm_rows
 from .plan import (
     ADD,
     BACKWARD_EPILOGUES,
@@ -35,8 +35,8 @@ from .plan import (
     TILE,
     Layer,
 )
-from .products import Matrix, Multiplier, Size, StridedMatrix, dot, dot_rows, multiply, sum_rows
-from .vectors import Pointer, at, cast_like
+from .products import Matrix, Multiplier, Size, StridedMatrix, dot_rows, multiply, sum_rows
+from .vectors import Pointer, at
 
 KINDS = (Dense, RMSNorm)
 DENSE, RMS_NORM = range(len(KINDS))
@@ -163,49 +163,29 @@ def _dense_tangent(memory: Memory, layer: Layer, rows: int, direction: Pointer) 
 
 
 @device
-def _mean_product(memory: Memory, layer: Layer, first: Pointer, second: Pointer) -> float:
-    result = at(memory.work, header_of(memory.plan).scalar)
-    dot((result, first, second, layer.inputs))
-    return result[0] / layer.inputs
-
-
-@device
 def _norm_forward(memory: Memory, layer: Layer, rows: int, epilogue: int) -> None:
-    target = at(memory.work, layer.target)
-    for row in range(rows):
-        z = at(memory.work, layer.source + row * layer.in_stride)
-        h = at(target, row * layer.out_stride)
-        factor = cast_like(1 / math.sqrt(_mean_product(memory, layer, z, z) + RMS_EPSILON), z)
-        for i in range(layer.out_stride):
-            h[i] = z[i] * factor
-    apply_epilogue((target, target, target, rows * layer.out_stride, epilogue))
+    z, target = at(memory.work, layer.source), at(memory.work, layer.target)
+    norm_rows((target, z, rows, layer.in_stride, layer.inputs, epilogue))
 
 
 @device
-def _norm_jacobian(memory: Memory, layer: Layer, rows: int, vectors: Pointer, out: Pointer) -> None:
-    """Multiply each row's vector v by the symmetric Jacobian: (v - z mean(z v) / s²) / s."""
-    for row in range(rows):
-        z = at(memory.work, layer.source + row * layer.in_stride)
-        v = at(vectors, row * layer.in_stride)
-        result = at(out, row * layer.in_stride)
-        square = _mean_product(memory, layer, z, z) + RMS_EPSILON
-        along = cast_like(_mean_product(memory, layer, z, v) / square, z)
-        factor = cast_like(1 / math.sqrt(square), z)
-        for i in range(layer.in_stride):
-            result[i] = (v[i] - z[i] * along) * factor
+def _norm_jacobian(
+    memory: Memory, layer: Layer, rows: int, vectors: Pointer, out: Pointer, epilogue: int
+) -> None:
+    z = at(memory.work, layer.source)
+    norm_jacobian_rows((out, z, vectors, rows, layer.in_stride, layer.inputs, epilogue))
 
 
 @device
 def _norm_backward(memory: Memory, layer: Layer, rows: int, below: Pointer, epilogue: int) -> None:
-    delta = at(memory.work, layer.target)
-    _norm_jacobian(memory, layer, rows, delta, delta)
-    apply_epilogue((below, delta, below, rows * layer.in_stride, epilogue))
+    _norm_jacobian(memory, layer, rows, at(memory.work, layer.target), below, epilogue)
 
 
 @device
 def _norm_tangent(memory: Memory, layer: Layer, rows: int) -> None:
     tangents = at(memory.work, header_of(memory.plan).workspace)
-    _norm_jacobian(memory, layer, rows, at(tangents, layer.source), at(tangents, layer.target))
+    source, target = at(tangents, layer.source), at(tangents, layer.target)
+    _norm_jacobian(memory, layer, rows, source, target, STORING)
 
 
 @device

@@ -43,7 +43,6 @@ class Layout:
         mean_size = packed.used
         if network.std:
             self._add_tower(network.std, network.inputs, out + network.outputs * TILE)
-        scalar = work.take(1)
         log_std = packed.used
         if network.std_kind == "vector":
             packed.take(network.outputs)
@@ -84,7 +83,6 @@ class Layout:
             zeros=zeros,
             ones=ones,
             out=out,
-            scalar=scalar,
             product=product_address(dtype, indexed=False),
         )
         choice_edges = Categorical(network.choices or (network.outputs,)).edges

@@ -45,9 +45,7 @@ class Header(NamedTuple):
     log_std: int
     zeros: int
     ones: int
-    # These are offsets into the workspace: of the outputs, and of room for one number.
-    out: int
-    scalar: int
+    out: int  # This is the outputs' offset in the workspace.
     product: int  # This is the address in this process of the compiled matrix product.
 
 

@@ -202,6 +202,29 @@ def multiply(
     call_routine(multiplier.address, matrices + rest)
 
 
+def row_products(
+    simd: Vectors, left: Value, left_stride: Value, right: Value, right_stride: Value, depth: Value
+) -> Value:
+    """Emit the vector whose lane r holds ``left[r] · right[r]``."""
+    builder = simd.builder
+    sums = [cgutils.alloca_once_value(builder, simd.constant(0)) for _ in range(simd.lanes)]
+    with rolled_loop(builder, _divide_rounding_up(builder, depth, simd.lanes)) as k:
+        left, right = (simd.offset(each, k, simd.lanes) for each in (left, right))
+        for row, total in enumerate(sums):
+            first = simd.load(simd.offset(left, row, left_stride))
+            second = simd.load(simd.offset(right, row, right_stride))
+            builder.store(simd.fma(first, second, builder.load(total)), total)
+
+    # Each row has a vector of partial sums. Butterfly steps fold them into a lane for each row.
+    partial = [builder.load(total) for total in sums]
+    distance = 1
+    while len(partial) > 1:
+        pairs = zip(partial[::2], partial[1::2], strict=True)
+        partial = [builder.fadd(*simd.interleave(*pair, distance)) for pair in pairs]
+        distance *= 2
+    return partial[0]
+
+
 @vector_routine
 def dot_rows(
     simd: Vectors,
@@ -215,39 +238,9 @@ def dot_rows(
 ) -> None:
     """Compute one output, ``out[r] = h[r] · weights + bias[0]``, for whole vectors of rows."""
     builder = simd.builder
-    vectors = _divide_rounding_up(builder, depth, simd.lanes)
     with simd.steps(rows, simd.lanes) as (row, _):
-        sums = [cgutils.alloca_once_value(builder, simd.constant(0)) for _ in range(simd.lanes)]
-        with rolled_loop(builder, vectors) as k:
-            right = simd.load(simd.offset(weights, k, simd.lanes))
-            corner = simd.offset(simd.offset(h, row, stride), k, simd.lanes)
-            for i, total in enumerate(sums):
-                left = simd.load(simd.offset(corner, i, stride))
-                builder.store(simd.fma(left, right, builder.load(total)), total)
-
-        # Each row has a vector of partial sums. Butterfly steps fold them into a lane for each row.
-        partial = [builder.load(total) for total in sums]
-        distance = 1
-        while len(partial) > 1:
-            pairs = zip(partial[::2], partial[1::2], strict=True)
-            partial = [builder.fadd(*simd.interleave(*pair, distance)) for pair in pairs]
-            distance *= 2
-        result = builder.fadd(partial[0], simd.splat(builder.load(bias)))
-        simd.store(result, simd.offset(out, row))
-
-
-@vector_routine
-def dot(simd: Vectors, out: Value, first: Value, second: Value, count: Value) -> None:
-    """Compute ``out[0] = first · second``."""
-    builder = simd.builder
-    sums = cgutils.alloca_once_value(builder, simd.constant(0))
-    with simd.steps(count, simd.lanes) as (start, _):
-        factors = simd.load(simd.offset(first, start)), simd.load(simd.offset(second, start))
-        builder.store(simd.fma(*factors, builder.load(sums)), sums)
-    total = builder.load(sums)
-    for halving in range(simd.lanes.bit_length() - 1):
-        total = builder.fadd(*simd.interleave(total, total, 2**halving))
-    builder.store(builder.extract_element(total, INT64(0)), out)
+        products = row_products(simd, simd.offset(h, row, stride), stride, weights, 0, depth)
+        simd.store(builder.fadd(products, simd.splat(builder.load(bias))), simd.offset(out, row))
 
 
 @vector_routine
