@@ -24,8 +24,9 @@ from ..storage.state_dicts import prefixed, under
 from .actions import Actions
 from .learner import PolicyLearner
 
-TARGET_ENTROPY = -1.0  # For each part of an action, whose bounds are at ±1.
-_RATE_SHARE = 0.4  # Of the critic's rate. A faster actor chases the critic's errors.
+# This is for each part of an action, whose bounds are at ±1. At the usual -1, runs more often settle
+# for standing still.
+TARGET_ENTROPY = -0.5
 _INITIAL_STD = math.exp(-0.5)
 _INITIAL_ALPHA = 0.03
 _ALPHA_BOUNDS = (1e-6, 10.0)
@@ -142,7 +143,7 @@ class SAC(PolicyLearner):
         alpha = math.exp(state["log_alpha"])
         loss = SoftValue(self.distribution, self.twins, under(_CRITIC, state), alpha)
         steps = math.ceil(context.counts.sum() / MINIBATCH_ROWS)
-        rate = annealed(_RATE_SHARE * self.learning_rate, state["remaining"])
+        rate = annealed(self.learning_rate, state["remaining"])
         moved = descend(self.engine, loss, state, rows, Schedule(steps, 1, rate, rate), context)
 
         measured = rows.select(slice(_MEASURED_ROWS))

@@ -198,7 +198,7 @@ def test_show_names_a_lone_absurd_reward(tmp_path):
 
 @pytest.mark.parametrize(
     ("key", "factor", "kind"),
-    [("policy_Entropy", 4, "collapsed_entropy"), ("qf_ValueMaxAbs", 100, "runaway_values")],
+    [("policy_Entropy", 10, "collapsed_entropy"), ("qf_ValueMaxAbs", 100, "runaway_values")],
 )
 def test_show_names_a_figure_that_goes_astray(key, factor, kind, tmp_path):
     """No setting that was tried makes a real run do this, so a healthy log is changed."""
