@@ -24,8 +24,8 @@ from ..storage.state_dicts import prefixed, under
 from .actions import Actions
 from .learner import PolicyLearner
 
-# This is for each part of an action, whose bounds are at ±1. At the usual -1, runs more often settle
-# for standing still.
+# This is for each part of an action, whose bounds are at ±1. At the usual -1, runs more often
+# settle for standing still.
 TARGET_ENTROPY = -0.5
 _INITIAL_STD = math.exp(-0.5)
 _INITIAL_ALPHA = 0.03
