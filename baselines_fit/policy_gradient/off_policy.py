@@ -110,7 +110,7 @@ class OffPolicy:
 
 def _rounds(done: int, steps: int, least: int) -> list[int]:
     """Split an iteration's steps, such that every environment takes a step in each round."""
-    first = min(max(WARM_UP_STEPS, least), steps) if done == 0 else 0
+    first = min(math.ceil(WARM_UP_STEPS / least) * least, steps) if done == 0 else 0
     if steps - first < least:
         return [steps]
     rest = steps - first

@@ -143,7 +143,7 @@ class SAC(PolicyLearner):
         alpha = math.exp(state["log_alpha"])
         loss = SoftValue(self.distribution, self.twins, under(_CRITIC, state), alpha)
         steps = math.ceil(context.counts.sum() / MINIBATCH_ROWS)
-        rate = annealed(self.learning_rate, state["remaining"])
+        rate = annealed(self.learning_rate, state)
         moved = descend(self.engine, loss, state, rows, Schedule(steps, 1, rate, rate), context)
 
         measured = rows.select(slice(_MEASURED_ROWS))

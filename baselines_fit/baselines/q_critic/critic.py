@@ -54,7 +54,7 @@ class QCritic(Model):
         trace_lambda: The λ of the targets. At 0 they look one step ahead.
         hidden_sizes: The widths of the hidden layers in each of its two networks.
         memory: The most steps that it remembers, over the whole group.
-        learning_rate: Adam's rate, which falls to a tenth as ``remaining`` falls to 0.
+        learning_rate: Adam's greatest rate. It falls with ``remaining``, and after 100,000 steps.
         replay_ratio: The rows that it fits for each new step. Early steps get up to 4 times that.
         autoreset_mode: As for a `PathRecorder`, and by default the one that ``env_spec`` declares.
 

@@ -33,12 +33,16 @@ from .twins import Twins, for_each_twin
 MINIBATCH_ROWS = 128
 ACTION_RANGE = 2.0  # The networks get an action's bounds as ± this.
 _FINAL_RATE = 0.1  # In units of the first rate.
+_FULL_RATE_STEPS = 100_000
 _WEIGHT_DECAY = 0.1
 _MEASURED_ROWS = 128
 
 
-def annealed(learning_rate: float, remaining: Array) -> float:
-    return learning_rate * (_FINAL_RATE + (1 - _FINAL_RATE) * float(remaining))
+def annealed(learning_rate: float, state: State) -> float:
+    """The rate falls with the share of the run that remains, and in a long run with its steps."""
+    of_share = _FINAL_RATE + (1 - _FINAL_RATE) * float(state["remaining"])
+    of_steps = math.sqrt(_FULL_RATE_STEPS / max(float(state["x_count"]), _FULL_RATE_STEPS))
+    return learning_rate * of_share * of_steps
 
 
 @dataclass(frozen=True)
@@ -166,7 +170,7 @@ class QLearner(Learner):
 
     def _descended(self, rows: Batch, steps: int, context: Context, state: State) -> State:
         """Take one network's steps. AdamW's decay is so slow that it can come all at once."""
-        rate = annealed(self.learning_rate, state["remaining"])
+        rate = annealed(self.learning_rate, state)
         decayed = {**state, "params": state["params"] * math.exp(-rate * _WEIGHT_DECAY * steps)}
         schedule = Schedule(steps, 1, rate, rate)
         return descend(self.twins.engine, NegativeLogLikelihood(), decayed, rows, schedule, context)
