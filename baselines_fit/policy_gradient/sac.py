@@ -31,6 +31,8 @@ _INITIAL_STD = math.exp(-0.5)
 _INITIAL_ALPHA = 0.03
 _ALPHA_BOUNDS = (1e-6, 10.0)
 _ALPHA_RATE = 0.01  # log α moves by at most this in a step.
+_FULL_RATE_PARTS = 3
+_LEAST_RATE_SHARE = 0.4
 _MEASURED_ROWS = 128
 _CRITIC = "critic."
 
@@ -143,7 +145,7 @@ class SAC(PolicyLearner):
         alpha = math.exp(state["log_alpha"])
         loss = SoftValue(self.distribution, self.twins, under(_CRITIC, state), alpha)
         steps = math.ceil(context.counts.sum() / MINIBATCH_ROWS)
-        rate = annealed(self.learning_rate, state)
+        rate = annealed(self.learning_rate, state) * self._rate_share
         moved = descend(self.engine, loss, state, rows, Schedule(steps, 1, rate, rate), context)
 
         measured = rows.select(slice(_MEASURED_ROWS))
@@ -155,6 +157,11 @@ class SAC(PolicyLearner):
         tuned = {"log_alpha": np.clip(log_alpha, *np.log(_ALPHA_BOUNDS)), "entropy": entropy}
         tuned = {name: np.asarray(value) for name, value in tuned.items()}
         return Step({**moved, **tuned}, before, after, evaluations=steps)
+
+    @property
+    def _rate_share(self) -> float:
+        """A step moves every part of an action, and a wide one would outrun the critic."""
+        return float(np.clip(_FULL_RATE_PARTS / self.network.outputs, _LEAST_RATE_SHARE, 1))
 
     def _measure(self, state: State, loss: SoftValue, rows: Batch, context: Context) -> Array:
         """Return the group's mean loss, and its mean entropy for one part of an action."""
