@@ -36,7 +36,7 @@ $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[dev,mpi,offline,onnx,tensorboard,theano,video]"
 	touch $@ $(VENV)/.installed
 
-# Minari's collector, which writes a data set for one test, needs JAX.
+# Minari's collector, which writes a data set for one test, needs JAX. Optuna runs an example.
 $(VENV)/.installed-sb3: $(VENV)/.installed-dev
-	$(BIN)/python -m pip install --quiet --editable ".[mujoco,sb3]" "minari[create]"
+	$(BIN)/python -m pip install --quiet --editable ".[mujoco,sb3]" "minari[create]" optuna tensordict
 	touch $@

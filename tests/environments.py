@@ -196,6 +196,44 @@ class Coin(gym.Env):
         return self.np_random.standard_normal(64, np.float32), 2.0 * action - 1, True, False, {}
 
 
+class Doors(gym.Env):
+    """Some doors are open at each of its 5 steps, and the one with the highest number pays most.
+
+    Nothing but the mask says which are open, and a closed one is an error.
+    """
+
+    observation_space = spaces.Box(0, 5, (1,))
+
+    def __init__(self, sizes=4, by="info", shut_at=None):
+        self.sizes = np.ravel(sizes)
+        self.action_space = (
+            spaces.MultiDiscrete(sizes) if np.ndim(sizes) else spaces.Discrete(sizes)
+        )
+        self.by, self.shut_at = by, shut_at
+        if by == "method":
+            self.action_masks = lambda: np.concatenate(self.open)
+
+    def observe(self):
+        self.open = [self.np_random.permutation(size) < (size + 1) // 2 for size in self.sizes]
+        if self.time in (5, self.shut_at):
+            self.open[-1][:] = False
+        mask = tuple(self.open) if len(self.open) > 1 else self.open[0].astype(np.int8)
+        return np.float32([self.time]), {"action_mask": mask} if self.by == "info" else {}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.observe()
+
+    def step(self, action):
+        choices = list(zip(self.open, np.ravel(action), strict=True))
+        assert all(doors[choice] for doors, choice in choices), "a masked action was taken"
+        reward = float(all(choice == np.flatnonzero(doors)[-1] for doors, choice in choices))
+        self.time += 1
+        observation, info = self.observe()
+        return observation, reward, self.time == 5, False, info
+
+
 class Fragile(Counting):
     """A reset fails if the folder ``trap`` has a file that is named after its seed."""
 
@@ -214,6 +252,6 @@ class Fragile(Counting):
 
 gym.register("Matching-v0", Matching, max_episode_steps=10)
 gym.register("Constant-v0", Constant, max_episode_steps=1000)
-for kind in (Counting, Structured, Pictured, Unsupported, Fragile):
+for kind in (Counting, Structured, Pictured, Unsupported, Doors, Fragile):
     gym.register(f"{kind.__name__}-v0", kind)
 gym.register("Uninstalled-v0", "no_such_package:Env")

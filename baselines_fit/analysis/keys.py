@@ -27,7 +27,8 @@ RETURN_KEYS_BY_TRAINER = {
         "sampler_results/episode_reward_mean",
     ),
 }
-RETURN_KEYS = tuple(key for keys in RETURN_KEYS_BY_TRAINER.values() for key in keys)
+EVALUATED_RETURN = "EvalReturn"
+RETURN_KEYS = (EVALUATED_RETURN, *(key for keys in RETURN_KEYS_BY_TRAINER.values() for key in keys))
 
 VARIANCE_KEYS = (
     "ExplainedVariance",

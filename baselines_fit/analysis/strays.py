@@ -31,10 +31,12 @@ def strays(runs: Sequence[RunLog]) -> Iterator[dict[str, Any]]:
             continue
         values = np.full(logged.shape, np.nan)
         values[logged] = np.concatenate([run.series[key] for run in runs])
+        # A key that no run has in every row is one of those that are logged now and then.
+        is_sparse = all(np.isnan(run.series[key]).any() for run in runs)
         for number, (others, centre, width) in enumerate(_without_each(values)):
             own = values[number]
             usable = logged[number] & (others >= 2)
-            if _has_gaps(runs[number], key):
+            if is_sparse or _has_gaps(runs[number], key):
                 usable &= ~np.isnan(own)
             if usable.any() and (onset := _onset(own[usable], centre[usable], width[usable])):
                 row, size = onset

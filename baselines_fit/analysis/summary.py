@@ -46,6 +46,7 @@ def _summarise_run(log: RunLog) -> dict[str, Any]:
         "file": str(log.file),
         "rows": len(log.frame),
         "settings": log.settings,
+        "return_key": log.return_key,
         "keys": {key: _figures(log, key) for key in log.frame},
         "findings": [finding._asdict() for finding in diagnose(log)],
     }

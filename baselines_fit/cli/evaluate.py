@@ -1,6 +1,7 @@
 """Run a trained policy for whole episodes, and print their returns."""
 
 import argparse
+import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from .terminal import print_table
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("run", type=Path, metavar="RUN", help="a train run's directory, or a policy's file")
+    flags.add_policy(parser)
     add("--episodes", type=int, default=10, metavar="N", help="default: 10")
     add("--seed", type=int, default=0, metavar="N", help="default: 0")
     add("--sample", action="store_true", help="draw the actions, as training does")
@@ -26,15 +27,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--env", metavar="ENV", help="a Gymnasium id; default: the run's")
     meaning = "an argument of the environment, over the run's"
     flags.add_setting(parser, replace(TRAIN["env_kwargs"], help=meaning))
+    wrapping = parser.add_mutually_exclusive_group()
+    flags.add_setting(wrapping, TRAIN["wrappers"])
+    meaning = "go without the run's wrappers"
+    wrapping.add_argument(
+        "--no-wrappers", action="store_const", const=[], dest="wrappers", help=meaning
+    )
     flags.add_limit(parser)
 
 
 def run(options: argparse.Namespace) -> None:
     episodes = checks.integer("--episodes", options.episodes)
     seed = checks.integer("--seed", options.seed, 0)
-    policy = load_policy(options.run, options.max_bytes)
+    policy = load_policy(options.run, options.max_bytes, options.best)
     env, env_kwargs = _environment(options)
     arguments = {"seed": seed, "sample": options.sample, "env_kwargs": env_kwargs}
+    arguments["wrappers"] = options.wrappers
+    flags.find_named_modules(options)
     if options.video is not None:
         record_video(policy, env, options.video, **arguments)
     returns, lengths = evaluate(policy, env, episodes=episodes, **arguments)
@@ -52,15 +61,20 @@ def run(options: argparse.Namespace) -> None:
 
 def _environment(options: argparse.Namespace) -> tuple[str, dict[str, Any]]:
     given = options.env_kwargs or {}
-    if options.env is not None:
-        return options.env, given
     folder = options.run if options.run.is_dir() else options.run.parent
-    if not (folder / "variant.json").exists():
+    settings = saved_settings(folder) if (folder / "variant.json").exists() else {}
+    if options.env not in (None, settings.get("env")):
+        return options.env, given
+    if not settings:
         raise ValueError(f"{folder} has no variant.json to name the environment; pass --env")
-    settings = saved_settings(folder)
     if "environment" in settings or not isinstance(settings.get("env"), str):
         raise ValueError(
             f"the run in {folder} did not name its environment by an id; pass --env, or call "
             "baselines_fit.evaluate with the function that made it"
+        )
+    if ":" in settings["env"] and options.env is None:
+        flag = f"--env {shlex.quote(settings['env'])}"
+        raise ValueError(
+            f"the run's environment would import a module; pass {flag} if you trust it"
         )
     return settings["env"], {**settings["env_kwargs"], **given}

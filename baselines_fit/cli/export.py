@@ -11,7 +11,7 @@ from . import flags
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("run", type=Path, metavar="RUN", help="a train run's directory, or a policy's file")
+    flags.add_policy(parser)
     add("-o", "--output", type=Path, required=True, metavar="FILE", help="such as policy.onnx")
     flags.add_limit(parser)
 
@@ -19,5 +19,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     if options.output.suffix.lower() != ".onnx":  # A slip must not overwrite the run's own files.
         raise ValueError(f"the output's name must end in .onnx, got {options.output}")
-    export(load_policy(options.run, options.max_bytes), options.output)
+    export(load_policy(options.run, options.max_bytes, options.best), options.output)
     print(f"The policy is in {checks.printable(options.output)}")

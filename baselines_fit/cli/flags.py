@@ -1,7 +1,10 @@
-"""The flag of a declared setting, and the limit on files that every reading command has."""
+"""The flag of a declared setting, and the flags that several commands share."""
 
 import argparse
-from collections.abc import Collection, Mapping, Sequence
+import os
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from .. import checks
@@ -37,6 +40,7 @@ _READING_BY_TYPE: dict[Any, dict[str, Any]] = {
     float: {"type": float, "metavar": "X"},
     Sequence[int]: {"type": values.widths, "nargs": "*", "action": _Joined},
     Sequence[str]: {"action": "append"},
+    Sequence[str | Callable[..., Any]]: {"action": "append"},
     Mapping[str, Any]: {"type": values.pair, "action": _Pairs, "metavar": "KEY=VALUE"},
 }
 # A declaration cannot name these lists, which belong to the packages above it.
@@ -71,6 +75,18 @@ def chosen(setting: Setting, options: argparse.Namespace, saved: Mapping[str, An
     if value is not None and setting.name in _CHOICES:
         checks.choice(flag, value, _CHOICES[setting.name])
     return value
+
+
+def find_named_modules(options: argparse.Namespace) -> None:
+    """Let a module that the command line names lie in the current folder, as for a script."""
+    if (options.wrappers or ":" in (options.env or "")) and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+
+
+def add_policy(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("run", type=Path, metavar="RUN", help="a train run's directory, or a policy's file")
+    add("--best", action="store_true", help="the run's best policy, in place of its last")
 
 
 def add_limit(parser: argparse.ArgumentParser) -> None:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from ..analysis.keys import ENVIRONMENT_SETTINGS, EVALUATED_RETURN
 from ..analysis.scores import SCORES
 from .terminal import number, print_table, print_wrapped
 
@@ -22,9 +23,12 @@ def print_scores(report: Mapping[str, Any]) -> None:
     if not groups:
         return
     pooled = [group for group in report["across_environments"] if group["return"]]
-    groups += [group for group in pooled if group["return"]["scaled"]]
+    groups.sort(key=_rank)
+    groups += sorted((group for group in pooled if group["return"]["scaled"]), key=_rank)
     print()
-    print_wrapped("The return, as the interquartile mean of the runs, with its 95% interval:")
+    print_wrapped(
+        "The return, as the interquartile mean of the runs, with its 95% interval, best first:"
+    )
     header = ["Group", "Runs", "Length", *(_SPANS[score] for score in SCORES)]
     print_table(header, map(_row, groups), text_columns=1)
     _print_notes(report, any(group["return"]["scaled"] for group in groups))
@@ -45,6 +49,12 @@ def print_scores(report: Mapping[str, Any]) -> None:
         print_wrapped(
             "Of comparisons between groups that are alike, one in twenty passes by chance."
         )
+
+
+def _rank(group: Mapping[str, Any]) -> tuple[str, float]:
+    """Returns can be ranked only within an environment."""
+    environment = [group["settings"].get(name) for name in ENVIRONMENT_SETTINGS]
+    return str(environment), -group["return"][SCORES[0]]["iqm"]
 
 
 def _row(group: Mapping[str, Any]) -> list[Any]:
@@ -68,6 +78,12 @@ def _print_notes(report: Mapping[str, Any], scaled: bool) -> None:
     if scaled:
         print_wrapped(
             "In a scaled row, each environment's worst run counts as 0 and its best as 1."
+        )
+    used = {run["return_key"] for run in report["runs"]} - {None}
+    if EVALUATED_RETURN in used and len(used) > 1:
+        print_wrapped(
+            f"Only some runs have {EVALUATED_RETURN}, which may flatter them: it is of the most "
+            "likely actions, and the returns of training are of drawn ones."
         )
     names = report["not_scored"]
     if names:

@@ -9,11 +9,12 @@ from ..policy_gradient.train import train
 from ..training.resuming import SEEDS_FILE, resumed_settings
 from . import flags, runs, seeds, values
 
-_LENGTHS = ("iterations", "total_steps")
 _SEED = replace(KEYWORDS["seed"], default=0)  # `train` itself would draw one.
 _SHOWN = (
     "TotalSteps",
     "AverageReturn",
+    "EvalReturn",
+    "SuccessRate",
     "ExplainedVariance",
     "vf_FitTime",
     "qf_FitTime",
@@ -26,23 +27,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("env", metavar="ENV", help="a Gymnasium id, such as CartPole-v1 or module:id")
     settings = {**KEYWORDS, "seed": _SEED}
     length = parser.add_mutually_exclusive_group()
-    for name in _LENGTHS:
+    for name in seeds.LENGTHS:
         flags.add_setting(length, settings.pop(name))
     runs.add_writing_flags(parser, settings)
     add("--seeds", type=values.seeds, metavar="LIST", help="such as 0-4 or 1,5; a run each in DIR")
-    add("--jobs", type=int, metavar="N", help="the seeds to run at once; default: 1")
+    add(
+        "--sweep",
+        action="append",
+        default=[],
+        metavar="KEY=A,B,C",
+        help="values of a setting, with a run for each combination and seed; may be repeated",
+    )
+    add("--jobs", type=int, metavar="N", help="the runs to make at once; default: 1")
 
 
 def run(options: argparse.Namespace) -> None:
     given = {name: getattr(options, name) for name in KEYWORDS}
     lot = resumed_settings(options.out, name=SEEDS_FILE) if options.resume else {}
-    if options.seeds is not None or lot:
+    flags.find_named_modules(options)
+    if options.sweep and options.seeds is None and options.seed is not None:
+        options.seeds, options.seed, given["seed"] = [options.seed], None, None
+    if options.seeds is not None or options.sweep or lot:
         if options.seed is not None or options.mpi:
-            raise ValueError("a run for each of several --seeds takes neither --seed nor --mpi")
+            raise ValueError("several runs, as of --seeds, take neither --seed nor --mpi")
         seeds.train_seeds(options, given, lot)
         return
     if options.jobs is not None:
-        raise ValueError("--jobs needs --seeds")
+        raise ValueError("--jobs needs --seeds or --sweep")
 
     group = runs.join_group(options)
     saved = resumed_settings(options.out, group or ALONE) if options.resume else {}
@@ -51,4 +62,5 @@ def run(options: argparse.Namespace) -> None:
     log = train(options.env, options.out, group=group, **reporting, **given).log
     # Where episodes are longer than a batch, most rows have no return to show.
     with_returns = [row for row in log if row["NumTrajs"]]
-    runs.print_summary(options, with_returns or log, _SHOWN)
+    evaluated = [row for row in log if "EvalReturn" in row]
+    runs.print_summary(options, evaluated or with_returns or log, _SHOWN)

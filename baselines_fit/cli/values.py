@@ -55,10 +55,10 @@ def pair(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not (equals and key.strip()):
         raise argparse.ArgumentTypeError(f"expected KEY=VALUE, got {text!r}")
-    return key.strip(), _literal(value)
+    return key.strip(), literal(value)
 
 
-def _literal(text: str) -> Any:
+def literal(text: str) -> Any:
     # As text, FALSE would count as true.
     if text.strip().lower() in _WORDS:
         return _WORDS[text.strip().lower()]

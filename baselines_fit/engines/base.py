@@ -9,6 +9,7 @@ import numpy as np
 
 from ..batch import Batch
 from ..checks import Array
+from ..networks.categorical import MASKED, masked
 from ..networks.network import Network
 from ..stats.normalization import Normalization, identity, normalize_into
 from .inputs import Inputs, RawImages
@@ -111,6 +112,7 @@ class Engine(ABC):
 
     def _row_losses(self, outputs: Array, batch: Batch, loss: Loss) -> tuple[Array, Any, Array]:
         """Return each row's weighted loss and KL, and the gradient in its outputs."""
+        outputs = self._masked(outputs, batch)
         losses, gradients = loss(outputs, batch)
         kls: Any = 0.0
         if "old_outputs" in batch.columns:
@@ -122,6 +124,12 @@ class Engine(ABC):
             return losses, kls, gradients
         weights = batch["weights"]
         return weights * losses, weights * kls, weights[:, None] * gradients
+
+    def _masked(self, outputs: Array, batch: Batch) -> Array:
+        """Rule out the choices that the batch's ``old_outputs`` rule out."""
+        if self.network.std_kind != "none" or "old_outputs" not in batch.columns:
+            return outputs
+        return masked(outputs, batch["old_outputs"] != MASKED)
 
     def descend(
         self,

@@ -53,6 +53,10 @@ def _holds_code(layer: Layer) -> bool:
 def _new_engine(name: str, network: Network, dtype: str) -> Engine:
     # Numba and the graph libraries are slow to import, so each waits until it is needed.
     name = engine_name(name, network)
+    if name == "fused" and network.branches:
+        from .branched import BranchedEngine
+
+        return BranchedEngine(network, dtype)
     if name == "fused":
         from .fused.engine import FusedEngine
 

@@ -175,15 +175,18 @@ class Core(Generic[SomeLearner]):
         copies = {name: array.copy() for name, array in {**self.state, **own}.items()}
         return versioned_state(self.kind, {**copies, "generator": generator_state(self.rng)})
 
-    def load_state_dict(self, given: Any) -> None:
+    def load_state_dict(self, given: Any, learner: SomeLearner | None = None) -> None:
+        """Take over a state, and with it the ``learner`` that it belongs to, if that is another."""
+        learner = learner or self.learner
         entries = migrated_state(self.kind, checked_mapping(given))
         memory = None
         if self.memory is not None:
             memory = self.memory.restored(under(OWN_PREFIX, entries))
             entries = {name: a for name, a in entries.items() if not name.startswith(OWN_PREFIX)}
-        template = {**self.learner.initial_state(None), "generator": generator_state(self.rng)}
+        template = {**learner.initial_state(None), "generator": generator_state(self.rng)}
         state = checked_like(entries, template)
         self.rng = restored_generator(state.pop("generator"))
+        self.learner = learner
         self.commit(state, memory)
 
     def file_arrays(self, state_dict: Mapping[str, Array]) -> dict[str, Array]:

@@ -22,9 +22,7 @@ def preserve_outputs(
     # The first layer of each tower takes up the change in the inputs' constants.
     # A filter's weight meets many pixels of one channel. They must share their constants, and the
     # filter must meet no padding.
-    first_layers = [0, mean_arrays] if network.std else [0]
-    columns = network.first_inputs
-    for first in first_layers:
+    for first, columns in network.first_layers:
         weights, bias = arrays[first : first + 2]
         # This avoids BLAS, whose bits change with its number of threads.
         bias += np.einsum("i,ij", ((new.x_mean - old.x_mean) / old.x_std)[0, columns], weights)

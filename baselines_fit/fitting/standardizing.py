@@ -15,7 +15,6 @@ import numpy as np
 from ..checks import Array
 from ..deferred import deferred_kernel
 from ..engines.inputs import Inputs, RawImages
-from ..networks.convolution import Image
 from ..networks.network import Network
 from ..optimizers.context import Context, State
 from ..parallel.group import Group, gather
@@ -59,20 +58,23 @@ def with_inputs_seen(
     state: State, network: Network, observations: Array, context: Context
 ) -> State:
     """Add the group's observations to the statistics, and keep the network's outputs in place."""
-    updated, has_left = with_statistics_of(state, network.image, observations, context)
+    updated, has_left = with_statistics_of(state, network.channels, observations, context)
     if state["x_count"] == 0:  # The first weights were drawn for standardised inputs, so they stay.
         return updated
     return {**updated, "params": _rewritten(network, state, updated, has_left)}
 
 
 def with_statistics_of(
-    state: State, image: Image | None, observations: Array, context: Context
+    state: State, images: list[Array], observations: Array, context: Context
 ) -> tuple[State, Array]:
-    """Add the group's observations to the statistics. Say which inputs have left their scale."""
+    """Add the group's observations to the statistics. Say which inputs have left their scale.
+
+    ``images`` are a network's `channels`, within each of which the inputs share their statistics.
+    """
     group, rounding = context.group, context.rounding
     is_first = state["x_count"] == 0
     seen = Moments(state["x_mean"], state["x_var"], state["x_weight"])
-    usual = _bulk(image, observations, group) if is_first else seen
+    usual = _bulk(images, observations, group) if is_first else seen
     # An input that has never varied has nothing to be judged by.
     varies = np.sqrt(usual.var) > rounding * np.abs(usual.mean)
     unit = np.where(varies, np.sqrt(usual.var), np.inf)
@@ -85,8 +87,8 @@ def with_statistics_of(
         )
     counts = group.allreduce(counts)
     clipped = counts[:-1] / counts[-1]
-    if image is not None:
-        clipped[image.channels] = clipped[image.channels].mean(axis=1, keepdims=True)
+    for channels in images:
+        clipped[channels] = clipped[channels].mean(axis=1, keepdims=True)
     surging = (clipped > _MOST_CLIPPED) & ~is_first
     surges = _SURGE_MEMORY * state["x_surges"] + surging
     woken = surges >= _LASTING_SURGE
@@ -96,8 +98,7 @@ def with_statistics_of(
         batch = _moments_within(observations, usual.mean, reach, group)
     else:
         batch = moments_of(observations, group)
-    if image is not None:
-        batch = _by_channel(image, batch)
+    batch = _by_channel(images, batch)
     # A long past would keep the scale of an input that has just woken far too small.
     past = np.where(woken | ~varies, np.minimum(seen.weight, batch.weight), seen.weight)
     moments = np.where(surging & ~woken, seen, merged(seen._replace(weight=past), batch))
@@ -135,10 +136,11 @@ def _rewritten(network: Network, state: State, updated: State, has_left: Array) 
     An input that ``has_left`` its old scale, by more than the bound allows for, keeps its weights
     as they are. While most of its rows are still at the old scale, the outputs there matter more.
     """
-    weights = network.split(state["params"].astype(np.float64))[0]
-    sizes = np.sqrt(np.square(weights).mean(axis=1))
+    arrays = network.split(state["params"].astype(np.float64))
     most_growth = np.ones(network.inputs)
-    most_growth[network.first_inputs] = np.maximum(_MOST_WEIGHT / sizes, 1)
+    for first, columns in network.first_layers:
+        sizes = np.sqrt(np.square(arrays[first]).mean(axis=1))
+        most_growth[columns] = np.maximum(_MOST_WEIGHT / sizes, 1)
 
     old = constants_of(state)
     new = constants_of(updated)
@@ -151,7 +153,7 @@ def _rewritten(network: Network, state: State, updated: State, has_left: Array) 
     return preserve_outputs(network, state["params"], old, new)
 
 
-def _bulk(image: Image | None, observations: Array, group: Group) -> Moments:
+def _bulk(images: list[Array], observations: Array, group: Group) -> Moments:
     """Return a centre and a spread for the first batch, which no tenth of its rows can move."""
     sample = observations[:: max(1, len(observations) // _SAMPLE_ROWS)].astype(np.float64)
     own = np.full((3, sample.shape[1]), np.nan)
@@ -161,16 +163,16 @@ def _bulk(image: Image | None, observations: Array, group: Group) -> Moments:
     ranks = gather(group, own)
     low, middle, high = np.median(ranks[~np.isnan(ranks[:, 0, 0])], axis=0)
     bulk = Moments(middle, np.square((high - low) / 2), 0)
-    mean, var, _ = bulk if image is None else _by_channel(image, bulk)
+    mean, var, _ = _by_channel(images, bulk)
     return Moments(mean[None], var[None], 0)
 
 
-def _by_channel(image: Image, moments: Moments) -> Moments:
+def _by_channel(images: list[Array], moments: Moments) -> Moments:
     """Give each pixel the moments of its channel."""
-    channels = image.channels
     mean, var = moments.mean.copy(), moments.var.copy()
-    var[channels] = (var[channels].mean(axis=1) + mean[channels].var(axis=1))[:, None]
-    mean[channels] = mean[channels].mean(axis=1, keepdims=True)
+    for channels in images:
+        var[channels] = (var[channels].mean(axis=1) + mean[channels].var(axis=1))[:, None]
+        mean[channels] = mean[channels].mean(axis=1, keepdims=True)
     return Moments(mean, var, moments.weight)
 
 

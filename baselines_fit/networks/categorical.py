@@ -9,6 +9,14 @@ import numpy as np
 
 from ..checks import Array
 
+# The logit of a choice that is ruled out. Its probability is exactly 0, and unlike -inf it gives 0
+# when multiplied by that.
+MASKED = -(2.0**100)
+
+
+def masked(logits: Array, allowed: Array | None) -> Array:
+    return logits if allowed is None else np.where(allowed, logits, MASKED)
+
 
 @dataclass(frozen=True)
 class Categorical:

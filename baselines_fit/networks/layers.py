@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -62,6 +62,35 @@ class RMSNorm(Layer):
 
     outputs: int
     activation: Nonlinearity = "identity"
+
+
+@dataclass(frozen=True)
+class Branches(Layer):
+    """Begins a tower. Each of its own towers reads the next few inputs, and their outputs add up.
+
+    They end in linear dense layers, so this is one dense layer on all their features.
+    """
+
+    towers: tuple[Tower, ...]
+    outputs: int
+    activation: Nonlinearity = "identity"
+
+    @cached_property
+    def spans(self) -> list[slice]:
+        """The inputs of each tower."""
+        widths = (getattr(tower[0], "inputs", tower[0].outputs) for tower in self.towers)
+        return [slice(*pair) for pair in pairwise(accumulate(widths, initial=0))]
+
+    @property
+    def inputs(self) -> int:
+        return self.spans[-1].stop
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return [shape for layer in chain(*self.towers) for shape in layer.shapes]
+
+    def initial_params(self, rng: np.random.Generator) -> list[Array]:
+        return [array for layer in chain(*self.towers) for array in layer.initial_params(rng)]
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from ..checks import Array
 from .categorical import Categorical
 from .convolution import Convolution, Image
 from .gaussian import Gaussian
-from .layers import Shape, Tower
+from .layers import Branches, Shape, Tower
 
 Distribution = Gaussian | Categorical
 StdKind = Literal["none", "vector", "network", "shared"]
@@ -94,12 +94,39 @@ class Network:
         return self.mean[0] if isinstance(self.mean[0], Image) else None
 
     @cached_property
-    def first_inputs(self) -> slice | Array:
-        """The input that each row of the first weights multiplies, at a filter's first position."""
-        if self.image is None or not isinstance(first := self.mean[1], Convolution):
-            return slice(None)
-        height, width = first.filters.size
-        return self.image.grid[:, :height, :width].ravel()
+    def branches(self) -> list[tuple[slice, "Network"]]:
+        """The inputs and the network of each tower in the `Branches` that it may begin with."""
+        if not isinstance(first := self.mean[0], Branches):
+            return []
+        pairs = zip(first.spans, first.towers, strict=True)
+        return [(s, Network(s.stop - s.start, first.outputs, tower)) for s, tower in pairs]
+
+    @cached_property
+    def channels(self) -> list[Array]:
+        """For each image among the inputs, a matrix whose rows list each channel's inputs."""
+        if self.image is not None:
+            return [self.image.channels]
+        return [span.start + each for span, branch in self.branches for each in branch.channels]
+
+    @cached_property
+    def first_layers(self) -> list[tuple[int, slice | Array]]:
+        """The number of each array of weights that meets the inputs, and the input of its rows.
+
+        A filter's inputs are those at its first position.
+        """
+        layers: list[tuple[int, slice | Array]] = []
+        arrays = 0
+        for span, branch in self.branches:
+            ((_, own),) = branch.first_layers
+            layers.append((arrays, np.arange(span.start, span.stop)[own]))
+            arrays += branch.mean_arrays
+        if layers:
+            return layers
+        inputs: slice | Array = slice(None)
+        if self.image is not None and isinstance(first := self.mean[1], Convolution):
+            height, width = first.filters.size
+            inputs = self.image.grid[:, :height, :width].ravel()
+        return [(0, inputs), (self.mean_arrays, inputs)] if self.std else [(0, inputs)]
 
     @cached_property
     def _edges(self) -> list[int]:

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from itertools import chain, pairwise
+from itertools import chain, groupby, pairwise
 
 from .convolution import Filters, Image, convnet
-from .layers import Dense, RMSNorm, Shape, Tower, mlp
+from .layers import Branches, Dense, RMSNorm, Shape, Tower, mlp
 
 # A smaller array is more likely a table of features than a picture.
 _LEAST_SIDE = {3: 5, 2: 16}  # The key is the number of axes.
@@ -20,10 +20,25 @@ def is_image(shape: Sequence[int]) -> bool:
     return len(shape) in _LEAST_SIDE and min(_sides(shape)) >= _LEAST_SIDE[len(shape)]
 
 
-def tower_for(shape: Sequence[int], hidden_sizes: Shape, outputs: int) -> Tower:
-    """Return a tanh MLP, or for images a ReLU network whose convolutions shrink the map."""
-    if not is_image(shape):
-        return mlp((math.prod(shape), *hidden_sizes, outputs), "tanh")
+def tower_for(shapes: Sequence[Sequence[int]], hidden_sizes: Shape, outputs: int) -> Tower:
+    """Return a tanh MLP, or a ReLU network with convolutions if any part of a row is an image."""
+    if not any(map(is_image, shapes)):
+        return mlp((sum(map(math.prod, shapes)), *hidden_sizes, outputs), "tanh")
+    if len(shapes) == 1:
+        return _convolutional(shapes[0], (*hidden_sizes, outputs))
+    width, *later = hidden_sizes or (outputs,)
+    towers = []
+    for are_images, parts in groupby(shapes, is_image):
+        if are_images:
+            towers += [_convolutional(shape, (width,)) for shape in parts]
+        else:
+            towers.append((Dense(sum(map(math.prod, parts)), width),))
+    first = Branches(tuple(towers), width, "relu" if hidden_sizes else "identity")
+    return (first, *mlp((width, *later, outputs), "relu"))
+
+
+def _convolutional(shape: Sequence[int], dense_sizes: Shape) -> Tower:
+    """Return convolutions that shrink the map, and then dense layers."""
     sides = _sides(shape)
     layers: list[Filters] = []
     while not layers or max(sides) > _FINAL_SIDE:
@@ -34,7 +49,7 @@ def tower_for(shape: Sequence[int], hidden_sizes: Shape, outputs: int) -> Tower:
         layers.append(Filters(filters, sizes, strides, pad=(0, 0)))
         sides = tuple((n - k) // s + 1 for n, k, s in zip(sides, sizes, strides, strict=True))
     data_format = "channels_first" if _channels_first(shape) else "channels_last"
-    return convnet(Image(tuple(shape), data_format), layers, (*hidden_sizes, outputs), "relu")
+    return convnet(Image(tuple(shape), data_format), layers, dense_sizes, "relu")
 
 
 def normed_mlp(sizes: Sequence[int]) -> Tower:

@@ -6,12 +6,17 @@ from typing import Any
 from .. import checks
 
 
+def keys_of(mapping: Mapping[Any, Any]) -> list[Any]:
+    """Iterating over a TensorDict would give its rows."""
+    return list(mapping.keys())
+
+
 def map_nested(function: Callable[..., Any], first: Any, *others: Any) -> Any:
     """Apply a function to the corresponding arrays of values with one structure."""
     if isinstance(first, Mapping):
         return {
             key: map_nested(function, first[key], *(other[key] for other in others))
-            for key in first
+            for key in keys_of(first)
         }
     if isinstance(first, tuple):
         return tuple(map_nested(function, *parts) for parts in zip(first, *others, strict=True))

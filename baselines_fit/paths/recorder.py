@@ -171,7 +171,7 @@ class PathRecorder:
             raise ValueError(
                 "these environments do not declare when they reset, and their steps do not show "
                 'it; pass autoreset_mode="SameStep" if the step that ends an episode resets it, '
-                'and otherwise "NextStep" or "Disabled"'
+                'and otherwise "NextStep" or "Disabled", or put that in their metadata'
             )
         return "NextStep"
 

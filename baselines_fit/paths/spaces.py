@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import checks
 from ..checks import Array
-from .nested import map_nested
+from .nested import keys_of, map_nested
 from .wrappers import is_a
 
 # A space is kept as JSON, so that a saved model needs no Gymnasium:
@@ -87,6 +87,13 @@ def box_shapes(space: Space) -> list[list[int]]:
     return [list(space["box"])] if "box" in space else []
 
 
+def part_shapes(space: Space) -> list[list[int]]:
+    """Return the shape of each part of a flat observation, in order. A discrete one is one-hot."""
+    if space.keys() & _NESTED:
+        return [shape for part in parts_of(space).values() for shape in part_shapes(part)]
+    return [list(space.get("box") or [width_of(space)])]
+
+
 def as_arrays(space: Space, observations: Any, name: str) -> Any:
     """Return observations as an array, or as the dict or tuple of arrays that the space calls for.
 
@@ -103,7 +110,7 @@ def as_arrays(space: Space, observations: Any, name: str) -> Any:
     }
     if "tuple" in space:
         return tuple(parts.values())
-    return {key: parts[str(key)] for key in example if str(key) in parts}
+    return {key: parts[str(key)] for key in keys_of(example) if str(key) in parts}
 
 
 def flatten_leading(space: Space, observations: Any, name: str) -> tuple[Array, tuple[int, ...]]:
@@ -201,7 +208,7 @@ def _columns(space: Space, observations: Any, name: str) -> Any:
 
 
 def part_at(container: Any, key: Any) -> Any:
-    if isinstance(container, Mapping) and key not in container:
+    if isinstance(container, Mapping) and key not in keys_of(container):
         return {str(own): part for own, part in container.items()}[str(key)]
     return container[key]
 

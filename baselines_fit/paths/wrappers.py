@@ -22,8 +22,17 @@ def find_wrapper(env: Any, *class_names: str) -> Any:
     return next((layer for layer in layers_of(env) if is_a(layer, *class_names)), None)
 
 
+def is_vector(env: Any) -> bool:
+    return hasattr(env, "num_envs")
+
+
+def own_action_space(env: Any) -> Any:
+    """Return the space of one action, also for a vector of environments."""
+    return env.single_action_space if hasattr(env, "single_action_space") else env.action_space
+
+
 def action_space_of(env: Any) -> Any:
-    """Return the environment's action space, with the bounds that a ClipAction wrapper hides."""
+    """Return the space of one action, with the bounds that a ClipAction wrapper hides."""
     clipper = find_wrapper(env, "ClipAction")
     is_hidden = clipper is not None and clipper.action_space is env.action_space
-    return action_space_of(clipper.env) if is_hidden else env.action_space
+    return action_space_of(clipper.env) if is_hidden else own_action_space(env)

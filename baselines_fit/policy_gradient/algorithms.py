@@ -14,8 +14,9 @@ from .vpg import VPG
 
 ALGORITHMS: dict[str, type[PolicyLearner]] = {"ppo": PPO, "sac": SAC, "trpo": TRPO, "vpg": VPG}
 
-# A policy takes the settings of its network, and each that a learner has as a field.
-_FIELDS = {field.name for kind in ALGORITHMS.values() for field in fields(kind)}
+# A policy takes the settings of its network, and each that a learner has as a field. Masks are
+# not the algorithm's to choose.
+_FIELDS = {field.name for kind in ALGORITHMS.values() for field in fields(kind)} - {"masks"}
 POLICY_SETTINGS = ("hidden_sizes", "init_std", *(name for name in TRAIN if name in _FIELDS))
 
 

@@ -2,46 +2,82 @@
 
 import inspect
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from ..paths.wrappers import layers_of
+from ..paths.wrappers import is_vector, layers_of
+from .masks import mask_method, mask_of
+from .wrapping import Wrapper, wrapped
 
 _NOT_DYNAMICS = ("seed", "render_mode")
 
 
-@contextmanager
-def opened_environments(env: Any, count: int, env_kwargs: Mapping[str, Any]) -> Iterator[list[Any]]:
-    """Give this many separate environments, and close them afterwards."""
-    with ExitStack() as stack:
-        envs = [stack.enter_context(closing(_made(env, env_kwargs))) for _ in range(count)]
-        require_single(envs[0])
-        if len({id(getattr(each, "unwrapped", each)) for each in envs}) < count:
-            raise ValueError(
-                f"env gave the same environment twice, and {count} separate ones are needed; "
-                "make a new one at each call, or pass envs=1"
-            )
-        yield envs
+@dataclass(frozen=True)
+class Source:
+    """Where environments come from. ``env`` is an id, a function, or an environment itself."""
 
+    env: Any
+    env_kwargs: Mapping[str, Any]
+    wrappers: Sequence[Wrapper] = ()
 
-def try_arguments(env: Any, env_kwargs: Mapping[str, Any]) -> None:
-    """Take a step in a spare environment, since many use an argument only then."""
-    if callable(env) or not env_kwargs:
-        return
-    with opened_environments(env, 1, env_kwargs) as (spare,):
+    @property
+    def is_made(self) -> bool:
+        """Whether ``env`` is an environment, of which no more can be made."""
+        return hasattr(self.env, "step") and not isinstance(self.env, type)
+
+    @contextmanager
+    def opened(self) -> Iterator[Any]:
+        """Give an environment in its wrappers, and close it unless it was the caller's."""
+        if self.is_made and self.env_kwargs:
+            raise ValueError("env_kwargs needs an id or a function as env, and not an environment")
+        env = self.env if self.is_made else _made(self.env, self.env_kwargs)
         try:
-            spare.reset(seed=0)
-            spare.step(spare.action_space.sample())
-        except (TypeError, ValueError, LookupError) as error:
-            raise ValueError(f"{env} cannot step with {dict(env_kwargs)}: {error}") from error
+            for wrapper in self.wrappers:
+                env = wrapped(env, wrapper)
+            if is_vector(env) and not hasattr(env, "single_action_space"):
+                raise TypeError(
+                    "a vector environment must have Gymnasium's interface, with a "
+                    f"single_action_space, got {env}"
+                )
+            yield env
+        finally:
+            if not self.is_made:
+                env.close()
+
+    @contextmanager
+    def opened_many(self, count: int) -> Iterator[list[Any]]:
+        """Give so many separate environments, or the one if it is a vector."""
+        with ExitStack() as stack:
+            envs = [stack.enter_context(self.opened())]
+            if not is_vector(envs[0]):
+                envs += [stack.enter_context(self.opened()) for _ in range(count - 1)]
+            if not are_separate(envs):
+                raise ValueError(
+                    f"env gave the same environment twice, and {count} separate ones are needed; "
+                    "make a new one at each call, or pass envs=1"
+                )
+            yield envs
+
+    def try_arguments(self) -> None:
+        """Take a step in a spare environment, since many use an argument only then."""
+        if not (isinstance(self.env, str) and self.env_kwargs):
+            return
+        with replace(self, wrappers=()).opened() as spare:
+            try:
+                info = spare.reset(seed=0)[1]
+                if mask_of(mask_method(spare), info) is None:  # Or it may refuse a random action.
+                    spare.step(spare.action_space.sample())
+            except (TypeError, ValueError, LookupError) as error:
+                given = dict(self.env_kwargs)
+                raise ValueError(f"{self.env} cannot step with {given}: {error}") from error
 
 
-def require_single(env: Any) -> None:
-    if hasattr(env, "num_envs"):
-        raise ValueError(f"env must be a single environment, and not a vector of them, got {env}")
+def are_separate(envs: Sequence[Any]) -> bool:
+    return len({id(getattr(each, "unwrapped", each)) for each in envs}) == len(envs)
 
 
 def _made(env: Any, env_kwargs: Mapping[str, Any]) -> Any:

@@ -8,8 +8,9 @@ import numpy as np
 from ..checks import Array
 from ..fitting.model import core_of
 from ..fitting.standardizing import INPUT_CLIP
+from ..networks.categorical import MASKED
 from ..networks.convolution import Convolution, Image
-from ..networks.layers import RMS_EPSILON, Dense, Layer, RMSNorm
+from ..networks.layers import RMS_EPSILON, Branches, Dense, Layer, RMSNorm, Tower
 from ..optimizers.context import State
 from ..paths.spaces import Space, width_of
 from ..storage.atomic import atomic_write
@@ -29,6 +30,7 @@ def export(policy: Policy, file: PathLike) -> None:
     The input ``observations`` is a batch: float32 for a Box or MultiBinary space, and int64 for a
     discrete one. It is float64 if the policy was trained on numbers that float32 cannot tell apart,
     such as Unix times. A Dict or Tuple space has an input for each part, as ``observations/goal``.
+    A policy that was trained with action masks also has the boolean input ``mask``.
     The output ``actions`` is what `Policy.act` gives for that batch. This needs the extra "onnx".
     """
     require_policy(policy)
@@ -45,12 +47,10 @@ def export(policy: Policy, file: PathLike) -> None:
     x = graph.add("Clip", x, np.float32(-INPUT_CLIP), np.float32(INPUT_CLIP))
 
     network = core.learner.network
-    arrays = iter(network.split(state["params"]))
-    for layer in network.mean:
-        x = _layer(graph, layer, x, [next(arrays) for _ in layer.shapes])
-        if layer.activation != "identity":
-            x = graph.add(str(layer.activation).title(), x)
+    x = _tower(graph, network.mean, x, iter(network.split(state["params"])))
     actions = policy.actions
+    if policy.takes_masks:
+        x = graph.add("Where", graph.input("mask", "bool", [actions.width]), x, np.float32(MASKED))
     x = actions.exported(graph, core.learner.distribution.exported(graph, x))
     x = graph.add("Reshape", x, np.array([-1, *actions.shape]))
     x = graph.add("Cast", x, to=graph.type_of(actions.dtype))
@@ -138,8 +138,21 @@ def _flat_parts(graph: _Graph, space: Space, name: str, too_fine: Array) -> Iter
             yield from _flat_parts(graph, part, f"{name}/{key}", own)
 
 
+def _tower(graph: _Graph, tower: Tower, x: str, arrays: Iterator[Array]) -> str:
+    for layer in tower:
+        x = _layer(graph, layer, x, [next(arrays) for _ in layer.shapes])
+        if layer.activation != "identity":
+            x = graph.add(str(layer.activation).title(), x)
+    return x
+
+
 def _layer(graph: _Graph, layer: Layer, x: str, params: list[Array]) -> str:
     """Add one of the layers that a policy can have. Its convolutions have no padding."""
+    if isinstance(layer, Branches):
+        arrays = iter(params)
+        parts = (graph.add("Gather", x, np.arange(s.start, s.stop), axis=1) for s in layer.spans)
+        pairs = zip(layer.towers, parts, strict=True)
+        return graph.add("Sum", *(_tower(graph, tower, part, arrays) for tower, part in pairs))
     if isinstance(layer, Image):
         return graph.add("Gather", x, layer.grid, axis=1)
     if isinstance(layer, Convolution):

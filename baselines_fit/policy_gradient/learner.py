@@ -35,9 +35,9 @@ class PolicyLearner(Learner):
     @classmethod
     @abstractmethod
     def network_for(
-        cls, shape: list[int], actions: Actions, settings: Mapping[str, Any]
+        cls, shapes: list[list[int]], actions: Actions, settings: Mapping[str, Any]
     ) -> Network:
-        """Return the policy's network for observations of this shape."""
+        """Return the policy's network for observations whose parts have these shapes."""
 
     @property
     @abstractmethod
@@ -66,6 +66,11 @@ class PolicyLearner(Learner):
             "x_rounding": np.zeros(()),  # It tells an export the dtype of the observations.
             **self.initial_entries(),
         }
+
+    def continuing(self, state: State, trained: State) -> State:
+        """Return a new policy's state, with what it takes from a trained one of the same form."""
+        names = ("params", "x_rounding", *initial_statistics(0))
+        return {**state, **{name: trained[name] for name in names}}
 
     def param_sizes(self, state: State, trainable: bool) -> dict[str, int]:
         return {"params": self.network.size}

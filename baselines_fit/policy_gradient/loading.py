@@ -13,28 +13,37 @@ from ..fitting.core import STATE_PREFIX
 from ..storage.files import MAX_BYTES, PathLike, as_path
 from ..storage.state_dicts import prefixed, under
 from ..training.checkpoints import newest_checkpoint
-from ..training.resuming import SEEDS_FILE, saved_settings
-from .environments import opened_environments
+from ..training.resuming import BEST_FILE, SEEDS_FILE, saved_settings
+from .environments import Source
 from .policy import Policy
 
 _FILE_PREFIX = "file."
+_NOTE_PREFIX = "note."
+_NOT_STATE = (_FILE_PREFIX, _NOTE_PREFIX)
 
 
 class CheckpointedPolicy:
-    """Puts a policy's settings in a checkpoint beside its state, so that it loads from there."""
+    """Puts a policy's settings in a checkpoint beside its state, so that it loads from there.
+
+    ``notes`` are what else the trainer keeps. They go here because a stored checkpoint must have
+    every object that is restored, whereas it may lack any of these.
+    """
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._header = prefixed(_FILE_PREFIX, _header_of(policy))
+        self.notes: dict[str, Array] = {}
 
     def state_dict(self) -> dict[str, Any]:
-        return {**self._policy.state_dict(), **self._header}
+        return {**self._policy.state_dict(), **self._header, **prefixed(_NOTE_PREFIX, self.notes)}
 
     def load_state_dict(self, state: Mapping[str, Array]) -> None:
-        self._policy.load_state_dict(_without(_FILE_PREFIX, state))
+        self._policy.load_state_dict(_without(_NOT_STATE, state))
+        self.notes.clear()
+        self.notes.update(under(_NOTE_PREFIX, state))
 
 
-def _without(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
+def _without(prefix: str | tuple[str, ...], arrays: Mapping[str, Array]) -> dict[str, Array]:
     return {name: array for name, array in arrays.items() if not name.startswith(prefix)}
 
 
@@ -66,7 +75,7 @@ def load(file: PathLike, *, max_bytes: int = MAX_BYTES, **code: Any) -> Any:
     entries = under("0/policy/", checkpoint)
     if entries:
         header = under(_FILE_PREFIX, entries) or _former_header(path, max_bytes)
-        arrays = {**header, **prefixed(STATE_PREFIX, _without(_FILE_PREFIX, entries))}
+        arrays = {**header, **prefixed(STATE_PREFIX, _without(_NOT_STATE, entries))}
         policy = saving.model_from(path, arrays, code)
         if policy.state_dict()["x_count"] == 0:
             warn(f"the policy in {path} is untrained, since its run has not yet made an update")
@@ -77,7 +86,13 @@ def load(file: PathLike, *, max_bytes: int = MAX_BYTES, **code: Any) -> Any:
     raise ValueError(f"{path} holds no policy, no model.npz and no checkpoint of a policy")
 
 
-def load_policy(path: Path, max_bytes: int) -> Policy:
+def load_policy(path: Path, max_bytes: int, best: bool = False) -> Policy:
+    if best and not (path / BEST_FILE).is_file():
+        raise ValueError(
+            f"{path} is not a run with a {BEST_FILE}, which a run has after its first evaluation; "
+            "train with --evaluate-every"
+        )
+    path = path / BEST_FILE if best else path
     model = load(path, max_bytes=max_bytes)
     if not isinstance(model, Policy):
         raise ValueError(f"{path} holds a {type(model).__name__}, and not a policy from train")
@@ -93,6 +108,6 @@ def _former_header(run: Path, max_bytes: int) -> dict[str, Array]:
         name = str(settings.get("env"))
         if ":" in name:  # Loading never imports a module that a file names.
             raise ValueError(f"{run} does not describe its policy; resume it for one iteration")
-        with opened_environments(name, 1, {}) as (env,):
+        with Source(name, {}).opened() as env:
             policy = Policy(env, env.action_space, settings["algo"])
     return {name: np.array(value) for name, value in _header_of(policy).items()}

@@ -19,10 +19,14 @@ from ..logs.episodes import record_episodes, record_explained_variance
 from ..paths import spaces
 from ..paths.path import Path
 from ..training.run import Run
+from .episode_log import EpisodeLog
 from .policy import Policy
 from .sac import TARGET_ENTROPY
 from .sampler import Sampler
+from .scoring import Ended
 from .search import JUDGED_STEPS, SEARCH_ENTROPY, Search
+from .starting import is_policy_held
+from .vectors import VectorSampler
 
 ROUND_STEPS = 128  # Early rounds are shorter, as their steps are replayed more.
 WARM_UP_STEPS = 512  # This is the first round.
@@ -34,7 +38,8 @@ class OffPolicy:
     run: Run
     policy: Policy
     critic: QCritic
-    sampler: Sampler
+    sampler: Sampler | VectorSampler
+    episodes: EpisodeLog
     search: Search
 
     def iteration(self, number: int) -> None:
@@ -43,7 +48,7 @@ class OffPolicy:
         steps = settings["steps"]
         log.record_tabular("TotalSteps", (number + 1) * steps)
         record_episodes(log, [], group)  # These keys come first in the log.
-        episodes = []
+        episodes: list[Ended] = []
         seconds: Any = Counter()
         done = number * steps
         for size in _rounds(done, steps, least=settings["envs"] * group.size):
@@ -55,19 +60,19 @@ class OffPolicy:
             seconds["SampleTime"] += time.perf_counter() - begun
             episodes += ended
             remaining = 1 - done / (steps * settings["iterations"])
-            seconds.update(self._learn(paths, remaining))
+            seconds.update(self._learn(paths, remaining, is_policy_held(settings, done)))
             done += size
 
-        record_episodes(log, episodes, group)
+        self.episodes.record(episodes)
         record_explained_variance(log)
         for key, value in seconds.items():
             log.record_tabular(key, value)
         log.record_tabular("IterationTime", time.perf_counter() - started)
 
-    def _learn(self, paths: list[Path], remaining: float) -> dict[str, float]:
+    def _learn(self, paths: list[Path], remaining: float, is_held: bool) -> dict[str, float]:
         """Return the seconds of each fit, by their keys in the log."""
         critic = core_of(self.critic)
-        is_first = critic.state["x_count"] == 0
+        is_first = critic.memory.count == critic.memory.unseen
         for path in paths:
             path["actions"] = self.policy.actions.for_environment(path["actions"])
         report = self.critic.fit(paths, policy=self._next_actions, remaining=remaining)
@@ -78,6 +83,8 @@ class OffPolicy:
             memory = critic.memory
             latest = np.arange(max(memory.oldest, memory.count - JUDGED_STEPS), memory.count)
             self.search.judge(memory.steps(latest), self.run.group)
+        if is_held:
+            return seconds
         steps = report.evaluations // 2  # These are as many as each of the critic's networks took.
         report = self._move_actor(min(steps, _MOST_FIRST_STEPS) if is_first else steps)
         return seconds | {"policy_FitTime": report.seconds}

@@ -1,6 +1,6 @@
 """The policy that `train` learns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from typing import Any
 
@@ -9,11 +9,13 @@ import numpy as np
 from ..baselines.features import Features
 from ..batch import Batch
 from ..checks import Array
+from ..errors import warn
 from ..fitting.core import Core
 from ..fitting.fit import Fit
 from ..fitting.model import Model
 from ..fitting.options import arguments_of, checked_options
 from ..fitting.report import FitReport
+from ..networks.categorical import masked
 from ..parallel.group import Group, together
 from ..paths import spaces
 from ..paths.path import Path
@@ -22,13 +24,14 @@ from ..storage.files import PathLike
 from .actions import Actions, actions_for, describe_actions
 from .algorithms import ALGORITHMS, POLICY_SETTINGS, algorithm_settings
 from .learner import PolicyLearner
+from .masks import flat_masks, require_choice
 from .surrogate import SurrogateLearner
 
 _MOST_AUTO_STD = 0.6
 
-# This takes stacked observations. It gives the actions as the policy keeps them, and the
-# rows whose observation was not finite, where the action is arbitrary.
-Draw = Callable[[Any], tuple[Array, list[int]]]
+# This takes stacked observations, and any masks. It gives the actions as the policy keeps them,
+# and the rows whose observation was not finite, where the action is arbitrary.
+Draw = Callable[[Any, Array | None], tuple[Array, list[int]]]
 
 
 class Policy(Model):
@@ -49,8 +52,10 @@ class Policy(Model):
         action_space: Any,
         algo: str,
         *,
-        # A stored policy that lacks one of these two was made without it.
+        # A stored policy that lacks one of these four was made without it.
         convolutions: bool = False,
+        masks: bool = False,
+        wrappers: Sequence[str] = (),
         open_unit: float | None = None,
         seed: int | None = None,
         group: Group | None = None,
@@ -71,10 +76,12 @@ class Policy(Model):
         arguments |= own
 
         kind = ALGORITHMS[algo]
-        shape = arguments["env_spec"].get("box") if convolutions else None
-        network = kind.network_for(shape or [self._features.width], self.actions, own)
+        shapes = spaces.part_shapes(arguments["env_spec"])
+        if not convolutions:
+            shapes = [[self._features.width]]
+        network = kind.network_for(shapes, self.actions, own)
         names = [field.name for field in fields(kind) if field.name != "network"]
-        learner = kind(network=network, **{name: own[name] for name in names})
+        learner = kind(network=network, **{name: arguments[name] for name in names})
         super().__init__(
             learner,
             learner.template,
@@ -82,17 +89,30 @@ class Policy(Model):
             arguments,
         )
 
-    def act(self, observations: Any, rng: np.random.Generator | None = None) -> Any:
+    @property
+    def takes_masks(self) -> bool:
+        """Whether it was trained with action masks."""
+        return self._core.settings["masks"]
+
+    def act(
+        self, observations: Any, rng: np.random.Generator | None = None, *, mask: Any = None
+    ) -> Any:
         """Return what an environment's ``step`` takes, for one observation or for a batch.
 
         A batch has any leading axes, and so have its actions. An action is the most likely one,
-        or with a NumPy generator as ``rng`` one that is drawn.
+        or with a NumPy generator as ``rng`` one that is drawn. ``mask`` has the same leading axes,
+        and then a flag for each discrete choice, which is true if that is allowed.
         """
         rows, leading = spaces.flatten_leading(self._space, observations, "observations")
         outputs, bad_rows = self._core.predict(rows, with_std=True)
         if bad_rows:
             raise ValueError(f"an observation must be finite, got {observations!r}")
-        drawn = self._core.learner.distribution.sample(outputs, rng)
+        if mask is not None:
+            mask = flat_masks(self.actions, mask, leading, "mask")
+            require_choice(self.actions, mask, "in row {} of the mask".format)
+        elif self.takes_masks:
+            warn("this policy was trained with action masks; without mask it may take any action")
+        drawn = self._core.learner.distribution.sample(masked(outputs, mask), rng)
         actions = self.actions.for_environment(drawn)
         if leading:
             return actions.reshape(leading + self.actions.shape)
@@ -110,21 +130,25 @@ class Policy(Model):
         sample = self._core.learner.distribution.sample
         predict = self._core.learner.predictor(self._core.state, 1)
 
-        def draw(observations: Any) -> tuple[Array, list[int]]:
+        def draw(observations: Any, masks: Array | None) -> tuple[Array, list[int]]:
             rows = spaces.flatten(space, observations, "observations")
             outputs, bad_rows = predict(rows, True)
             if not bad_rows:
-                return sample(outputs, rng), []
+                return sample(masked(outputs, masks), rng), []
             blind = np.flatnonzero(np.isnan(outputs).any(axis=1)).tolist()
-            return sample(np.nan_to_num(outputs), rng), blind
+            return sample(masked(np.nan_to_num(outputs), masks), rng), blind
 
         return draw
 
-    def log_prob(self, observations: Any, actions: Array) -> Array:
-        """Return the log-probability of each row's action, which is as the policy keeps it."""
+    def log_prob(self, observations: Any, actions: Any) -> Array:
+        """Return the log-probability of each row's action, which is as the policy keeps it.
+
+        With masks, ``actions`` is the pair of the actions and their masks.
+        """
+        actions, masks = actions if self.takes_masks else (actions, None)
         rows = self._features.of_path({"observations": observations})
         outputs, _ = self._core.predict(rows, with_std=True)
-        return self._surrogate_learner().distribution.log_prob(outputs, actions)
+        return self._surrogate_learner().distribution.log_prob(masked(outputs, masks), actions)
 
     def update(self, paths: list[Path], remaining: float = 1.0) -> FitReport:
         """Learn from paths with advantages. Steps that are not valid are dropped.
@@ -141,7 +165,8 @@ class Policy(Model):
 
             def entropies(chunk: Batch) -> Array:
                 outputs, _ = predict(chunk["observations"], True)
-                return learner.distribution.entropy(outputs)
+                masks = chunk["masks"] if self.takes_masks else None
+                return learner.distribution.entropy(masked(outputs, masks))
 
             (entropy,) = batch_mean(fit.good, entropies, 1, fit.group)
             updated = fit.run(state, fit.good)
@@ -155,7 +180,7 @@ class Policy(Model):
     def _batch_of(self, paths: list[Path]) -> Batch:
         rows = self._features.batch(paths)
         columns = {"observations": rows["xs"]}
-        for name in ("actions", "advantages", "valid"):
+        for name in list(self._core.template.columns)[1:]:
             columns[name] = np.concatenate([path[name] for path in paths])
         return Batch(columns, rounding=rows.rounding, locate=rows.locate)
 

@@ -15,14 +15,12 @@ from ..optimizers.descent import Schedule, adam_entries, descend
 from ..optimizers.objective import Objective
 from .surrogate import SurrogateLearner
 
-CLIP = 0.2
-EPOCHS = 10
-MINIBATCH_ROWS = 128
-MOST_MINIBATCHES = 32  # An epoch has no more than this, since in a group each is an exchange.
+AUTO_ROWS = 128
+MOST_AUTO_MINIBATCHES = 32  # An epoch has no more than this, since in a group each is an exchange.
 MAX_GRAD_NORM = 0.5
-TARGET_KL = 0.03
 MOST_CHANGE = 1.25  # One update's KL changes the throttle by no more than this factor.
 LEAST_THROTTLE = 0.01
+_CONTINUING_THROTTLE = 0.1
 MOST_KL = 100.0  # The clipped loss can stay small while the policy is ruined, but the KL cannot.
 
 
@@ -35,6 +33,10 @@ class PPO(SurrogateLearner):
     """
 
     learning_rate: float
+    clip: float
+    epochs: int
+    minibatch: int | str
+    target_kl: float
 
     defaults: ClassVar[dict[str, Any]] = {
         "steps": 1024,
@@ -44,15 +46,23 @@ class PPO(SurrogateLearner):
         "init_std": "auto",
         "entropy": 0.0,
         "learning_rate": 1e-3,
+        "clip": 0.2,
+        "epochs": 10,
+        "minibatch": "auto",
+        "target_kl": 0.03,
     }
 
     @property
     def loss(self) -> Surrogate:
-        return Surrogate(self.network.distribution, clip=CLIP, entropy=self.entropy)
+        return Surrogate(self.network.distribution, clip=self.clip, entropy=self.entropy)
 
     def initial_entries(self) -> State:
         adam = adam_entries(self.network.size, "float32")
         return {**adam, "remaining": np.ones(()), "throttle": np.ones(())}
+
+    def continuing(self, state: State, trained: State) -> State:
+        """The same step moves a trained policy much further than a new one."""
+        return {**super().continuing(state, trained), "throttle": np.array(_CONTINUING_THROTTLE)}
 
     def scheduled(self, state: State, remaining: float) -> State:
         return {**state, "remaining": np.array(remaining)}
@@ -65,20 +75,24 @@ class PPO(SurrogateLearner):
 
     def improve(self, state: State, objective: Objective) -> Step:
         batch, context = objective.batch, objective.context
-        steps = min(math.ceil(context.counts.sum() / MINIBATCH_ROWS), MOST_MINIBATCHES)
-        order = np.concatenate([context.rng.permutation(len(batch)) for _ in range(EPOCHS)])
-        schedule = Schedule(steps, EPOCHS, self.rate(state), self.rate(state), MAX_GRAD_NORM)
+        steps = self._minibatches(context.counts.sum())
+        order = np.concatenate([context.rng.permutation(len(batch)) for _ in range(self.epochs)])
+        schedule = Schedule(steps, self.epochs, self.rate(state), self.rate(state), MAX_GRAD_NORM)
         moved = descend(self.engine, self.loss, state, batch.select(order), schedule, context)
 
         before = objective.measure(state["params"])
         after = objective.measure(moved["params"])
         if not after.kl <= MOST_KL:
             raise DivergedError(f"the policy moved by a KL of {after.kl:.4g}")
-        moved = {**moved, "throttle": _steered(state, after.kl)}
-        return Step(moved, before.loss, after.loss, kl=after.kl, evaluations=EPOCHS * steps)
+        moved = {**moved, "throttle": self._steered(state, after.kl)}
+        return Step(moved, before.loss, after.loss, kl=after.kl, evaluations=self.epochs * steps)
 
+    def _minibatches(self, rows: int) -> int:
+        if isinstance(self.minibatch, int):
+            return math.ceil(rows / self.minibatch)
+        return min(math.ceil(rows / AUTO_ROWS), MOST_AUTO_MINIBATCHES)
 
-def _steered(state: State, kl: float) -> Array:
-    """Return the next throttle."""
-    change = np.clip(np.sqrt(TARGET_KL / max(kl, 1e-12)), 1 / MOST_CHANGE, MOST_CHANGE)
-    return np.array(np.clip(state["throttle"] * change, LEAST_THROTTLE, 1.0))
+    def _steered(self, state: State, kl: float) -> Array:
+        """Return the next throttle."""
+        change = np.clip(np.sqrt(self.target_kl / max(kl, 1e-12)), 1 / MOST_CHANGE, MOST_CHANGE)
+        return np.array(np.clip(state["throttle"] * change, LEAST_THROTTLE, 1.0))

@@ -33,6 +33,8 @@ _ALPHA_BOUNDS = (1e-6, 10.0)
 _ALPHA_RATE = 0.01  # log α moves by at most this in a step.
 _FULL_RATE_PARTS = 3
 _LEAST_RATE_SHARE = 0.4
+_CONTINUING_THROTTLE = 0.003
+_THROTTLE_GROWTH = 0.001  # For each step of Adam.
 _MEASURED_ROWS = 128
 _CRITIC = "critic."
 
@@ -78,9 +80,9 @@ class SAC(PolicyLearner):
 
     @classmethod
     def network_for(
-        cls, shape: list[int], actions: Actions, settings: Mapping[str, Any]
+        cls, shapes: list[list[int]], actions: Actions, settings: Mapping[str, Any]
     ) -> Network:
-        inputs, outputs = math.prod(shape), actions.width
+        inputs, outputs = sum(map(math.prod, shapes)), actions.width
         tower = normed_mlp((inputs, *settings["hidden_sizes"], 2 * outputs))
         return Network(inputs, outputs, tower, "shared", init_std=_INITIAL_STD)
 
@@ -109,7 +111,13 @@ class SAC(PolicyLearner):
             "target_entropy": np.array(TARGET_ENTROPY),
             "entropy": np.zeros(()),  # Like the target, this is for one part of an action.
             "remaining": np.ones(()),
+            "throttle": np.ones(()),
         }
+
+    def continuing(self, state: State, trained: State) -> State:
+        """A critic that has seen only one policy's steps would lead it far astray at full rate."""
+        own = {"log_alpha": trained["log_alpha"], "throttle": np.array(_CONTINUING_THROTTLE)}
+        return {**super().continuing(state, trained), **own}
 
     def following(self, state: State, critic: State, moves: Array, target_entropy: float) -> State:
         """Return the state with the critic's networks, input statistics and schedule.
@@ -145,7 +153,7 @@ class SAC(PolicyLearner):
         alpha = math.exp(state["log_alpha"])
         loss = SoftValue(self.distribution, self.twins, under(_CRITIC, state), alpha)
         steps = math.ceil(context.counts.sum() / MINIBATCH_ROWS)
-        rate = annealed(self.learning_rate, state) * self._rate_share
+        rate = annealed(self.learning_rate, state) * self._rate_share * float(state["throttle"])
         moved = descend(self.engine, loss, state, rows, Schedule(steps, 1, rate, rate), context)
 
         measured = rows.select(slice(_MEASURED_ROWS))
@@ -155,6 +163,7 @@ class SAC(PolicyLearner):
         # Many steps under one α must not overshoot its target.
         log_alpha = state["log_alpha"] + min(_ALPHA_RATE * steps, 0.5) * shortfall
         tuned = {"log_alpha": np.clip(log_alpha, *np.log(_ALPHA_BOUNDS)), "entropy": entropy}
+        tuned["throttle"] = np.minimum(state["throttle"] * math.exp(_THROTTLE_GROWTH * steps), 1)
         tuned = {name: np.asarray(value) for name, value in tuned.items()}
         return Step({**moved, **tuned}, before, after, evaluations=steps)
 

@@ -1,5 +1,6 @@
 """Steps several environments behind one call of the policy, and can be resumed to the bit."""
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,8 +14,9 @@ from ..paths.path import Path
 from ..randomness import generator_state, restored_generator
 from ..storage.migrations import migrated_state, versioned_state
 from ..storage.state_dicts import prefixed, under
+from .masks import LATE_MASKS, checked_masks, mask_in, mask_method, mask_of
 from .policy import Policy
-from .scoring import Scorekeeper, reward_of
+from .scoring import Ended, Scorekeeper, reward_of
 from .seeding import seed_globals, seed_spaces, separate_spaces
 
 _MAX_REPLAYED_STEPS = 100_000
@@ -27,7 +29,7 @@ class _Episode:
     state, whatever that is made of, and loading replays them.
     """
 
-    __slots__ = ("actions", "env", "length", "observation", "reward_sum", "seed", "start")
+    __slots__ = ("actions", "env", "info", "length", "observation", "reward_sum", "seed", "start")
 
     def __init__(self, env: Any, seed: int, start: int = 0) -> None:
         self.env = env
@@ -37,7 +39,7 @@ class _Episode:
         self.length = 0
         self.actions: list[Array] = []  # It has an array for each earlier batch.
         seed_spaces(env, seed)
-        self.observation = env.reset(seed=seed)[0]
+        self.observation, self.info = env.reset(seed=seed)
 
     def fingerprint(self) -> Array:
         """Give numbers that show whether a replay has reached the same state."""
@@ -60,20 +62,36 @@ class _Piece(NamedTuple):
 class Sampler:
     """Collects batches of steps. Episodes go on from one batch to the next."""
 
-    def __init__(self, envs: Sequence[Any], policy: Policy, rng: np.random.Generator) -> None:
-        self._policy = policy
+    policy: Policy  # It is set later, since its form depends on whether there are masks.
+
+    def __init__(self, envs: Sequence[Any], rng: np.random.Generator) -> None:
         self._rng = rng
+        self._mask_methods = [mask_method(env) for env in envs]
         separate_spaces(envs)
         self._scorekeepers = [Scorekeeper(env) for env in envs]
         self._episodes = [self._new_episode(env) for env in envs]
+        self.has_masks = any(self._mask_methods) or mask_in(self._episodes[0].info) is not None
 
-    def collect(self, steps: int, noise: Any = None) -> tuple[list[Path], list[tuple[float, int]]]:
-        """Give the paths, and the return and length of each episode that ended and was finite.
+    def masks(self) -> Array | None:
+        """Return the masks of the next actions, if the policy takes them."""
+        if not self.policy.takes_masks:
+            return None
+        episodes = self._episodes
+        given = list(map(mask_of, self._mask_methods, (episode.info for episode in episodes)))
+
+        def place(number: int) -> str:
+            episode = episodes[number]
+            return f"at step {episode.length} of the episode with the seed {episode.seed}"
+
+        return checked_masks(self.policy.actions, given, place)
+
+    def collect(self, steps: int, noise: Any = None) -> tuple[list[Path], list[Ended]]:
+        """Give the paths, and the episodes that ended and were finite.
 
         Where the environments do not divide the steps, the first ones take one more each.
         ``noise`` stands in for the generator that the actions are drawn with.
         """
-        policy = self._policy
+        policy = self.policy
         episodes = self._episodes
         envs = len(episodes)
         times = math.ceil(steps / envs)
@@ -81,17 +99,20 @@ class Sampler:
         actions = np.empty((times, envs, policy.actions.width))
         rewards = np.empty((envs, times))
         observations = []
+        masks: list[Any] = []
         pieces = []
         finished = []
         seed_globals([number for episode in episodes for number in (episode.seed, episode.length)])
 
         for time in range(times):
             observations.append(policy.stacked([episode.observation for episode in episodes]))
-            actions[time], blind = draw(observations[-1])
+            masks.append(self.masks())
+            actions[time], blind = draw(observations[-1], masks[-1])
             commands = self._commands(actions[time, : steps - time * envs])
             for number, command in enumerate(commands):
                 episode = episodes[number]
-                episode.observation, reward, terminated, truncated, _ = episode.env.step(command)
+                episode.observation, reward, terminated, truncated, info = episode.env.step(command)
+                episode.info = info
                 reward = reward_of(reward)
                 rewards[number, time] = reward
                 episode.reward_sum += reward
@@ -101,10 +122,11 @@ class Sampler:
                     pieces.append(self._piece(number, time + 1, bool(terminated), cut=False))
                     scorekeeper = self._scorekeepers[number]
                     scorekeeper.end(episode.reward_sum, episode.length)
+                    info = copy.copy(info)  # The reset may write to it.
                     episodes[number] = self._new_episode(episode.env, start=time + 1)
                     score = scorekeeper.score()
                     if score is not None and math.isfinite(score[0]):
-                        finished.append(score)
+                        finished.append(Ended(*score, info))
 
         for number, episode in enumerate(episodes):
             stop = len(range(number, steps, envs))
@@ -114,32 +136,41 @@ class Sampler:
                     episode.actions.append(actions[episode.start : stop, number].copy())
             episode.start = 0
 
+        self._warn_of_late_masks()
+
         batch = {
             "observations": map_nested(lambda *parts: np.stack(parts, axis=1), *observations),
             "actions": actions.swapaxes(0, 1).copy(),
             "rewards": rewards,
         }
+        if policy.takes_masks:
+            batch["masks"] = np.stack(masks, axis=1)
         pieces.sort(key=lambda piece: piece.env)
         return [_path(batch, piece) for piece in pieces], finished
+
+    def _warn_of_late_masks(self) -> None:
+        if not self.has_masks and any(mask_in(each.info) is not None for each in self._episodes):
+            warn(LATE_MASKS)
+            self.has_masks = True
 
     def _new_episode(self, env: Any, start: int = 0) -> _Episode:
         return _Episode(env, int(self._rng.integers(2**31)), start)
 
     def _commands(self, actions: Array) -> list[Any]:
         """Return what the environments take, for actions as the policy keeps them."""
-        space = self._policy.actions
+        space = self.policy.actions
         return space.separated(space.for_environment(actions))
 
     def _piece(self, number: int, stop: int, terminated: bool, cut: bool) -> _Piece:
         episode = self._episodes[number]
         first_step = episode.length - (stop - episode.start)
         # This copies it, since an environment may write its next observation into the same array.
-        final = map_nested(lambda part: part[0], self._policy.stacked([episode.observation]))
+        final = map_nested(lambda part: part[0], self.policy.stacked([episode.observation]))
         return _Piece(number, slice(episode.start, stop), first_step, terminated, cut, final)
 
     def state_dict(self) -> dict[str, Array]:
         state = {"generator": generator_state(self._rng)}
-        no_actions = np.zeros((0, self._policy.actions.width))
+        no_actions = np.zeros((0, self.policy.actions.width))
         for number, episode in enumerate(self._episodes):
             own = {
                 "seed": np.array(episode.seed),
@@ -163,10 +194,10 @@ class Sampler:
     def _replayed(self, env: Any, saved: Mapping[str, Array]) -> _Episode | None:
         """Return the saved episode, or None if the environment does not come to the same state."""
         episode = _Episode(env, int(saved["seed"]))
-        actions = saved["actions"].reshape(-1, self._policy.actions.width)
+        actions = saved["actions"].reshape(-1, self.policy.actions.width)
         episode.actions.append(actions)
         for command in self._commands(actions):
-            episode.observation, reward, terminated, truncated, _ = env.step(command)
+            episode.observation, reward, terminated, truncated, episode.info = env.step(command)
             episode.reward_sum += reward_of(reward)
             episode.length += 1
             if terminated or truncated:

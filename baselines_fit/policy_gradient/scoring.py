@@ -1,10 +1,18 @@
 """The returns that are logged and evaluated: all in one unit, and over one kind of episode."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..paths.wrappers import is_a, layers_of
+
+
+class Ended(NamedTuple):
+    """An episode that has ended, with the ``info`` of its last step."""
+
+    total: float
+    length: int
+    info: Any
 
 
 def reward_of(reward: Any) -> float:

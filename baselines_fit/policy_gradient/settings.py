@@ -1,6 +1,7 @@
 """From the arguments of `train` to the settings that its run records."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from difflib import get_close_matches
@@ -9,13 +10,20 @@ from typing import Any, TypeVar
 
 from .. import checks
 from ..baselines.names import BASELINES
+from ..fitting.options import PROCESS_ARGUMENTS
 from ..parallel.group import ALONE, Group, gather_json
 from ..randomness import resolved_seed
 from ..storage.declaration import Setting
 from ..storage.run_settings import TRAIN
+from . import wrapping
 from .algorithms import algorithm_settings, defaults_by_algorithm
+from .starting import name_of_start
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_OWN_KEY = re.compile(
+    r"(Average|Std|Min|Max|Eval)Return|(Sample|Iteration)Time|(policy|vf|qf)_[A-Z].*"
+    "|Iteration|TotalSteps|AverageLength|NumTrajs|SuccessRate|ExplainedVariance"
+)
 
 
 def _with_algorithms_defaults(setting: Setting) -> Setting:
@@ -51,9 +59,15 @@ def run_settings(
     """Check the arguments. One that was left out is the saved setting, or else the default."""
     _refuse_unknown(given)
     given = {name: given.get(name) for name in TRAIN}
+    given["wrappers"] = _wrapper_names(given["wrappers"], saved.get("wrappers"))
+    given["start_from"] = name_of_start(given["start_from"])
     algo = TRAIN["algo"].chosen(given["algo"], saved.get("algo"))
     settings = algorithm_settings(algo, given, saved)
     settings["baseline"] = _baseline_name(settings["baseline"], given["baseline"] is not None)
+
+    _refuse_reserved(settings)
+    if settings["start_from"] is not None and "init_std" not in chosen_names(given, saved):
+        settings["init_std"] = None  # The policy keeps the std that it has learned.
 
     if group is not None:
         if given["workers"] not in (None, 1):
@@ -79,9 +93,39 @@ def run_settings(
     return {"command": "train", "env": _name(env), **settings}
 
 
-def is_std_chosen(given: Mapping[str, Any], saved: Mapping[str, Any]) -> bool:
-    """Whether ``init_std`` is more than a default. A run on open actions began only if it was."""
-    return given.get("init_std") not in (None, "auto") or bool(saved.get("wide_actions"))
+def chosen_names(given: Mapping[str, Any], saved: Mapping[str, Any]) -> frozenset[str]:
+    """Return the settings that are more than defaults, which an environment may overrule."""
+    names = {name for name in TRAIN if given.get(name) is not None or name in saved}
+    # A run on open actions, or from a trained policy, records init_std only if it was chosen.
+    was_chosen = saved.get("init_std") and (saved.get("wide_actions") or saved.get("start_from"))
+    if given.get("init_std") in (None, "auto") and not was_chosen:
+        names.discard("init_std")
+    return frozenset(names)
+
+
+def _wrapper_names(given: Any, saved: Any) -> list[str]:
+    names = list(map(wrapping.name_of, wrapping.listed(given)))
+    recorded = TRAIN["wrappers"].chosen(saved)
+    if wrapping.essence(names) == wrapping.essence(recorded):
+        return recorded
+    if recorded:
+        raise ValueError(
+            f"the run has wrappers = {recorded}, so it cannot resume with {names}; "
+            + wrapping.advice(recorded)
+        )
+    return names
+
+
+def _refuse_reserved(settings: Mapping[str, Any]) -> None:
+    """Refuse what would overrule the run itself, or let its record choose where to write."""
+    arguments = settings["baseline_args"]
+    inner = arguments.get("regressor_args")
+    for name in ("env_spec", "seed", *PROCESS_ARGUMENTS):
+        if name in arguments or (isinstance(inner, dict) and name in inner):
+            raise ValueError(f"baseline_args cannot have {name!r}, which the run sets")
+    for key in settings["log_info"]:
+        if _OWN_KEY.fullmatch(key):
+            raise ValueError(f"log_info cannot have {key!r}, which is one of the log's own keys")
 
 
 def _refuse_unknown(given: Mapping[str, Any]) -> None:

@@ -12,6 +12,7 @@ from ..batch import Batch
 from ..engines.losses import Loss, Surrogate
 from ..fitting.learner import Step
 from ..fitting.standardizing import standardized, with_inputs_seen
+from ..networks.categorical import masked
 from ..networks.network import Network
 from ..networks.towers import tower_for
 from ..optimizers.context import Context, State
@@ -27,13 +28,14 @@ class SurrogateLearner(PolicyLearner):
     """It turns a batch into an `Objective`, and an algorithm implements `improve`."""
 
     entropy: float
+    masks: bool
 
     @classmethod
     def network_for(
-        cls, shape: list[int], actions: Actions, settings: Mapping[str, Any]
+        cls, shapes: list[list[int]], actions: Actions, settings: Mapping[str, Any]
     ) -> Network:
-        inputs, outputs = math.prod(shape), actions.width
-        tower = tower_for(shape, tuple(settings["hidden_sizes"]), outputs)
+        inputs, outputs = sum(map(math.prod, shapes)), actions.width
+        tower = tower_for(shapes, tuple(settings["hidden_sizes"]), outputs)
         if isinstance(actions, CategoricalActions):
             return Network(inputs, outputs, tower, "none", choices=actions.sizes)
         return Network(inputs, outputs, tower, "vector", init_std=settings["init_std"])
@@ -46,6 +48,8 @@ class SurrogateLearner(PolicyLearner):
             "advantages": np.zeros(0),
             "valid": np.zeros(0, bool),
         }
+        if self.masks:
+            columns["masks"] = np.zeros((0, self.network.outputs), bool)
         return Batch(columns)
 
     @property
@@ -57,6 +61,7 @@ class SurrogateLearner(PolicyLearner):
         """Update the policy on one batch. The objective is the mean of `loss` over the group.
 
         Its batch has ``inputs``, ``actions``, standardised ``advantages`` and ``old_outputs``.
+        Those are `MASKED` for an action that was not allowed, and the engine then rules it out.
         """
 
     def scheduled(self, state: State, remaining: float) -> State:
@@ -77,11 +82,12 @@ class SurrogateLearner(PolicyLearner):
         mean, var, _ = moments_of(raw, context.group)
         advantages = np.empty(raw.shape, np.float32)
         normalize_into(advantages, raw, mean[None], target_scale(var)[None], None)
+        outputs = self.engine.outputs(state["params"], inputs, context.threads)
         columns = {
             "inputs": inputs,
             "actions": batch["actions"].astype(np.float32),
             "advantages": advantages[:, 0],
-            "old_outputs": self.engine.outputs(state["params"], inputs, context.threads),
+            "old_outputs": masked(outputs, batch["masks"] if self.masks else None),
         }
         objective = Objective(self.engine, self.loss, Batch(columns), state["params"], context)
         return self.improve(state, objective)

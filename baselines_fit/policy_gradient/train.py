@@ -1,29 +1,35 @@
 """The trainer: any of the algorithms, on any Gymnasium environment and with any baseline."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..baselines.names import BASELINES
-from ..parallel.group import ALONE, Group, together
+from ..parallel.group import ALONE, Group, gather_json, together
 from ..parallel.portable import Portable
+from ..paths.wrappers import is_vector
 from ..storage.files import PathLike, as_path
+from ..training.checkpoints import steps_in
+from ..training.loop import Hook
 from ..training.resuming import resumed_settings
 from ..training.run import RunOptions, on_workers, open_run
-from . import on_policy
-from .environments import describe_environment, opened_environments, try_arguments
+from . import wrapping
+from .environments import Source, are_separate, describe_environment
+from .episode_log import EpisodeLog
 from .loading import CheckpointedPolicy
-from .models import fitted_to, models_for
+from .models import Recipe, models_for
 from .off_policy import OffPolicy
+from .on_policy import OnPolicy
 from .policy import Policy
-from .sampler import Sampler
 from .search import Search
 from .seeding import seeded_globals
-from .settings import is_std_chosen, run_settings, showing_keywords
+from .settings import chosen_names, run_settings, showing_keywords
+from .starting import inherited_settings, trained_policy
+from .suiting import sampler_for, suited
+from .watching import Callback, Calling, Evaluating, require_callback
 
 
 class Trained(NamedTuple):
@@ -36,9 +42,10 @@ class Trained(NamedTuple):
 
 @showing_keywords
 def train(
-    env: str | Callable[..., Any],
+    env: Any,
     out: PathLike | None = None,
     *,
+    callback: Callback | None = None,
     group: Group | None = None,
     resume: bool = False,
     tensorboard: bool = False,
@@ -53,54 +60,117 @@ def train(
     for settings that are True. The log has a dict for each iteration of this call.
 
     Args:
-        env: A Gymnasium id, or a function that makes a new environment at each call.
+        env: A Gymnasium id, a vector environment, or a function that makes a new environment or
+            vector at each call.
         out: A directory for the log, the checkpoints, model.npz (the baseline) and policy.npz.
+        callback: It gets ``(row, policy)`` after each iteration. Keys that it adds to the row are
+            logged, and a true result ends the run, which may then be resumed.
         group: Ranks that are already running, such as an `MPIGroup`, in place of ``workers``.
-        resume: Whether to go on with the run in ``out``. Only its length and its tags may change.
+        resume: Whether to go on with the run in ``out``. Only its length and what it logs may
+            change.
         tensorboard: Whether to write the log's numbers to ``out``/tensorboard too.
         progress: Whether to show a progress bar on a terminal.
     """
     directory = None if out is None else as_path("out", out)
     if directory is None and (resume or tensorboard):
         raise ValueError("resume and tensorboard need out, the run's directory")
+    if callback is not None:
+        require_callback(callback)
     saved = resumed_settings(directory, group or ALONE) if directory and resume else {}
-    recorded = run_settings(env, settings, saved, group)
+    has_checkpoint = bool(directory and saved and steps_in(directory / "checkpoints"))
+    begun = gather_json(group or ALONE, has_checkpoint)[0]
+    recipe, recorded = planned(env, settings, saved, group, begun)
+    _refuse_unusable_instance(recipe.source, recorded, starts_workers=group is None)
     options = RunOptions(directory, recorded, resume, tensorboard, progress)
-    baseline = settings.get("baseline")
-    makers = Portable((env, baseline if callable(baseline) else BASELINES[recorded["baseline"]]))
-    return on_workers(_train, group, options, makers, is_std_chosen(settings, saved))
+    return on_workers(_train, group, options, Portable((recipe, callback)))
 
 
-def _train(group: Group, options: RunOptions, makers: Portable, std_given: bool) -> Trained:
+def planned(
+    env: Any,
+    given: Mapping[str, Any],
+    saved: Mapping[str, Any],
+    group: Group | None = None,
+    begun: bool = False,
+) -> tuple[Recipe, dict[str, Any]]:
+    """Return what a run is made from, and its settings before they meet the environment.
+
+    A run that has ``begun`` no longer needs the policy that it started from, which may be gone.
+    """
+    start = saved.get("start_from") if given.get("start_from") is None else given["start_from"]
+    trained = None if begun else trained_policy(start, group or ALONE)
+    earlier = saved or inherited_settings(trained)
+    settings = run_settings(env, given, earlier, group)
+    source = Source(env, settings["env_kwargs"], wrapping.listed(given.get("wrappers")))
+    baseline = given.get("baseline")
+    make_baseline = baseline if callable(baseline) else BASELINES[settings["baseline"]]
+    return Recipe(source, make_baseline, chosen_names(given, earlier), trained), settings
+
+
+def _refuse_unusable_instance(
+    source: Source, settings: Mapping[str, Any], starts_workers: bool
+) -> None:
+    if not source.is_made:
+        return
+    if not is_vector(source.env):
+        raise TypeError(
+            "env must be a Gymnasium id, a vector environment, or a function that makes an "
+            f"environment, got {source.env!r}"
+        )
+    if starts_workers and settings["workers"] > 1:
+        raise ValueError("each worker needs its own environments; pass a function that makes them")
+    if settings["evaluate_every"] is not None:
+        raise ValueError(
+            "evaluate_every needs an environment of its own; pass a function that makes the vector"
+        )
+
+
+def _train(group: Group, options: RunOptions, code: Portable) -> Trained:
     """Run one rank's part of the training."""
-    env, make_baseline = makers.value
-    settings = dict(options.settings)
+    recipe, callback = code.value
+    source, settings = recipe.source, dict(options.settings)
     # The models' seeds are the same on all ranks, which sample before they first fit together.
-    *model_seeds, sampler_seed = np.random.SeedSequence(settings["seed"]).generate_state(3).tolist()
+    seeds = np.random.SeedSequence(settings["seed"]).generate_state(4).tolist()
+    *model_seeds, sampler_seed, evaluation_seed = seeds
 
     with ExitStack() as stack:
-        stack.enter_context(seeded_globals([sampler_seed, group.rank]))
-        opening = opened_environments(env, settings["envs"], settings["env_kwargs"])
-        envs = together(group, lambda: stack.enter_context(opening))
         # What cannot be trained is refused before anything is written.
-        together(group, lambda: try_arguments(env, settings["env_kwargs"]))
-        settings = together(group, lambda: fitted_to(envs[0], settings, make_baseline, std_given))
-        if callable(env):  # A function's name does not say what it makes.
+        stack.enter_context(seeded_globals([sampler_seed, group.rank]))
+        envs = together(group, lambda: stack.enter_context(source.opened_many(settings["envs"])))
+        together(group, source.try_arguments)
+        if not isinstance(source.env, str):  # A function's name does not say what it makes.
             settings["environment"] = describe_environment(envs[0])
+        rng = np.random.default_rng([sampler_seed, group.rank])
+        sampler = together(group, lambda: sampler_for(envs, rng))
+        settings = together(group, lambda: suited(recipe, settings, envs[0], sampler))
+        if settings["evaluate_every"] is not None:
+            spare = together(group, lambda: _spare(source, envs, evaluation_seed, stack))
 
         run = stack.enter_context(open_run(replace(options, settings=settings), group))
-        policy, baseline = models_for(
-            envs[0], settings, make_baseline, model_seeds, group=group, logger=run.logger
-        )
-        sampler = Sampler(envs, policy, np.random.default_rng([sampler_seed, group.rank]))
-        objects = {"policy": CheckpointedPolicy(policy), "baseline": baseline, "sampler": sampler}
-        iteration: Callable[[int], None] = partial(
-            on_policy.iteration, run, policy, baseline, sampler
-        )
+        of_this_process = {"group": group, "logger": run.logger}
+        policy, baseline = models_for(recipe, settings, envs[0], model_seeds, **of_this_process)
+        sampler.policy = policy
+        checkpointed = CheckpointedPolicy(policy)
+        objects: dict[str, Any] = {"policy": checkpointed, "baseline": baseline, "sampler": sampler}
+        parts = run, policy, baseline, sampler, EpisodeLog(run, checkpointed.notes)
+        iteration = OnPolicy(*parts).iteration
         if settings["algo"] == "sac":
             rng = np.random.default_rng([sampler_seed, group.rank, 1])
-            objects["search"] = search = Search((len(envs), policy.actions.width), rng)
-            iteration = OffPolicy(run, policy, baseline, sampler, search).iteration
-        run.execute(iteration, settings["iterations"], objects)
+            objects["search"] = search = Search((settings["envs"], policy.actions.width), rng)
+            iteration = OffPolicy(*parts, search).iteration
+        hooks: list[Hook] = [Calling(run, policy, callback)]
+        if settings["evaluate_every"] is not None:
+            hooks.insert(0, Evaluating(run, policy, spare, evaluation_seed, checkpointed.notes))
+        run.execute(iteration, settings["iterations"], objects, hooks)
         run.save(model=baseline, policy=policy)
     return Trained(policy, baseline, list(run.rows))
+
+
+def _spare(source: Source, envs: list[Any], seed: int, stack: ExitStack) -> Any:
+    """Open the environment of the evaluations, which draws nothing from the training's chance."""
+    with seeded_globals([seed]):
+        spare = stack.enter_context(source.opened())
+    if not are_separate([envs[0], spare]):
+        raise ValueError(
+            "evaluate_every needs an environment of its own, and env gave the same one"
+        )
+    return spare

@@ -78,6 +78,16 @@ IMPLIED_SETTINGS: dict[str, dict[str, Any]] = {
 }
 
 
+def migrated_settings(recorded: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's settings, with any that its release did not have."""
+    settings = IMPLIED_SETTINGS.get(str(recorded.get("command")), {}) | dict(recorded)
+    # Before there were baseline_args, the critic did not follow the policy's widths.
+    had_critic = recorded.get("command") == "train" and settings["baseline"] in ("critic", "Critic")
+    if had_critic and "baseline_args" not in recorded and settings["hidden_sizes"] != [64, 64]:
+        settings["baseline_args"] = {"hidden_sizes": [64, 64]}
+    return settings
+
+
 def current_version(kind: str) -> int:
     """The version of the states, and of the files, that this release writes for a class."""
     return 1 + len(STATE_MIGRATIONS.get(kind, []))

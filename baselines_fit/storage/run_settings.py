@@ -17,6 +17,17 @@ def _std(name: str, std: Any) -> float | str:
     return std if std == "auto" else checks.number(name, std)
 
 
+def _rows(name: str, rows: Any) -> int | str:
+    return rows if rows == "auto" else checks.integer(name, rows)
+
+
+def _texts(name: str, texts: Any) -> list[str]:
+    texts = [texts] if isinstance(texts, str) else texts
+    if not isinstance(texts, list | tuple) or not all(isinstance(t, str) and t for t in texts):
+        raise TypeError(f"{name} must be a list of names, got {texts!r}")
+    return list(texts)
+
+
 def _tags(name: str, tags: Any) -> dict[str, Any]:
     if isinstance(tags, list | tuple):
         tags = dict.fromkeys(tags, True)
@@ -48,8 +59,42 @@ TRAIN = by_name(
         former={},
         flag="--env-arg",
     ),
+    Setting(
+        "wrappers",
+        Sequence[str | Callable[..., Any]],
+        "what to wrap the environment in, the innermost first; as text, MODULE:NAME or "
+        "MODULE:NAME(ARGUMENTS)",
+        check=_texts,
+        default=(),
+        former=(),
+        flag="--wrapper",
+        metavar="MODULE:NAME",
+    ),
+    Setting(
+        "masks",
+        bool,
+        "whether to obey the environment's action masks, if it gives any",
+        check=checks.flag,
+        default=True,
+        former=False,
+    ),
     Setting("algo", str, "the algorithm", default="ppo", former="trpo"),
     replace(_BASELINE, default="critic"),
+    Setting(
+        "baseline_args",
+        Mapping[str, Any],
+        "arguments of the baseline",
+        check=plain_mapping,
+        default={},
+        former={},
+        flag="--baseline-arg",
+    ),
+    Setting(
+        "start_from",
+        Any,
+        "a run's directory or a policy, whose weights and statistics begin this run",
+        metavar="RUN",
+    ),
     Setting(
         "iterations",
         int,
@@ -72,7 +117,7 @@ TRAIN = by_name(
     Setting(
         "hidden_sizes",
         Sequence[int],
-        "the widths of the policy's hidden layers",
+        "the widths of the hidden layers, in the policy and the critic",
         check=checks.integers,
         former=(64, 64),
         metavar="WIDTH",
@@ -95,6 +140,22 @@ TRAIN = by_name(
     Setting(
         "learning_rate", float, "Adam's rate; in PPO its greatest", check=checks.number, former=0.01
     ),
+    Setting("clip", float, "how far PPO's ratio may move from 1", check=checks.number, former=0.2),
+    Setting("epochs", int, "PPO's passes over a batch", check=checks.integer, former=10),
+    Setting(
+        "minibatch",
+        int,
+        "the most rows in a minibatch; auto is 128, or a 32nd of a larger batch",
+        check=_rows,
+        former="auto",
+    ),
+    Setting(
+        "target_kl",
+        float,
+        "the mean KL of an update above which PPO lowers its rate",
+        check=checks.number,
+        former=0.03,
+    ),
     Setting("step_size", float, "the most mean KL of a step", check=checks.number, former=0.05),
     Setting(
         "replay_ratio",
@@ -107,6 +168,24 @@ TRAIN = by_name(
     # These two hold only where the spaces call for them. A run without them keeps its form.
     Setting("convolutions", bool, default=True, former=False),
     Setting("wide_actions", bool, default=True, former=False),
+    # These three may change, since they have no effect on what is learned.
+    Setting(
+        "evaluate_every",
+        int,
+        "the steps between evaluations of the most likely actions, which keep best.npz",
+        check=checks.integer,
+        may_change=True,
+    ),
+    Setting(
+        "log_info",
+        Sequence[str],
+        "a key of info, to log as its mean over the last steps of episodes",
+        check=_texts,
+        default=(),
+        former=(),
+        may_change=True,
+        metavar="KEY",
+    ),
     Setting(
         "tags",
         Mapping[str, Any],
@@ -114,7 +193,7 @@ TRAIN = by_name(
         check=_tags,
         default={},
         former={},
-        may_change=True,  # They change nothing that is computed.
+        may_change=True,
         flag="--tag",
     ),
     _SEED,

@@ -7,11 +7,13 @@ from typing import Any
 
 from ..errors import warn
 from ..parallel.group import ALONE, Group, gather_json, together
-from ..storage.migrations import IMPLIED_SETTINGS
+from ..storage.migrations import migrated_settings
 from ..storage.run_settings import COMMAND_SETTINGS
 
 SEEDS_FILE = "seeds.json"  # It marks a folder that has a run for each of several seeds.
-_RUN_FILES = ("progress.csv", "variant.json", "model.npz", "failures.jsonl", "checkpoints")
+BEST_FILE = "best.npz"
+_MODEL_FILES = ("model.npz", "policy.npz", BEST_FILE)
+_RUN_FILES = ("progress.csv", "variant.json", "failures.jsonl", "checkpoints", *_MODEL_FILES)
 
 
 def holds_a_run(out: Path) -> bool:
@@ -27,7 +29,7 @@ def saved_settings(out: Path, name: str = "variant.json") -> dict[str, Any]:
         raise ValueError(
             f"{file} does not hold a run's settings, so it cannot resume: {error}"
         ) from None
-    return IMPLIED_SETTINGS.get(str(recorded.get("command")), {}) | recorded
+    return migrated_settings(recorded)
 
 
 def resumed_settings(out: Path, group: Group = ALONE, name: str = "variant.json") -> dict[str, Any]:

@@ -66,7 +66,7 @@ def test_what_counts_as_an_image(shape, is_image):
     "shape", [(84, 84, 4), (3, 210, 160), (25, 24, 1), (10, 10, 4), (5, 70, 3)]
 )
 def test_the_filters_reach_the_last_pixel(shape):
-    *convolutions, _, _ = tower_for(shape, (64,), 1)[1:]
+    *convolutions, _, _ = tower_for([shape], (64,), 1)[1:]
     for layer in convolutions:
         reached = (np.array(layer.target[1:]) - 1) * layer.filters.stride + layer.filters.size
         assert tuple(reached) == layer.source[1:]
@@ -109,7 +109,7 @@ def test_trpo_on_pixels_resumes_to_the_bit(workers, tmp_path):
 def test_a_run_from_before_the_convolutions_keeps_its_mlp(tmp_path, monkeypatch):
     settings = {"algo": "trpo", "steps": 64, "seed": 0, "baseline": "value"}
     with monkeypatch.context() as patch:
-        patch.setattr("baselines_fit.policy_gradient.train.is_image", lambda shape: False)
+        patch.setattr("baselines_fit.policy_gradient.suiting.is_image", lambda shape: False)
         whole = bf.train(Quarters, iterations=2, **settings)
         bf.train(Quarters, tmp_path, iterations=1, **settings)
     variant = json.loads((tmp_path / "variant.json").read_text())

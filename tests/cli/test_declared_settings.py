@@ -34,11 +34,12 @@ BY_NAME = {
     "decimal": ["point", "comma"],
     "replay_ratio": [1.5, 2.5],
 }
+NEEDING_MORE = ("wrappers", "masks", "start_from", "log_info")  # Each has tests of its own.
 GIVEN = [
     pytest.param(command, setting, id=f"{command}-{name}")
     for command, settings in COMMAND_SETTINGS.items()
     for name, setting in settings.items()
-    if setting.help
+    if setting.help and name not in NEEDING_MORE
 ]
 
 
@@ -47,6 +48,8 @@ def examples(setting):
     flag = flag_of(setting)
     if setting.name in BY_NAME:
         return [(value, [flag, str(value)]) for value in BY_NAME[setting.name]]
+    if setting.name == "baseline_args":
+        return [({"name": name}, [flag, f"name={name}"]) for name in "ab"]
     if setting.type is bool:
         return [(True, [flag]), (False, [flag.replace("--", "--no-")])]
     return [(value, [flag, text]) for value, text in BY_TYPE[setting.type]]
@@ -100,12 +103,13 @@ def test_a_setting_has_a_flag_is_recorded_and_is_compared(command, setting, tmp_
         assert refusal in capsys.readouterr().err
 
 
-def test_only_a_runs_length_its_tags_and_its_files_name_may_change():
+def test_only_what_does_not_change_the_learning_and_a_runs_length_may_change():
     changing = {
         command: {name for name, setting in settings.items() if setting.may_change}
         for command, settings in COMMAND_SETTINGS.items()
     }
-    assert changing == {"train": {"iterations", "total_steps", "tags"}, "fit": {"epochs", "file"}}
+    of_train = {"iterations", "total_steps", "tags", "evaluate_every", "log_info"}
+    assert changing == {"train": of_train, "fit": {"epochs", "file"}}
 
 
 def test_a_run_that_records_only_what_the_first_release_did_gets_the_former_values(tmp_path):
@@ -124,7 +128,7 @@ def test_an_algorithms_settings_are_declared_and_fill_its_learners_fields(algo):
     assert kind.defaults.keys() <= KEYWORDS.keys()
     lacking = [name for name in kind.defaults if TRAIN[name].former is None]
     assert algo == "sac" or not lacking, "stored runs need each setting's former value"
-    names = [field.name for field in fields(kind) if field.name in KEYWORDS]
+    names = [field.name for field in fields(kind) if field.name in kind.defaults]
     given = {name: examples(TRAIN[name])[0][0] for name in names}
     with warnings.catch_warnings(action="ignore", category=bf.NonFiniteWarning):  # They are wild.
         trained = bf.train("Pendulum-v1", algo=algo, iterations=1, steps=16, **given)
@@ -135,7 +139,7 @@ def test_an_algorithms_settings_are_declared_and_fill_its_learners_fields(algo):
 
 def test_the_signature_and_the_docstring_show_the_settings():
     parameters = inspect.signature(bf.train).parameters
-    others = {"env", "out", "group", "resume", "tensorboard", "progress"}
+    others = {"env", "out", "callback", "group", "resume", "tensorboard", "progress"}
     assert parameters.keys() == KEYWORDS.keys() | others
     for name in KEYWORDS:
         assert parameters[name].default is None

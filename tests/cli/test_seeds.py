@@ -69,7 +69,7 @@ def test_one_seeds_failure_does_not_end_the_others(fault, message, tmp_path, cap
     assert train(lot, *SHORT, "--seeds", "0-2", "--env-arg", f"trap={tmp_path}", env=env) == 1
     printed = capsys.readouterr().err
     assert message in printed
-    assert printed.splitlines()[-1].endswith("1 of 3 seeds failed: [1]")
+    assert printed.splitlines()[-1].endswith("1 of 3 runs failed: seed 1")
     assert [rows_in(lot / f"seed-{seed}") for seed in range(3)] == [3, 0, 3]
     trap.unlink()
     assert train(lot, "--resume", env=env) == 0

@@ -11,6 +11,7 @@ from baselines_fit.engines.base import Engine
 from baselines_fit.engines.choice import build_engine
 from baselines_fit.engines.inputs import RawImages
 from baselines_fit.engines.losses import NegativeLogLikelihood, Surrogate
+from baselines_fit.networks.categorical import masked
 from baselines_fit.networks.convolution import Filters, Image, convnet
 from baselines_fit.networks.layers import NONLINEARITIES, Dense, RMSNorm, mlp
 from baselines_fit.networks.network import Network
@@ -50,6 +51,10 @@ def problem(tower, inputs, outputs, std, rows, dtype, choices=(), std_tower=None
     old = build_engine("fused", network, dtype).outputs(params, x, 1)
     old[:, :outputs] += 0.2 * rng.normal(size=(rows, outputs))
     old[:, outputs:] += 0.05
+    if std == "none" and rows % 2:  # Some choices are ruled out, but never a distribution's first.
+        allowed = rng.random(old.shape) < 0.7
+        allowed[:, network.distribution.edges[:-1]] = True
+        old = masked(old, allowed)
     values = network.distribution.sample(old, rng)
     columns = {
         "inputs": x,

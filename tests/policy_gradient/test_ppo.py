@@ -71,7 +71,7 @@ def test_an_update_is_pytorchs():
 
     old_log_prob = distribution().log_prob(actions).sum(1).detach()
     adam = torch.optim.Adam([params], 0.01)
-    for _ in range(ppo.EPOCHS):
+    for _ in range(ppo.PPO.defaults["epochs"]):
         ratio = (distribution().log_prob(actions).sum(1) - old_log_prob).exp()
         gain = torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
         adam.zero_grad()
@@ -91,7 +91,7 @@ def test_the_rate_falls_over_the_run_and_while_the_kl_is_high():
     falling = 1 - np.arange(25) / 25
     np.testing.assert_allclose(rates_and_kls(1e-5)[0], 1e-5 * falling)
     rates, kls = rates_and_kls(0.05)
-    assert kls[:3].max() > 2 * ppo.TARGET_KL > np.median(kls[-10:])
+    assert kls[:3].max() > 2 * ppo.PPO.defaults["target_kl"] > np.median(kls[-10:])
     assert rates[15] < 0.5 * 0.05 * falling[15]
 
 

@@ -11,8 +11,9 @@ from baselines_fit.policy_gradient.sampler import Sampler
 
 
 def sampler_of(envs):
-    policy = Policy(envs[0], envs[0].action_space, "ppo", seed=0)
-    return Sampler(envs, policy, np.random.default_rng(0))
+    sampler = Sampler(envs, np.random.default_rng(0))
+    sampler.policy = Policy(envs[0], envs[0].action_space, "ppo", seed=0)
+    return sampler
 
 
 class Overwriting(Counting):
@@ -50,7 +51,7 @@ def test_paths_hold_every_step_once(kind, steps):
             times[length] += path["steps"].tolist()
             if not path["cut"]:
                 ended.append((length * (length + 1) / 2, length))
-        assert sorted(episodes) == sorted(ended)
+        assert sorted(each[:2] for each in episodes) == sorted(ended)
     for number, length in enumerate(lengths):
         own_steps = 4 * len(range(number, steps, 3))
         assert times[length] == [step % length for step in range(own_steps)]
@@ -81,9 +82,7 @@ def test_a_loaded_sampler_goes_on_alike():
     np.testing.assert_equal(second.collect(100), first.collect(100))
 
 
-def test_environments_must_be_separate_and_single():
+def test_environments_must_be_separate():
     env = gym.make("CartPole-v1")
     with pytest.raises(ValueError, match="same environment twice.*envs=1"):
         bf.train(lambda: gym.Wrapper(env), algo="ppo")
-    with pytest.raises(ValueError, match="not a vector"):
-        bf.train(lambda: gym.make_vec("CartPole-v1", 2), algo="ppo")

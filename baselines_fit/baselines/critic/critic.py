@@ -1,6 +1,8 @@
 """The critic's public face: its arguments, and its way through a fit."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ from ...checks import Array
 from ...fitting.core import Core
 from ...fitting.fit import Fit
 from ...fitting.options import arguments_of, checked_options
-from ...fitting.parameters import flat_parameters
+from ...fitting.parameters import flat_parameters, with_flat_parameters
 from ...fitting.report import FitReport
 from ...networks.network import Network
 from ...networks.towers import tower_for
@@ -22,6 +24,7 @@ from ...paths.autoreset import checked_mode, declared_mode
 from ...paths.path import listed
 from ...storage.files import PathLike
 from ...storage.migrations import critic_state_of_flat
+from ...storage.state_dicts import checked_mapping
 from ..baseline import Baseline
 from ..features import Features
 from ..figures import batch_figures
@@ -74,9 +77,8 @@ class Critic(Baseline):
         features = Features(space)
         heads = checks.integer("heads", heads)
         hidden = checks.integers("hidden_sizes", arguments["hidden_sizes"])
-        tower = tower_for(space.get("box") or [features.width], hidden, heads)
         learner = CriticLearner(
-            Network(features.width, heads, tower, "vector", learn_std=False),
+            _network(spaces.part_shapes(space), hidden, heads),
             np.array(_checked_discounts(arguments["discount"], heads)),
             checks.fraction("gae_lambda", gae_lambda),
         )
@@ -175,12 +177,39 @@ class Critic(Baseline):
     def set_param_values(self, flat: Any, trainable: bool = False) -> None:
         """Replace the parameters with a finite vector like that of `get_param_values`."""
         flat = checks.numeric("flat", flat)
-        network = self._core.learner.network
-        sizes = (network.trainable, network.inputs, network.outputs)
-        stored = None if trainable else critic_state_of_flat(flat, *sizes)
-        if stored is not None:
-            flat = flat_parameters(self._core.learner, {**self._core.state, **stored}, False)
-        super().set_param_values(flat, trainable)
+        core = self._core
+        for learner in self._forms():
+            network = learner.network
+            state = dict(learner.initial_state(None))
+            state |= {name: a for name, a in core.state.items() if a.shape == state[name].shape}
+            sizes = (network.trainable, network.inputs, network.outputs)
+            if not trainable and (stored := critic_state_of_flat(flat, *sizes)):
+                flat = flat_parameters(learner, {**state, **stored}, False)
+            if flat.shape == flat_parameters(learner, state, trainable).shape:
+                core.commit(with_flat_parameters(learner, state, flat, trainable))
+                core.learner = learner
+                return
+        super().set_param_values(flat, trainable)  # This words the error.
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take over the `state_dict` of a critic with the same settings, or else stay as it was."""
+        core = self._core
+        shape = np.shape(checked_mapping(state).get("params", ()))
+        fitting = (each for each in self._forms() if shape == (each.network.size,))
+        core.load_state_dict(state, next(fitting, None))
+
+    def _forms(self) -> Iterator[CriticLearner]:
+        """Yield its learner, and any other whose weights it must open.
+
+        Stored critics may have a plain MLP on the images in a Dict. Only their size shows that.
+        """
+        core = self._core
+        yield core.learner
+        shapes = spaces.part_shapes(core.settings["env_spec"])
+        if len(shapes) > 1:
+            hidden = tuple(core.settings["hidden_sizes"])
+            for each in (shapes, [[core.learner.network.inputs]]):
+                yield replace(core.learner, network=_network(each, hidden, self.heads))
 
     def _can_score(self, state: State) -> bool:
         return has_seen_signal(self._core.state)
@@ -255,6 +284,11 @@ class Critic(Baseline):
             prefix = f"Head{head}_" if head else ""
             entries |= {prefix + key: figure for key, figure in figures.items()}
         return entries
+
+
+def _network(shapes: list[list[int]], hidden_sizes: tuple[int, ...], heads: int) -> Network:
+    tower = tower_for(shapes, hidden_sizes, heads)
+    return Network(sum(map(math.prod, shapes)), heads, tower, "vector", learn_std=False)
 
 
 def _checked_discounts(discount: Any, heads: int) -> tuple[float, ...]:

@@ -135,7 +135,7 @@ class QLearner(Learner):
         new = batch.select(np.flatnonzero(batch["new"]))
         if not context.group.allreduce(len(new)):
             return state
-        state, _ = with_statistics_of(state, None, new["observations"], context)
+        state, _ = with_statistics_of(state, [], new["observations"], context)
         state = {**state, "x_rounding": np.array(context.rounding)}
         outcomes = new["rewards"], new["terminated"], self.discount
         return scaling.with_rewards_seen(state, self.twins.network, *outcomes, context.group)

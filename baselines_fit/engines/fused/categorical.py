@@ -6,6 +6,7 @@ The distributions are independent, and each has a run of the outputs as its logi
 import math
 
 from ...jit import device
+from ...networks.categorical import MASKED
 from .outputs import LossSettings, Targets, Tile, surrogate_of_row
 from .plan import TILE
 from .vectors import Pointer, at
@@ -28,6 +29,16 @@ def _choice_count(tile: Tile) -> int:
     while tile.choice_edges[count] < tile.header.outputs:
         count += 1
     return count
+
+
+@device
+def mask_logits(tile: Tile, targets: Targets) -> None:
+    """Rule out the choices that the old outputs rule out."""
+    for row in range(tile.rows if targets.has_old_outputs else 0):
+        old_logits = at(targets.old_outputs, tile.indices[row] * tile.header.outputs)
+        for output in range(tile.header.outputs):
+            if old_logits[output] == MASKED:
+                tile.out[output * TILE + row] = MASKED
 
 
 @device

@@ -4,7 +4,7 @@ They work in float64: a KL is a small difference of large terms, and a penalty m
 """
 
 from ...jit import device
-from .categorical import categorical_fisher_metric, categorical_loss
+from .categorical import categorical_fisher_metric, categorical_loss, mask_logits
 from .gaussian import gaussian_fisher_metric, gaussian_loss
 from .outputs import LossSettings, Targets, Tile
 from .plan import NO_STD
@@ -16,6 +16,7 @@ def loss_and_kl(tile: Tile, targets: Targets, settings: LossSettings) -> tuple[f
     """Return the tile's sums of the loss and the KL, and leave the gradient in its outputs."""
     _load_weights(tile, targets)
     if tile.header.std == NO_STD:
+        mask_logits(tile, targets)
         return categorical_loss(tile, targets, settings)
     return gaussian_loss(tile, targets, settings)
 
@@ -29,6 +30,7 @@ def fisher_metric(tile: Tile, targets: Targets, direction: Pointer) -> None:
     _load_weights(tile, targets)
     tangents = at(tile.out, tile.header.workspace)
     if tile.header.std == NO_STD:
+        mask_logits(tile, targets)
         categorical_fisher_metric(tile, tangents)
     else:
         gaussian_fisher_metric(tile, tangents, direction)

@@ -64,7 +64,8 @@ class GraphEngine(Engine):
         for chunk in batch.chunks(self.chunk_rows):
             outputs, tape = self.forward(params, chunk["inputs"])
             (tangents,) = self._tangents(*tape[0])[1](np.zeros_like(outputs), *direction)
-            product = self.network.distribution.fisher_product(outputs.astype(np.float64), tangents)
+            outputs = self._masked(outputs.astype(np.float64), chunk)
+            product = self.network.distribution.fisher_product(outputs, tangents)
             if "weights" in chunk.columns:
                 product *= chunk["weights"][:, None]
             total += self.backward(tape, product).params

@@ -1,13 +1,23 @@
 """Each layer as a graph, and a network as the graph of its outputs."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from operator import add
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ...networks.convolution import Convolution, Image
-from ...networks.layers import RMS_EPSILON, Dense, Nonlinearity, RMSNorm, Tower, UsersNetwork
+from ...networks.layers import (
+    RMS_EPSILON,
+    Branches,
+    Dense,
+    Nonlinearity,
+    RMSNorm,
+    Tower,
+    UsersNetwork,
+)
 from ...networks.network import MIN_LOG_STD, Network
 
 
@@ -78,6 +88,12 @@ def _convolution(layer: Convolution, x: Any, params: list[Any], tensor: Any) -> 
     return maps.reshape((layer.outputs, -1)).T
 
 
+def _branches(layer: Branches, x: Any, params: list[Any], tensor: Any) -> Any:
+    arrays = iter(params)
+    pairs = zip(layer.towers, layer.spans, strict=True)
+    return reduce(add, (_tower(tower, x[:, span], arrays, tensor) for tower, span in pairs))
+
+
 def _users_network(layer: UsersNetwork, x: Any, params: list[Any], tensor: Any) -> Any:
     output = layer.network.build(x.reshape((x.shape[0], *layer.input_shape)), params)
     if getattr(output, "ndim", None) != 2:
@@ -90,5 +106,6 @@ _GRAPHS: dict[type, Callable[..., Any]] = {
     RMSNorm: _rms_norm,
     Image: _image,
     Convolution: _convolution,
+    Branches: _branches,
     UsersNetwork: _users_network,
 }

@@ -1,0 +1,177 @@
+"""Gymnasium's vector environments, which step and reset themselves and cannot be replayed."""
+
+import copy
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from .. import checks
+from ..checks import Array
+from ..errors import warn
+from ..paths.autoreset import declared_mode, has_final_observation
+from ..paths.path import Path
+from ..paths.recorder import PathRecorder
+from ..paths.wrappers import is_a
+from ..randomness import generator_state, restored_generator
+from .masks import INFO_KEY, LATE_MASKS, METHOD, checked_masks, mask_in, mask_method
+from .policy import Policy
+from .scoring import Ended
+from .seeding import seed_globals
+
+
+class VectorEpisodes:
+    """Steps a vector environment in any autoreset mode, and follows its episodes and masks."""
+
+    def __init__(self, envs: Any, seed: int, recorder: PathRecorder | None = None) -> None:
+        self._envs = envs
+        self._recorder = recorder
+        self._mode = declared_mode(envs)
+        self._mask_method = mask_method(envs) or _method_of_each(envs)
+        self._totals = np.zeros(envs.num_envs)
+        self._lengths = np.zeros(envs.num_envs, np.int64)
+        self._resetting = np.zeros(envs.num_envs, bool)  # The next step only resets these.
+        self._is_recorded = False  # Whether a wrapper has been seen to record the episodes.
+        self.observations, info = envs.reset(seed=seed)
+        self._masks = _masks_in(info, envs.num_envs)
+        if recorder is not None:
+            recorder.reset(self.observations)
+        self.has_masks = self._mask_method is not None or self._masks[0] is not None
+
+    def masks(self, policy: Policy) -> Array | None:
+        """Return the masks of the next actions, if the policy takes them."""
+        if not policy.takes_masks:
+            return None
+        given = list(self._masks if self._mask_method is None else self._mask_method())
+        for env in np.flatnonzero(self._resetting):  # Their actions are ignored.
+            given[env] = np.ones(policy.actions.width, bool)
+
+        def place(env: int) -> str:
+            return f"at step {self._lengths[env]} of an episode in environment {env}"
+
+        return checked_masks(policy.actions, given, place)
+
+    def step(self, policy: Policy, actions: Array, masks: Array | None) -> dict[int, Ended]:
+        """Take actions as the policy keeps them. Return the episodes that end, by environment."""
+        step = self._envs.step(policy.actions.for_environment(actions))
+        if self._recorder is not None:
+            self._recorder.add(actions, *step, **({} if masks is None else {"masks": masks}))
+        self.observations, rewards, terminated, truncated, info = step
+        is_step = ~self._resetting
+        self._totals[is_step] += checks.numeric("rewards", rewards).reshape(len(is_step))[is_step]
+        self._lengths += is_step
+        flags = checks.numeric("terminated", terminated), checks.numeric("truncated", truncated)
+        done = np.logical_or(*flags) & is_step
+        if self._mode is None and done.any():
+            self._mode = "SameStep" if has_final_observation(info) else "NextStep"
+
+        ended = {env: self._ended(env, info) for env in np.flatnonzero(done).tolist()}
+        self._totals[done] = self._lengths[done] = 0
+        self._masks = _masks_in(info, len(done))
+        if not self.has_masks and self._masks[0] is not None:
+            warn(LATE_MASKS)
+            self.has_masks = True
+        self._resetting = done & (self._mode == "NextStep")
+        if self._mode == "Disabled" and ended:
+            self._reset(done)
+        return {env: episode for env, episode in ended.items() if episode is not None}
+
+    def _reset(self, done: Array) -> None:
+        self.observations, info = self._envs.reset(options={"reset_mask": done.copy()})
+        new = _masks_in(info, len(done))
+        self._masks = [new[env] if done[env] else old for env, old in enumerate(self._masks)]
+        if self._recorder is not None:
+            self._recorder.reset(self.observations, done)
+
+    def _ended(self, env: int, infos: Any) -> Ended | None:
+        """As for one environment, a recorder's episodes count, and None is a part of one."""
+        info = _entry(infos, env)
+        if isinstance(final := info.get("final_info"), Mapping):
+            # The outer entries are the reset's, but for those of a wrapper around the vector.
+            info = {**final, "episode": final.get("episode", info.get("episode"))}
+        record = info.get("episode")
+        if isinstance(record, Mapping) and {"r", "l"} <= record.keys():
+            self._is_recorded = True
+            return Ended(float(record["r"]), int(record["l"]), info)
+        if self._is_recorded:
+            return None
+        return Ended(float(self._totals[env]), int(self._lengths[env]), info)
+
+
+class VectorSampler:
+    """A `Sampler` for a vector environment. A resumed run begins new episodes."""
+
+    policy: Policy
+
+    def __init__(self, envs: Any, rng: np.random.Generator) -> None:
+        self._envs = envs
+        self._rng = rng
+        self._begin()
+
+    def _begin(self) -> None:
+        self._recorder = PathRecorder(self._envs)
+        self._episodes = VectorEpisodes(self._envs, self._new_seed(), self._recorder)
+
+    def _new_seed(self) -> int:
+        return int(self._rng.integers(2**31 - self._envs.num_envs))
+
+    @property
+    def has_masks(self) -> bool:
+        return self._episodes.has_masks
+
+    def masks(self) -> Array | None:
+        return self._episodes.masks(self.policy)
+
+    def collect(self, steps: int, noise: Any = None) -> tuple[list[Path], list[Ended]]:
+        """The environments must divide the steps. One that only resets an environment counts."""
+        draw = self.policy.drawing(noise or self._rng)
+        finished: list[Ended] = []
+        seed_globals([self._new_seed()])
+        for _ in range(steps // self._envs.num_envs):
+            masks = self.masks()
+            actions, _ = draw(self._episodes.observations, masks)
+            finished += self._episodes.step(self.policy, actions, masks).values()
+        return self._recorder.take(), [each for each in finished if math.isfinite(each.total)]
+
+    def state_dict(self) -> dict[str, Array]:
+        return {"generator": generator_state(self._rng)}
+
+    def load_state_dict(self, state: Mapping[str, Array]) -> None:
+        self._rng = restored_generator(state["generator"])
+        self._begin()
+
+
+def _method_of_each(envs: Any) -> Any:
+    """Return a function that asks each environment of the vector for its mask, if they have one."""
+    inner = getattr(envs, "unwrapped", envs)
+    if is_a(inner, "SyncVectorEnv", "AsyncVectorEnv") and all(
+        inner.call("has_wrapper_attr", METHOD)
+    ):
+        return partial(inner.call, METHOD)
+    return None
+
+
+def _masks_in(infos: Any, count: int) -> list[Any]:
+    if isinstance(infos, list | tuple):
+        return list(map(mask_in, infos))
+    if mask_in(infos) is None:
+        return [None] * count
+    present = infos.get(f"_{INFO_KEY}", [True] * count)
+    return [mask if has else None for mask, has in zip(infos[INFO_KEY], present, strict=True)]
+
+
+def _entry(infos: Any, env: int) -> dict[str, Any]:
+    """Return one environment's info. Beside each key, ``_key`` may say which ones have it."""
+    if isinstance(infos, list | tuple):
+        return dict(infos[env])
+    own: dict[str, Any] = {}
+    for key, values in infos.items():
+        if f"_{key}" in infos and not infos[f"_{key}"][env]:
+            continue
+        if isinstance(values, Mapping):
+            own[key] = _entry(values, env)
+        elif getattr(values, "ndim", 0) or isinstance(values, list):
+            own[key] = copy.copy(values[env]) if env < len(values) else None
+    return own

@@ -1,0 +1,125 @@
+"""The trainer's daily tools: masks, stacked frames, starting from a policy, and vectors."""
+
+import common
+
+common.use_one_core()
+
+import os
+import time
+from functools import partial
+from statistics import fmean, median
+
+import gymnasium as gym
+import numpy as np
+
+import baselines_fit as bf
+
+STACK = "gymnasium.wrappers:FrameStackObservation(stack_size=4)"
+# The task, the algorithm, the steps of the first run and of the second, and what changes.
+STARTS = [
+    ("Pendulum-v1", "ppo", 100_000, 10_000, {"g": 12}),
+    ("Pendulum-v1", "sac", 10_000, 10_000, {"g": 12}),
+    ("HalfCheetah-v5", "ppo", 200_000, 30_000, {}),
+    ("HalfCheetah-v5", "sac", 30_000, 15_000, {}),
+]
+
+
+class Strict(gym.Wrapper):
+    """Raises if an action is taken that the last mask did not allow."""
+
+    def reset(self, **arguments):
+        observation, self.info = self.env.reset(**arguments)
+        return observation, self.info
+
+    def step(self, action):
+        assert self.info["action_mask"][action]
+        *result, self.info = self.env.step(action)
+        return *result, self.info
+
+
+class Slow(gym.Wrapper):
+    """Computes for two milliseconds in each step."""
+
+    def step(self, action):
+        end = time.process_time() + 0.002
+        while time.process_time() < end:
+            pass
+        return self.env.step(action)
+
+
+def without_velocities(env):
+    space = gym.spaces.Box(-np.inf, np.inf, (2,))
+    return gym.wrappers.TransformObservation(env, lambda observation: observation[::2], space)
+
+
+def greedy(policy, task, episodes=100, **arguments):
+    return float(bf.evaluate(policy, task, episodes=episodes, seed=0, **arguments).returns.mean())
+
+
+def trained_return(task, steps, seed, wrappers=(), **settings):
+    policy = bf.train(task, total_steps=steps, seed=seed, wrappers=wrappers, **settings).policy
+    return greedy(policy, task, wrappers=wrappers)
+
+
+def returns(seeds):
+    taxi = next(name for name in gym.registry if name.startswith("Taxi-"))
+    cases = {
+        "Taxi, with masks": partial(trained_return, taxi, 300_000, wrappers=[Strict]),
+        "Taxi, without": partial(trained_return, taxi, 300_000, masks=False),
+        "CartPole without velocities, four frames": partial(
+            trained_return, "CartPole-v1", 100_000, wrappers=[without_velocities, STACK]
+        ),
+        "The same, one frame": partial(
+            trained_return, "CartPole-v1", 100_000, wrappers=[without_velocities]
+        ),
+    }
+    rows = [(name, *(f"{run(seed):.4g}" for seed in seeds)) for name, run in cases.items()]
+    common.print_table(["Task", *(f"Seed {seed}" for seed in seeds)], rows)
+
+
+def start(task, algo, first_steps, steps, env_kwargs, seed):
+    """Return a policy's return, its worst and its last in a second run, and a new one's."""
+    score = partial(greedy, task=task, episodes=5, env_kwargs=env_kwargs)
+    trained = bf.train(task, algo=algo, total_steps=first_steps, seed=seed).policy
+    second = {"algo": algo, "total_steps": steps, "seed": seed + 100, "env_kwargs": env_kwargs}
+    scores = []
+    bf.train(task, start_from=trained, callback=lambda _, p: scores.append(score(p)), **second)
+    return score(trained), min(scores), scores[-1], score(bf.train(task, **second).policy)
+
+
+def starts(seeds):
+    rows = []
+    for case in STARTS:
+        columns = zip(*(start(*case, seed) for seed in seeds), strict=True)
+        rows.append([*case, *map(common.with_error, columns)])
+    header = ["Task", "Algorithm", "First run", "Second run", "Change"]
+    common.print_table([*header, "Before", "Worst", "After", "A new policy"], rows)
+
+
+def vectors(seeds):
+    os.sched_setaffinity(0, common.ALL_CORES)
+    make = lambda: Slow(gym.make("Pendulum-v1"))  # noqa: E731
+
+    def seconds(env, seed):
+        log = bf.train(env, envs=2, iterations=3, seed=seed).log
+        return fmean(row["IterationTime"] for row in log[1:])
+
+    vector = partial(gym.vector.AsyncVectorEnv, [make] * 2)
+    ratios = [seconds(make, seed) / seconds(vector, seed) for seed in seeds]
+    each = ", ".join(f"{ratio:.2f}" for ratio in ratios)
+    print(f"AsyncVectorEnv takes {median(ratios):.2f} times the plain loop's steps ({each})")
+
+
+def main():
+    parts = {part.__name__: part for part in (returns, starts, vectors)}
+    parser = common.parser(__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--first-seed", type=int, default=0)
+    options = parser.parse_args()
+    print(f"{common.cpu_name()}; ± the standard error\n")
+    for name in options.only:
+        parts[name](range(options.first_seed, options.first_seed + 3))
+
+
+if __name__ == "__main__":
+    main()

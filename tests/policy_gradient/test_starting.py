@@ -1,0 +1,107 @@
+"""`start_from`."""
+
+import shutil
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from environments import Toy
+from helpers import assert_same_state
+
+import baselines_fit as bf
+from baselines_fit.cli.main import main
+from baselines_fit.fitting.model import core_of
+
+SHORT = {"steps": 256, "seed": 1}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    bf.train(Toy, folder / "ppo", iterations=20, steps=512, hidden_sizes=(16,), seed=0)
+    bf.train(Toy, folder / "sac", algo="sac", iterations=2, hidden_sizes=(32, 32), seed=0)
+    return folder
+
+
+def score(policy, env=Toy):
+    return bf.evaluate(policy, env, seed=0).returns.mean()
+
+
+@pytest.mark.parametrize(("source", "algo"), [("ppo", None), ("ppo", "trpo"), ("sac", None)])
+def test_a_trained_policy_stays_good_in_every_iteration(source, algo, runs):
+    trained = bf.load(runs / source)
+    scores = []
+    settings = {"algo": algo, "iterations": 6, **SHORT}
+    watch = lambda row, policy: scores.append(score(policy))  # noqa: E731
+    _, _, log = bf.train(Toy, start_from=runs / source, callback=watch, **settings)
+    assert scores[0] == pytest.approx(score(trained), abs=1e-5)
+    assert len(set(scores)) > 1
+    assert min(scores) > -0.2  # Doing nothing has -1.4.
+    assert ["policy_Entropy" in row for row in log] == [False] * 2 + [True] * 4
+
+
+@pytest.mark.parametrize("algo", ["ppo", "sac"])
+def test_it_resumes_exactly_without_its_source(algo, runs, tmp_path):
+    source = shutil.copytree(runs / algo, tmp_path / "source")
+    settings = {"iterations": 4, **SHORT}
+    given = bf.load(source)
+    whole = bf.train(Toy, start_from=given, **settings)
+    assert_same_state(given, bf.load(source))
+    bf.train(Toy, tmp_path / "run", start_from=source, callback=lambda *_: True, **settings)
+    shutil.rmtree(source)
+    assert_same_state(bf.train(Toy, tmp_path / "run", resume=True).policy, whole.policy)
+
+
+def test_a_run_that_stopped_before_its_first_checkpoint_starts_from_the_policy(runs, tmp_path):
+    for name, start in (("named", runs / "ppo"), ("given", bf.load(runs / "ppo"))):
+        whole = bf.train(Toy, tmp_path / "whole" / name, start_from=start, iterations=2, **SHORT)
+        (tmp_path / name).mkdir()
+        shutil.copy(tmp_path / "whole" / name / "variant.json", tmp_path / name)
+    assert_same_state(bf.train(Toy, tmp_path / "named", resume=True).policy, whole.policy)
+    with pytest.raises(ValueError, match="pass start_from again"):
+        bf.train(Toy, tmp_path / "given", resume=True)
+
+
+def test_init_std_replaces_the_learned_one(runs):
+    for given, expected in ((None, bf.load(runs / "ppo").get_param_values()[-1]), (2, np.log(2))):
+        start = {"start_from": runs / "ppo", "init_std": given}
+        policy = bf.train(Toy, iterations=1, **start, **SHORT).policy
+        assert policy.get_param_values()[-1] == pytest.approx(expected)
+
+
+def test_actions_without_bounds_keep_their_unit():
+    class Open(Toy):
+        action_space = gym.spaces.Box(-np.inf, np.inf, (1,))
+
+    trained = bf.train(Open, iterations=2, init_std=7.0, **SHORT).policy
+    policy = bf.train(Open, iterations=1, start_from=trained, **SHORT).policy
+    assert policy.act([0.5, 1]) == trained.act([0.5, 1])
+    with pytest.raises(ValueError, match="init_std = 7.0"):
+        bf.train(Open, start_from=trained, init_std=2.0)
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "message"),
+    [
+        ("Pendulum-v1", {}, r"observes {'box': \[2\]}, and the environment gives {'box': \[3\]}"),
+        ("MountainCar-v0", {}, r"actions {'low': \[-1.0\].* takes {'choices': 3"),
+        (Toy, {"hidden_sizes": (8,)}, r"\(16,\), and this run's would have \(8,\)"),
+        (Toy, {"algo": "sac"}, "a policy of ppo, and sac"),
+    ],
+)
+def test_a_policy_that_does_not_fit_is_refused(env, settings, message, runs, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        bf.train(env, tmp_path / "run", start_from=runs / "ppo", **settings)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("flags", [["--workers", "2"], ["--seeds", "0"]])
+def test_the_command(flags, tmp_path):
+    bf.train("Pendulum-v1", tmp_path / "first", algo="vpg", iterations=1, hidden_sizes=[5], **SHORT)
+    command = ["train", "Pendulum-v1", "--out", str(tmp_path / "run"), *flags, "--steps", "64"]
+    start = ["--start-from", str(tmp_path / "first"), "--env-arg", "g=12"]
+    assert main([*command, *start, "--iterations", "1"]) == main([*command, "--resume"]) == 0
+    (file,) = (tmp_path / "run").rglob("policy.npz")
+    policy, first = bf.load(file), bf.load(tmp_path / "first")
+    np.testing.assert_array_equal(policy.get_param_values(), first.get_param_values())
+    assert core_of(policy).settings["algo"] == "vpg"

@@ -1,0 +1,116 @@
+"""Vector environments in `train` and `evaluate`, in each autoreset mode."""
+
+import json
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from environments import Counting, Doors, Structured, Toy
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from helpers import assert_same_state
+
+import baselines_fit as bf
+from baselines_fit.policy_gradient.policy import Policy
+from baselines_fit.policy_gradient.vectors import VectorSampler
+from policy_gradient.test_wrappers import Reporting
+
+EACH_MODE = pytest.mark.parametrize("mode", list(AutoresetMode), ids=lambda mode: mode.value)
+
+
+def counting(mode, kind=Counting, lengths=(3, 4, 7)):
+    return SyncVectorEnv([partial(kind, length) for length in lengths], autoreset_mode=mode)
+
+
+@EACH_MODE
+@pytest.mark.parametrize("kind", [Counting, Structured])
+def test_paths_hold_the_true_steps(mode, kind):
+    envs = counting(mode, kind)
+    sampler = VectorSampler(envs, np.random.default_rng(0))
+    sampler.policy = Policy(envs, envs.single_action_space, "ppo", seed=0)
+    for _ in range(5):
+        paths, episodes = sampler.collect(15)
+        ended = []
+        for path in paths:
+            final = path["final_observation"]
+            length, time = map(int, final["pair"] if kind is Structured else final)
+            np.testing.assert_array_equal(path["rewards"], path["steps"] + 1)
+            assert time == path["steps"][-1] + 1
+            assert path["terminated"] == (time == length == 4)
+            ended += [(length * (length + 1) / 2, length)] * (time == length)
+        assert sorted(each[:2] for each in episodes) == sorted(ended)
+
+
+@EACH_MODE
+@pytest.mark.parametrize("algo", ["ppo", "sac"])
+def test_it_learns(mode, algo):
+    envs = SyncVectorEnv([Toy] * 3, autoreset_mode=mode)
+    lengths = {"ppo": {"iterations": 6}, "sac": {"iterations": 1, "hidden_sizes": (32, 32)}}
+    policy, _, log = bf.train(envs, algo=algo, seed=0, **lengths[algo])
+    assert log[0]["TotalSteps"] == {"ppo": 1026, "sac": 1002}[algo]
+    assert not envs.closed
+    assert bf.evaluate(policy, Toy, seed=0).returns.mean() > -0.2  # Doing nothing has -1.4.
+
+
+@EACH_MODE
+@pytest.mark.parametrize(("sizes", "by"), [(4, "info"), ([3, 4], "info"), (4, "method")])
+def test_masks_are_obeyed(mode, sizes, by):
+    makers = [partial(Doors, sizes, by), lambda: gym.wrappers.TimeLimit(Doors(sizes, by), 3)]
+    envs = SyncVectorEnv(makers, autoreset_mode=mode)
+    policy = bf.train(envs, iterations=10, steps=256, seed=0).policy
+    assert sorted(bf.evaluate(policy, envs, episodes=4, seed=0).returns) == [3, 3, 5, 5]
+
+
+@EACH_MODE
+def test_info_and_a_recorders_returns_are_logged(mode):
+    def make():
+        recorded = gym.wrappers.RecordEpisodeStatistics(Reporting(5))
+        return gym.wrappers.TransformReward(recorded, lambda reward: reward / 100)
+
+    envs = SyncVectorEnv([make] * 2, autoreset_mode=mode)
+    steps = 2 * 8 * (6 if mode == AutoresetMode.NEXT_STEP else 5)
+    (row,) = bf.train(envs, iterations=1, steps=steps, log_info=["time"]).log
+    assert [row[key] for key in ("AverageReturn", "time", "SuccessRate")] == [15, 5, 0.25]
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_processes_give_what_a_plain_vector_gives_and_resume(workers, tmp_path):
+    def make(kind):
+        return lambda: kind([partial(Doors, by="method")] * 2)
+
+    settings = {"iterations": 2, "steps": 128, "seed": 0, "workers": workers}
+    plain = bf.train(make(SyncVectorEnv), **settings)
+    trained = bf.train(make(AsyncVectorEnv), tmp_path, evaluate_every=128, **settings)
+    assert_same_state(trained.policy, plain.policy)
+    bf.train(make(AsyncVectorEnv), tmp_path, resume=True, iterations=3)
+    assert bf.read_log(tmp_path)["EvalReturn"].notna().tolist() == [True] * 3
+
+
+def test_a_batched_simulator_gets_enough_steps_in_each_environment(tmp_path):
+    envs = gym.make_vec("CartPole-v1", 128, vectorization_mode="vector_entry_point")
+    policy = bf.train(envs, tmp_path, total_steps=20_000, seed=0).policy
+    variant = json.loads((tmp_path / "variant.json").read_text())
+    assert [variant[name] for name in ("envs", "steps", "iterations")] == [128, 2048, 10]
+    assert bf.evaluate(policy, "CartPole-v1", seed=0).returns.mean() > 150
+
+
+@EACH_MODE
+def test_an_evaluation_does_not_favour_short_episodes(mode):
+    policy = bf.train(Counting, iterations=1, steps=16).policy
+    returns, lengths = bf.evaluate(policy, counting(mode, lengths=(1, 9)), episodes=5)
+    assert (returns.tolist(), lengths.tolist()) == ([1, 1, 1, 45, 45], [1, 1, 1, 9, 9])
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"envs": 2}, "the vector has 3"),
+        ({"workers": 2}, "pass a function"),
+        ({"evaluate_every": 100}, "pass a function"),
+        ({"env_kwargs": {"length": 2}}, "env_kwargs needs"),
+    ],
+)
+def test_what_a_given_vector_cannot_do_is_refused(settings, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        bf.train(counting(AutoresetMode.NEXT_STEP), tmp_path / "run", **settings)
+    assert not (tmp_path / "run").exists()
