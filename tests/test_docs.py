@@ -101,6 +101,15 @@ def test_the_study_goes_from_a_question_to_a_verdict(tmp_path, monkeypatch, caps
     )
     assert re.search(verdict, " ".join(capsys.readouterr().out.split()))
     assert Path("runs/study.png").exists()
+    assert len(list(Path("runs/sweep").glob("*/seed-*/policy.npz"))) == 16
+
+
+def test_the_commands_on_environments_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for language, code in code_blocks(ROOT / "docs" / "environments.md"):
+        if language == "sh":
+            run_commands(code)
+    assert Path("runs/stacked/policy.npz").exists()
 
 
 def test_the_trainers_page_has_each_algorithms_defaults():

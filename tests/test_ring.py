@@ -34,7 +34,9 @@ def test_it_holds_the_latest_rows_whichever_additions_are_rolled_back(capacity, 
 
 def test_it_grows_as_it_fills_and_is_then_written_in_place():
     ring = Ring().added(numbered(range(10)), 1000)
-    assert ring.size == 20
+    assert ring.size == 10
+    ring = ring.added(numbered(range(10)), 1000)
+    assert ring.size == 40
     for _ in range(100):
         ring = ring.added(numbered(range(10)), 1000)
     arrays = ring.arrays

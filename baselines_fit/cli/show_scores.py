@@ -34,6 +34,11 @@ def print_scores(report: Mapping[str, Any]) -> None:
     _print_notes(report, any(group["return"]["scaled"] for group in groups))
 
     comparisons = report["comparisons"]
+    untold = [each for each in comparisons if each["verdict"] == "too few seeds"]
+    if len(untold) > len(SCORES):  # A sweep would repeat this for every pair of its groups.
+        comparisons = [each for each in comparisons if each not in untold]
+        pairs = len(untold) // len(SCORES)
+        print_wrapped(f"{pairs} pairs of groups have no verdict. {_VERDICTS['too few seeds']}")
     names_environments = len({tuple(each["environments"]) for each in comparisons}) > 1
     for each in comparisons:
         where = f" in {', '.join(map(str, each['environments']))}" if names_environments else ""

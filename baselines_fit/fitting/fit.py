@@ -51,11 +51,7 @@ class Fit:
         self.group = core.options.group
         self.state = core.state  # Within `on`, this is rank 0's.
         self.steps: list[Step] = []
-
-    @property
-    def has_to_raise(self) -> bool:
-        """Whether `finish` will raise, so that no more training is of use."""
-        return bool(self._failures) and self._core.options.on_nonfinite == "raise"
+        self.has_to_raise = False  # Once `finish` will raise, no more training is of use.
 
     @contextmanager
     def on(self, batch: Batch, bad: Array | None = None) -> Iterator[None]:
@@ -185,6 +181,7 @@ class Fit:
     def _fail(self, incident: Incident) -> None:
         failure, note = record(self._core, incident)
         self._failures.append(failure)
+        self.has_to_raise = self._core.options.on_nonfinite == "raise"
         self._outcomes.append(f"{incident.action}: {incident.reason}. {note}")
 
     def _with_bad(self, rows: Batch) -> Batch:

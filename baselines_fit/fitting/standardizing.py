@@ -57,11 +57,31 @@ def standardized(state: State, network: Network, observations: Array) -> Inputs:
 def with_inputs_seen(
     state: State, network: Network, observations: Array, context: Context
 ) -> State:
-    """Add the group's observations to the statistics, and keep the network's outputs in place."""
+    """Add the group's observations to the statistics, and keep the network's outputs in place.
+
+    The weights that do so have a bound. An input that has left its old scale, by more than that
+    allows for, keeps its weights as they are. While most of its rows are still at the old scale,
+    the outputs there matter more.
+    """
     updated, has_left = with_statistics_of(state, network.channels, observations, context)
     if state["x_count"] == 0:  # The first weights were drawn for standardised inputs, so they stay.
         return updated
-    return {**updated, "params": _rewritten(network, state, updated, has_left)}
+
+    arrays = network.split(state["params"].astype(np.float64))
+    most_growth = np.ones(network.inputs)
+    for first, columns in network.first_layers:
+        sizes = np.sqrt(np.square(arrays[first]).mean(axis=1))
+        most_growth[columns] = np.maximum(_MOST_WEIGHT / sizes, 1)
+
+    old = constants_of(state)
+    new = constants_of(updated)
+    least_std = new.x_std / most_growth
+    kept = has_left & (old.x_std < least_std)
+    old = old._replace(
+        x_mean=np.where(kept, new.x_mean, old.x_mean),
+        x_std=np.where(kept, new.x_std, np.maximum(old.x_std, least_std)),
+    )
+    return {**updated, "params": preserve_outputs(network, state["params"], old, new)}
 
 
 def with_statistics_of(
@@ -98,7 +118,8 @@ def with_statistics_of(
         batch = _moments_within(observations, usual.mean, reach, group)
     else:
         batch = moments_of(observations, group)
-    batch = _by_channel(images, batch)
+    if images:
+        batch = _by_channel(images, batch)
     # A long past would keep the scale of an input that has just woken far too small.
     past = np.where(woken | ~varies, np.minimum(seen.weight, batch.weight), seen.weight)
     moments = np.where(surging & ~woken, seen, merged(seen._replace(weight=past), batch))
@@ -128,29 +149,6 @@ def _with_faults_forgotten(
     varies = np.sqrt(var) > rounding * np.abs(mean)
     prevails = varies & (weight >= _NARROW_SHARE * moments.weight)
     return np.where(prevails, narrow, moments), np.where(prevails, 0, narrow)
-
-
-def _rewritten(network: Network, state: State, updated: State, has_left: Array) -> Array:
-    """Return weights that give the same outputs under the new statistics, within their bound.
-
-    An input that ``has_left`` its old scale, by more than the bound allows for, keeps its weights
-    as they are. While most of its rows are still at the old scale, the outputs there matter more.
-    """
-    arrays = network.split(state["params"].astype(np.float64))
-    most_growth = np.ones(network.inputs)
-    for first, columns in network.first_layers:
-        sizes = np.sqrt(np.square(arrays[first]).mean(axis=1))
-        most_growth[columns] = np.maximum(_MOST_WEIGHT / sizes, 1)
-
-    old = constants_of(state)
-    new = constants_of(updated)
-    least_std = new.x_std / most_growth
-    kept = has_left & (old.x_std < least_std)
-    old = old._replace(
-        x_mean=np.where(kept, new.x_mean, old.x_mean),
-        x_std=np.where(kept, new.x_std, np.maximum(old.x_std, least_std)),
-    )
-    return preserve_outputs(network, state["params"], old, new)
 
 
 def _bulk(images: list[Array], observations: Array, group: Group) -> Moments:

@@ -118,9 +118,7 @@ class TabularLogger:
         """
         with _lock:
             row = self._row
-            figures = {key: row.merged(row.prefix + key, x, model) for key, x in figures.items()}
-            for key in figures:
-                row.claim(row.prefix + key, model)
+            figures = {key: row.claim(row.prefix + key, x, model) for key, x in figures.items()}
             # Unrelated models share the default logger, whose row matters only if it is dumped.
             if self._outputs:
                 row.warn_of_overwriting()

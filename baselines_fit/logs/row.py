@@ -46,23 +46,21 @@ class Row:
     def is_another_threads(self, key: str) -> bool:
         return self._threads.get(key) not in (None, threading.current_thread())
 
-    def merged(self, key: str, figure: float, model: object) -> float:
-        """Join a figure to that of the model's earlier fit in this row, if it may show a fault."""
-        earlier = self.cells.get(key)
-        if self._models.get(key) is not model or not isinstance(earlier, int | float):
+    def claim(self, key: str, figure: float, model: object) -> float:
+        """Return a model's figure, joined to its earlier one in this row if it may show a fault."""
+        owner, earlier = self._models.get(key), self.cells.get(key)
+        self._models[key] = model
+        # Another thread's row is written before its keys are recorded again.
+        is_ours = self._threads.get(key) is threading.current_thread()
+        if is_ours and owner is not None and owner is not model:
+            self._overwritten = self._overwritten or key
+        if owner is not model or not isinstance(earlier, int | float):
             return figure
         if key.endswith("RolledBack"):
             return earlier + figure
         if key.endswith(("MaxAbs", "ValueBound")):
             return float(np.fmax(earlier, figure))
         return figure
-
-    def claim(self, key: str, model: object) -> None:
-        # Another thread's row is written before its keys are recorded again.
-        is_ours = self._threads.get(key) is threading.current_thread()
-        if is_ours and self._models.get(key, model) is not model:
-            self._overwritten = self._overwritten or key
-        self._models[key] = model
 
     def warn_of_overwriting(self) -> None:
         key, self._overwritten = self._overwritten, None

@@ -42,7 +42,11 @@ def with_targets_scaled(state: State, network: Network, targets: Moments, before
     wanted = np.sqrt(np.square(_MEAN_SHARE * distance) + targets.var)
     least = np.maximum(_MOST_SHRINKAGE * before["y_std"], _LEAST_SCALE)
     # Between two sparse rewards the targets vanish, and following them would erase the network.
-    least = np.maximum(least, _REWARD_SHARE * _reward_scale(state))
+    lows, highs = clipped(state, state["rewards.recent"]).swapaxes(0, 1)
+    recent = (highs - lows).max(axis=0)
+    believed = width_between(*state["rewards.records"][1:3])
+    recent = np.where(believed > 0, np.minimum(recent, believed), recent)
+    least = np.maximum(least, _REWARD_SHARE * np.maximum(recent, state["rewards.rare"]))
     updated = {**state, "y_std": np.maximum(wanted, least)}
     params = preserve_outputs(network, state["params"], constants_of(state), constants_of(updated))
     return {**updated, "params": params}
@@ -52,14 +56,6 @@ def has_seen_signal(state: State) -> bool:
     """Whether any step has differed from the others, by its reward or by a termination."""
     least, *_, greatest = state["rewards.records"]
     return bool(state["rewards.terminate"] or width_between(least, greatest).any())
-
-
-def _reward_scale(state: State) -> Array:
-    least, greatest = clipped(state, state["rewards.recent"]).swapaxes(0, 1)
-    recent = (greatest - least).max(axis=0)
-    believed = width_between(*state["rewards.records"][1:3])
-    recent = np.where(believed > 0, np.minimum(recent, believed), recent)
-    return np.maximum(recent, state["rewards.rare"])
 
 
 def with_rewards_seen(
