@@ -126,6 +126,9 @@ def _differs(runs: Sequence[RunLog], name: str) -> bool:
     if name in _OF_THE_ALGORITHM and all(run.settings.get("command") == "train" for run in runs):
         having = [run for run in runs if name not in run.settings or run.settings[name] is not None]
         pairs = {(_value(run, "algo"), _value(run, name)) for run in having}
+        if name == "init_std":  # With start_from, None stands for the std that was learned.
+            started = [run for run in runs if run.settings.get("start_from")]
+            pairs |= {(_value(run, "algo"), json.dumps(run.settings.get(name))) for run in started}
         return len(pairs) > len({algo for algo, _ in pairs})
     return len({_value(run, name) for run in runs}) > 1
 

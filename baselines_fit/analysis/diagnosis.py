@@ -295,6 +295,8 @@ def _jump_in(run: RunLog, key: str, what: str, source: str) -> Iterator[Finding]
     sizes = np.where(run.series[key] > 0, run.series[key], np.nan)
     earlier = np.append(np.nan, sizes[:-1])
     rise = sizes / recent_greatest(earlier, _RECENT_ROWS)
+    if what == "returns" and run.settings.get("command") == "train":
+        rise[1:2] /= _JUMP_FACTOR  # The first row's returns end in values that are still 0.
     fall = -recent_greatest(-earlier, _RECENT_ROWS) / sizes
     factor = np.fmax(rise, fall)
     largest = np.fmax.reduce(factor)

@@ -11,6 +11,7 @@ from ..checks import Array
 from . import statistics
 from .comparison import RunGroup, environments_of
 from .curves import Curve, curve_of, mean_between
+from .keys import EVALUATED_RETURN
 from .run_log import RunLog
 
 SCORES = ("mean", "last_tenth")
@@ -41,7 +42,14 @@ def _returns_of(run: RunLog) -> _Returns | None:
     if run.return_key is None:
         return None
     positions = np.arange(1.0, len(run.frame) + 1) if run.steps is None else run.steps
-    curve = curve_of(positions, run.series[run.return_key])
+    values = run.series[run.return_key]
+    every, of_training = run.settings.get("evaluate_every"), run.column("AverageReturn")
+    if run.return_key == EVALUATED_RETURN and isinstance(every, int) and of_training is not None:
+        # Evaluations that began at a resume must not stand for all the steps before them.
+        first = positions[np.isfinite(values).argmax()]
+        is_late = first >= 2 * max(every, positions[0])
+        values = np.where(is_late & (positions <= first - every), of_training, values)
+    curve = curve_of(positions, values)
     if not (curve.positions > 0).any():
         return None
     # Where episodes are long, the last rows rightly have no return. A longer silence is an end.

@@ -85,7 +85,11 @@ def _split(text: str) -> list[str]:
 
 def _value(key: str, text: str) -> Any:
     kind = KEYWORDS[key].type if key in KEYWORDS else None
-    value = text if kind is Any else values.literal(text)
+    value = values.literal(text)
+    if kind is Any:  # This is a path, or none.
+        return None if value is None else text
+    if kind is not None and value is None:
+        raise ValueError(f"each value of {key} must be given, got {text!r}")
     if kind is int and isinstance(value, float) and value.is_integer():
         return int(value)
     if kind is float and type(value) is int:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..paths.wrappers import is_vector, layers_of
+from ..paths.wrappers import is_a, is_vector, layers_of
 from .masks import mask_method, mask_of
 from .wrapping import Wrapper, wrapped
 
@@ -110,6 +110,8 @@ def describe_environment(env: Any) -> dict[str, Any]:
     as attributes, so an environment that was built directly is described too.
     """
     inner = getattr(env, "unwrapped", env)
+    if is_a(inner, "SyncVectorEnv"):
+        return describe_environment(inner.envs[0])
     spec = getattr(inner, "spec", None)
     parameters = inspect.signature(type(inner).__init__).parameters
     kept = {name: value for name, value in vars(inner).items() if name in parameters}

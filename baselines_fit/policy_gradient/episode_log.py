@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
@@ -42,8 +43,7 @@ class EpisodeLog:
             if values:
                 log.record_tabular(key, sum(values) / len(values))
 
-    def _numbers_in(self, info: object) -> dict[str, float]:
-        given = info if isinstance(info, Mapping) else {}
+    def _numbers_in(self, given: Mapping[str, Any]) -> dict[str, float]:
         numbers = {}
         for key in self._keys:
             if given.get(key) is None:

@@ -88,9 +88,8 @@ def _source(policy: Policy, env: Any, env_kwargs: Any, wrappers: Any) -> Source:
         problem = f"the policy was trained in wrappers; {wrapping.advice(trained)}"
         if wrappers is None:
             raise ValueError(f"{problem}, or wrappers=[] (--no-wrappers) to go without them")
-        given = wrapping.essence(list(map(wrapping.name_of, source.wrappers)))
-        if given and not set(wrapping.essence(trained)) <= set(given):
-            warn(f"{problem} to evaluate it in the same ones")
+        if source.wrappers:
+            wrapping.warn_of_missing(trained, source.wrappers)
     return source
 
 

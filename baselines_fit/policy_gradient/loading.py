@@ -87,6 +87,7 @@ def load(file: PathLike, *, max_bytes: int = MAX_BYTES, **code: Any) -> Any:
 
 
 def load_policy(path: Path, max_bytes: int, best: bool = False) -> Policy:
+    best = best and not (path / SEEDS_FILE).exists()  # `load` asks for one of those runs.
     if best and not (path / BEST_FILE).is_file():
         raise ValueError(
             f"{path} is not a run with a {BEST_FILE}, which a run has after its first evaluation; "

@@ -12,7 +12,6 @@ from .actions import Actions, CategoricalActions
 
 INFO_KEY = "action_mask"
 METHOD = "action_masks"
-LATE_MASKS = f"info has {INFO_KEY!r} after a step but not after a reset, so no action is masked"
 
 
 def mask_method(env: Any) -> Callable[[], Any] | None:

@@ -1,6 +1,5 @@
 """Steps several environments behind one call of the policy, and can be resumed to the bit."""
 
-import copy
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,9 +13,9 @@ from ..paths.path import Path
 from ..randomness import generator_state, restored_generator
 from ..storage.migrations import migrated_state, versioned_state
 from ..storage.state_dicts import prefixed, under
-from .masks import LATE_MASKS, checked_masks, mask_in, mask_method, mask_of
+from .masks import checked_masks, mask_in, mask_method, mask_of
 from .policy import Policy
-from .scoring import Ended, Scorekeeper, reward_of
+from .scoring import Ended, Scorekeeper, kept, reward_of
 from .seeding import seed_globals, seed_spaces, separate_spaces
 
 _MAX_REPLAYED_STEPS = 100_000
@@ -70,7 +69,10 @@ class Sampler:
         separate_spaces(envs)
         self._scorekeepers = [Scorekeeper(env) for env in envs]
         self._episodes = [self._new_episode(env) for env in envs]
-        self.has_masks = any(self._mask_methods) or mask_in(self._episodes[0].info) is not None
+
+    @property
+    def has_masks(self) -> bool:
+        return any(self._mask_methods) or any(mask_in(e.info) is not None for e in self._episodes)
 
     def masks(self) -> Array | None:
         """Return the masks of the next actions, if the policy takes them."""
@@ -122,7 +124,7 @@ class Sampler:
                     pieces.append(self._piece(number, time + 1, bool(terminated), cut=False))
                     scorekeeper = self._scorekeepers[number]
                     scorekeeper.end(episode.reward_sum, episode.length)
-                    info = copy.copy(info)  # The reset may write to it.
+                    info = kept(info)
                     episodes[number] = self._new_episode(episode.env, start=time + 1)
                     score = scorekeeper.score()
                     if score is not None and math.isfinite(score[0]):
@@ -136,8 +138,6 @@ class Sampler:
                     episode.actions.append(actions[episode.start : stop, number].copy())
             episode.start = 0
 
-        self._warn_of_late_masks()
-
         batch = {
             "observations": map_nested(lambda *parts: np.stack(parts, axis=1), *observations),
             "actions": actions.swapaxes(0, 1).copy(),
@@ -147,11 +147,6 @@ class Sampler:
             batch["masks"] = np.stack(masks, axis=1)
         pieces.sort(key=lambda piece: piece.env)
         return [_path(batch, piece) for piece in pieces], finished
-
-    def _warn_of_late_masks(self) -> None:
-        if not self.has_masks and any(mask_in(each.info) is not None for each in self._episodes):
-            warn(LATE_MASKS)
-            self.has_masks = True
 
     def _new_episode(self, env: Any, start: int = 0) -> _Episode:
         return _Episode(env, int(self._rng.integers(2**31)), start)

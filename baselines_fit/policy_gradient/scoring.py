@@ -1,5 +1,6 @@
 """The returns that are logged and evaluated: all in one unit, and over one kind of episode."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,17 @@ class Ended(NamedTuple):
 
     total: float
     length: int
-    info: Any
+    info: dict[str, Any]
+
+
+def kept(info: Any) -> dict[str, Any]:
+    """Return an info whose numbers do not follow the buffers that an environment uses again."""
+    items = info.items() if isinstance(info, Mapping) else ()
+    return {key: value.item() if _is_one_number(value) else value for key, value in items}
+
+
+def _is_one_number(value: Any) -> bool:
+    return hasattr(value, "item") and set(getattr(value, "shape", [0])) <= {1}
 
 
 def reward_of(reward: Any) -> float:

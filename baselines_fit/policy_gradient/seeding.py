@@ -2,8 +2,9 @@
 
 import copy
 import random
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,14 @@ def seed_globals(entropy: Sequence[int]) -> None:
     for_numpy, for_python = np.random.SeedSequence(entropy).generate_state(2).tolist()
     np.random.seed(for_numpy)
     random.seed(for_python)
+
+
+def keeping_torchs_generators() -> AbstractContextManager[Any]:
+    """Batched simulators seed and draw from these, so two of them would disturb each other."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return nullcontext()
+    return torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized()))
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..baselines.names import BASELINES
+from ..fitting.model import core_of
 from ..parallel.group import ALONE, Group, gather_json, together
 from ..parallel.portable import Portable
 from ..paths.wrappers import is_vector
@@ -25,11 +26,11 @@ from .off_policy import OffPolicy
 from .on_policy import OnPolicy
 from .policy import Policy
 from .search import Search
-from .seeding import seeded_globals
+from .seeding import keeping_torchs_generators, seeded_globals
 from .settings import chosen_names, run_settings, showing_keywords
 from .starting import inherited_settings, trained_policy
 from .suiting import sampler_for, suited
-from .watching import Callback, Calling, Evaluating, require_callback
+from .watching import Callback, Calling, Evaluating, NoticingMasks, require_callback
 
 
 class Trained(NamedTuple):
@@ -103,6 +104,8 @@ def planned(
     source = Source(env, settings["env_kwargs"], wrapping.listed(given.get("wrappers")))
     baseline = given.get("baseline")
     make_baseline = baseline if callable(baseline) else BASELINES[settings["baseline"]]
+    if trained is not None and isinstance(env, str):
+        wrapping.warn_of_missing(core_of(trained).settings["wrappers"], source.wrappers)
     return Recipe(source, make_baseline, chosen_names(given, earlier), trained), settings
 
 
@@ -160,6 +163,8 @@ def _train(group: Group, options: RunOptions, code: Portable) -> Trained:
         hooks: list[Hook] = [Calling(run, policy, callback)]
         if settings["evaluate_every"] is not None:
             hooks.insert(0, Evaluating(run, policy, spare, evaluation_seed, checkpointed.notes))
+        if not (sampler.has_masks or "masks" in recipe.chosen):
+            hooks.append(NoticingMasks(sampler))
         run.execute(iteration, settings["iterations"], objects, hooks)
         run.save(model=baseline, policy=policy)
     return Trained(policy, baseline, list(run.rows))
@@ -167,7 +172,7 @@ def _train(group: Group, options: RunOptions, code: Portable) -> Trained:
 
 def _spare(source: Source, envs: list[Any], seed: int, stack: ExitStack) -> Any:
     """Open the environment of the evaluations, which draws nothing from the training's chance."""
-    with seeded_globals([seed]):
+    with seeded_globals([seed]), keeping_torchs_generators():
         spare = stack.enter_context(source.opened())
     if not are_separate([envs[0], spare]):
         raise ValueError(

@@ -1,6 +1,5 @@
 """Gymnasium's vector environments, which step and reset themselves and cannot be replayed."""
 
-import copy
 import math
 from collections.abc import Mapping
 from functools import partial
@@ -10,15 +9,14 @@ import numpy as np
 
 from .. import checks
 from ..checks import Array
-from ..errors import warn
 from ..paths.autoreset import declared_mode, has_final_observation
 from ..paths.path import Path
 from ..paths.recorder import PathRecorder
-from ..paths.wrappers import is_a
+from ..paths.wrappers import find_wrapper, is_a
 from ..randomness import generator_state, restored_generator
-from .masks import INFO_KEY, LATE_MASKS, METHOD, checked_masks, mask_in, mask_method
+from .masks import INFO_KEY, METHOD, checked_masks, mask_in, mask_method
 from .policy import Policy
-from .scoring import Ended
+from .scoring import Ended, kept
 from .seeding import seed_globals
 
 
@@ -32,20 +30,34 @@ class VectorEpisodes:
         self._mask_method = mask_method(envs) or _method_of_each(envs)
         self._totals = np.zeros(envs.num_envs)
         self._lengths = np.zeros(envs.num_envs, np.int64)
-        self._resetting = np.zeros(envs.num_envs, bool)  # The next step only resets these.
+        self.resetting = np.zeros(envs.num_envs, bool)  # The next step only resets these.
+        # Gymnasium's recorder of a vector forgets all episodes when any is reset by hand.
+        has_outer_recorder = find_wrapper(envs, "RecordEpisodeStatistics") is not None
+        self._trusts_records = not (has_outer_recorder and self._mode == "Disabled")
         self._is_recorded = False  # Whether a wrapper has been seen to record the episodes.
-        self.observations, info = envs.reset(seed=seed)
-        self._masks = _masks_in(info, envs.num_envs)
+        self.observations, self._info = envs.reset(seed=seed)
+        self._reset: tuple[Array, Any] | None = None  # Those just reset by hand, and their info.
         if recorder is not None:
             recorder.reset(self.observations)
-        self.has_masks = self._mask_method is not None or self._masks[0] is not None
+
+    @property
+    def has_masks(self) -> bool:
+        infos = self._info if isinstance(self._info, list | tuple) else [self._info]
+        return self._mask_method is not None or any(mask_in(each) is not None for each in infos)
 
     def masks(self, policy: Policy) -> Array | None:
         """Return the masks of the next actions, if the policy takes them."""
         if not policy.takes_masks:
             return None
-        given = list(self._masks if self._mask_method is None else self._mask_method())
-        for env in np.flatnonzero(self._resetting):  # Their actions are ignored.
+        count = self._envs.num_envs
+        if self._mask_method is not None:
+            given = list(self._mask_method())
+        else:
+            given = _masks_in(self._info, count)
+            if self._reset is not None:
+                done, new = self._reset[0], _masks_in(self._reset[1], count)
+                given = [new[env] if done[env] else old for env, old in enumerate(given)]
+        for env in np.flatnonzero(self.resetting):  # Their actions are ignored.
             given[env] = np.ones(policy.actions.width, bool)
 
         def place(env: int) -> str:
@@ -55,35 +67,36 @@ class VectorEpisodes:
 
     def step(self, policy: Policy, actions: Array, masks: Array | None) -> dict[int, Ended]:
         """Take actions as the policy keeps them. Return the episodes that end, by environment."""
-        step = self._envs.step(policy.actions.for_environment(actions))
+        self.observations, *columns, info = self._envs.step(policy.actions.for_environment(actions))
+        rewards, terminated, truncated = (
+            checks.numeric(name, column).reshape(len(actions))
+            for name, column in zip(("rewards", "terminated", "truncated"), columns, strict=True)
+        )
+        if self._mode is None and rewards[self.resetting].any():
+            raise ValueError(
+                "the vector does not declare when it resets, and pays for the step after an "
+                "episode's end; set its metadata['autoreset_mode']"
+            )
         if self._recorder is not None:
+            step = self.observations, rewards, terminated, truncated, info
             self._recorder.add(actions, *step, **({} if masks is None else {"masks": masks}))
-        self.observations, rewards, terminated, truncated, info = step
-        is_step = ~self._resetting
-        self._totals[is_step] += checks.numeric("rewards", rewards).reshape(len(is_step))[is_step]
+        is_step = ~self.resetting
+        self._totals[is_step] += rewards[is_step]
         self._lengths += is_step
-        flags = checks.numeric("terminated", terminated), checks.numeric("truncated", truncated)
-        done = np.logical_or(*flags) & is_step
-        if self._mode is None and done.any():
-            self._mode = "SameStep" if has_final_observation(info) else "NextStep"
-
+        done = np.logical_or(terminated, truncated) & is_step
         ended = {env: self._ended(env, info) for env in np.flatnonzero(done).tolist()}
         self._totals[done] = self._lengths[done] = 0
-        self._masks = _masks_in(info, len(done))
-        if not self.has_masks and self._masks[0] is not None:
-            warn(LATE_MASKS)
-            self.has_masks = True
-        self._resetting = done & (self._mode == "NextStep")
-        if self._mode == "Disabled" and ended:
-            self._reset(done)
-        return {env: episode for env, episode in ended.items() if episode is not None}
 
-    def _reset(self, done: Array) -> None:
-        self.observations, info = self._envs.reset(options={"reset_mask": done.copy()})
-        new = _masks_in(info, len(done))
-        self._masks = [new[env] if done[env] else old for env, old in enumerate(self._masks)]
-        if self._recorder is not None:
-            self._recorder.reset(self.observations, done)
+        if self._mode is None and has_final_observation(info):
+            self._mode = "SameStep"
+        self.resetting = done & (self._mode in ("NextStep", None))
+        self._info, self._reset = info, None
+        if self._mode == "Disabled" and ended:
+            self.observations, info = self._envs.reset(options={"reset_mask": done.copy()})
+            self._reset = done, info
+            if self._recorder is not None:
+                self._recorder.reset(self.observations, done)
+        return {env: episode for env, episode in ended.items() if episode is not None}
 
     def _ended(self, env: int, infos: Any) -> Ended | None:
         """As for one environment, a recorder's episodes count, and None is a part of one."""
@@ -92,12 +105,12 @@ class VectorEpisodes:
             # The outer entries are the reset's, but for those of a wrapper around the vector.
             info = {**final, "episode": final.get("episode", info.get("episode"))}
         record = info.get("episode")
-        if isinstance(record, Mapping) and {"r", "l"} <= record.keys():
+        if self._trusts_records and isinstance(record, Mapping) and {"r", "l"} <= record.keys():
             self._is_recorded = True
-            return Ended(float(record["r"]), int(record["l"]), info)
+            return Ended(float(record["r"]), int(record["l"]), kept(info))
         if self._is_recorded:
             return None
-        return Ended(float(self._totals[env]), int(self._lengths[env]), info)
+        return Ended(float(self._totals[env]), int(self._lengths[env]), kept(info))
 
 
 class VectorSampler:
@@ -125,11 +138,12 @@ class VectorSampler:
         return self._episodes.masks(self.policy)
 
     def collect(self, steps: int, noise: Any = None) -> tuple[list[Path], list[Ended]]:
-        """The environments must divide the steps. One that only resets an environment counts."""
+        """The environments must divide the steps. One that only resets counts, unless all do."""
         draw = self.policy.drawing(noise or self._rng)
         finished: list[Ended] = []
         seed_globals([self._new_seed()])
-        for _ in range(steps // self._envs.num_envs):
+        while steps > 0:
+            steps -= 0 if self._episodes.resetting.all() else self._envs.num_envs
             masks = self.masks()
             actions, _ = draw(self._episodes.observations, masks)
             finished += self._episodes.step(self.policy, actions, masks).values()
@@ -158,8 +172,12 @@ def _masks_in(infos: Any, count: int) -> list[Any]:
         return list(map(mask_in, infos))
     if mask_in(infos) is None:
         return [None] * count
-    present = infos.get(f"_{INFO_KEY}", [True] * count)
-    return [mask if has else None for mask, has in zip(infos[INFO_KEY], present, strict=True)]
+    masks, present = infos[INFO_KEY], infos.get(f"_{INFO_KEY}", [True] * count)
+    if isinstance(masks, tuple) and np.ndim(masks[0]) == 2:  # It has a batch for each part.
+        masks = list(zip(*masks, strict=True))
+    if len(masks) != count or isinstance(masks, Mapping):
+        raise ValueError(f"info[{INFO_KEY!r}] must have a mask for each of {count} environments")
+    return [mask if has else None for mask, has in zip(masks, present, strict=True)]
 
 
 def _entry(infos: Any, env: int) -> dict[str, Any]:
@@ -173,5 +191,5 @@ def _entry(infos: Any, env: int) -> dict[str, Any]:
         if isinstance(values, Mapping):
             own[key] = _entry(values, env)
         elif getattr(values, "ndim", 0) or isinstance(values, list):
-            own[key] = copy.copy(values[env]) if env < len(values) else None
+            own[key] = values[env] if env < len(values) else None
     return own

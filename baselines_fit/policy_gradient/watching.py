@@ -18,7 +18,9 @@ from ..training.loop import Hook, TrainingLoop
 from ..training.resuming import BEST_FILE
 from ..training.run import Run
 from .evaluate import evaluate
+from .masks import INFO_KEY
 from .policy import Policy
+from .seeding import keeping_torchs_generators
 
 EPISODES = 10
 Callback = Callable[[dict[str, Any], Policy], Any]
@@ -65,7 +67,8 @@ class Evaluating(Hook):
         if episodes == 0:
             return []
         seed = self.seed + group.rank * EPISODES
-        return evaluate(self.policy, self.env, episodes=episodes, seed=seed).returns.tolist()
+        with keeping_torchs_generators():
+            return evaluate(self.policy, self.env, episodes=episodes, seed=seed).returns.tolist()
 
     def _write_best(self) -> None:
         out = self.run.options.out
@@ -90,13 +93,26 @@ class Calling(Hook):
         if self.callback is None or self.run.group.rank != 0:
             return False
         log = self.run.logger
-        row = dict(log.current_row)
-        known = set(row)
+        own = log.current_row
+        row = dict(own)
         result = self.callback(row, self.policy)
         for key, value in row.items():
-            if key not in known:
+            if key not in own:
                 log.record_tabular(key, value)
+            elif value is not own[key]:
+                warn(f"the callback changed {key}, which is logged as it was; use a new key")
         return bool(result)
+
+
+@dataclass
+class NoticingMasks(Hook):
+    """Warns of masks that the first reset lacked, which a run that found none goes without."""
+
+    sampler: Any
+
+    def on_epoch(self, loop: TrainingLoop) -> None:
+        if loop.epoch == 1 and self.sampler.has_masks:
+            warn(f"info has {INFO_KEY!r} after a step but not after a reset, so it is not obeyed")
 
 
 def require_callback(callback: Any) -> None:

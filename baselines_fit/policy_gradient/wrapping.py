@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from ..errors import warn
+
 Wrapper = str | Callable[[Any], Any]
 
 
@@ -49,8 +51,17 @@ def essence(names: Sequence[str]) -> list[str]:
 
 def advice(names: Sequence[str]) -> str:
     """Say how to pass these wrappers."""
+    if any("<" in name or "=..." in name for name in names):  # No text can name these.
+        return f"pass the functions {list(names)} as wrappers, in Python"
     flags = " ".join(f"--wrapper {shlex.quote(name)}" for name in names)
     return f"pass wrappers={list(names)} ({flags})"
+
+
+def warn_of_missing(trained: Sequence[str], given: Sequence[Wrapper]) -> None:
+    if not set(essence(trained)) <= set(essence(list(map(name_of, given)))):
+        warn(
+            f"the policy was trained in wrappers that it now lacks; {advice(trained)} to have them"
+        )
 
 
 def _literal(value: Any) -> str:

@@ -76,6 +76,7 @@ def test_a_values_text_stays_within_one_folder(tmp_path):
     [
         (["clip"], "KEY=A,B,C"),
         (["clip=0.1,"], "KEY=A,B,C"),
+        (["clip=0.1,none"], "must be given"),
         (["clipp=0.1"], "cannot be swept"),
         (["seed=1,2"], "cannot be swept"),
         (["wrapper=a:b"], "cannot be swept"),

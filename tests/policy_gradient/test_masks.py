@@ -117,6 +117,7 @@ def test_a_mask_that_is_missing_is_not_passed_over():
 
     with pytest.warns(UserWarning, match="but not after a reset"):
         bf.train(TAXI, wrappers=[Late], iterations=1, **SHORT)
+    bf.train(TAXI, wrappers=[Late], masks=False, iterations=1, **SHORT)
 
 
 def test_a_stored_run_without_masks_goes_on_without_them(tmp_path):

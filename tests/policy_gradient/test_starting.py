@@ -5,6 +5,7 @@ import shutil
 import gymnasium as gym
 import numpy as np
 import pytest
+from analysis.test_show import shown
 from environments import Toy
 from helpers import assert_same_state
 
@@ -105,3 +106,18 @@ def test_the_command(flags, tmp_path):
     policy, first = bf.load(file), bf.load(tmp_path / "first")
     np.testing.assert_array_equal(policy.get_param_values(), first.get_param_values())
     assert core_of(policy).settings["algo"] == "vpg"
+
+
+def test_missing_wrappers_are_named():
+    wrapper = "gymnasium.wrappers:ClipReward(-1, 0)"
+    trained = bf.train("Pendulum-v1", wrappers=[wrapper], iterations=1, **SHORT).policy
+    with pytest.warns(UserWarning, match="ClipReward"):
+        bf.train("Pendulum-v1", start_from=trained, iterations=1, **SHORT)
+
+
+def test_a_kept_std_is_a_group_of_its_own(tmp_path, capsys):
+    trained = bf.train("Pendulum-v1", iterations=1, **SHORT).policy
+    for std in (None, 1.0):
+        start = {"start_from": trained, "init_std": std}
+        bf.train("Pendulum-v1", tmp_path / str(std), iterations=1, **start, **SHORT)
+    assert len(shown(capsys, tmp_path, "--json")["groups"]) == 2

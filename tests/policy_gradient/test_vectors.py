@@ -6,6 +6,7 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 import pytest
+from analysis.test_show import shown
 from environments import Counting, Doors, Structured, Toy
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from helpers import assert_same_state
@@ -68,8 +69,7 @@ def test_info_and_a_recorders_returns_are_logged(mode):
         return gym.wrappers.TransformReward(recorded, lambda reward: reward / 100)
 
     envs = SyncVectorEnv([make] * 2, autoreset_mode=mode)
-    steps = 2 * 8 * (6 if mode == AutoresetMode.NEXT_STEP else 5)
-    (row,) = bf.train(envs, iterations=1, steps=steps, log_info=["time"]).log
+    (row,) = bf.train(envs, iterations=1, steps=2 * 8 * 5, log_info=["time"]).log
     assert [row[key] for key in ("AverageReturn", "time", "SuccessRate")] == [15, 5, 0.25]
 
 
@@ -114,3 +114,67 @@ def test_what_a_given_vector_cannot_do_is_refused(settings, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         bf.train(counting(AutoresetMode.NEXT_STEP), tmp_path / "run", **settings)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("algo", ["ppo", "sac"])
+def test_a_step_that_resets_every_environment_is_no_batch(algo):
+    envs = gym.make_vec("Pendulum-v1", 8, max_episode_steps=2)
+    log = bf.train(envs, algo=algo, steps=8, iterations=6, hidden_sizes=(8,), seed=0).log
+    assert [row["NumTrajs"] for row in log] == [0, 8] * 3
+
+
+def test_a_recorder_that_loses_count_is_not_believed():
+    envs = gym.wrappers.vector.RecordEpisodeStatistics(counting(AutoresetMode.DISABLED))
+    policy = bf.train(envs, iterations=1, steps=30).policy
+    assert bf.evaluate(policy, envs, episodes=3).returns.tolist() == [6, 10, 28]
+
+
+class Simulator:
+    """Its episodes take three steps, and all succeed. It writes every result into one buffer."""
+
+    num_envs = 4
+    single_observation_space = gym.spaces.Box(0, 9, (1,))
+    single_action_space = gym.spaces.MultiDiscrete([2, 3])
+
+    def __init__(self, library=np, mode="SameStep"):
+        self.library = library
+        self.metadata = {"autoreset_mode": mode}
+        self.time, self.done = library.zeros((4, 1)), library.zeros((4, 1))
+        masks = library.ones((4, 2)), library.ones((4, 3))
+        masks[1][:, 0] = 0
+        self.info = {"is_success": self.done, "action_mask": masks}
+        if mode:
+            self.info["final_obs"] = library.ones((4, 1)) * 3
+
+    def reset(self, *, seed):
+        self.time *= 0
+        if self.library is not np:
+            self.library.manual_seed(seed)
+        return self.time, self.info
+
+    def step(self, actions):
+        assert actions[:, 1].all()
+        self.time += 1
+        self.done[:] = self.time == 3
+        self.time *= 1 - self.done
+        rewards = np.ones(4) if self.library is np else self.library.rand(4)
+        return self.time, rewards, self.done, 0 * self.done, self.info
+
+    def close(self):
+        pass
+
+
+@pytest.mark.parametrize("library", ["numpy", pytest.param("torch", marks=pytest.mark.slow)])
+def test_a_simulator_with_its_own_buffers_and_a_global_generator(library):
+    make = partial(Simulator, pytest.importorskip(library))
+    plain = bf.train(make, iterations=3, steps=64, seed=0)
+    watched = bf.train(make, iterations=3, steps=64, seed=0, evaluate_every=64)
+    assert_same_state(watched.policy, plain.policy)
+    assert [row["SuccessRate"] for row in plain.log] == [1] * 3
+    with pytest.raises(ValueError, match=r"metadata\['autoreset_mode'\]"):
+        bf.evaluate(plain.policy, Simulator(mode=None))
+
+
+def test_short_paths_are_no_cause_for_a_warning(tmp_path, capsys):
+    bf.train(gym.make_vec("Pendulum-v1", 64), tmp_path, iterations=4, seed=0)
+    assert "Nothing looks amiss" in shown(capsys, tmp_path)

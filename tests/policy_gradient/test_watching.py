@@ -126,10 +126,19 @@ def test_evaluations_have_the_true_return_and_show_uses_them(tmp_path, capsys):
     assert "EvalReturn" in (tmp_path / "a.svg").read_text()
 
 
-def test_evaluations_may_begin_at_a_resume(tmp_path):
-    bf.train("Counting-v0", tmp_path, iterations=1, steps=64)
-    log = bf.train("Counting-v0", tmp_path, iterations=2, resume=True, evaluate_every=64).log
-    assert log[0]["EvalReturn"] == 15
+def test_evaluations_that_begin_at_a_resume_count_from_there(tmp_path, capsys):
+    bf.train("CartPole-v1", tmp_path, iterations=3, steps=512, seed=0)
+    bf.train("CartPole-v1", tmp_path, iterations=4, resume=True, evaluate_every=512)
+    log = bf.read_log(tmp_path)
+    (group,) = shown(capsys, tmp_path, "--json")["groups"]
+    expected = log["EvalReturn"].fillna(log["AverageReturn"]).mean()
+    assert group["return"]["mean"]["iqm"] == pytest.approx(expected)
+
+
+def test_a_callback_cannot_change_the_runs_own_figures():
+    with pytest.warns(UserWarning, match="changed TotalSteps"):
+        trained = bf.train("Counting-v0", callback=lambda row, _: row.update(TotalSteps=1), **SHORT)
+    assert trained.log[0]["TotalSteps"] == 128
 
 
 @pytest.mark.parametrize("what", [0, 1])
