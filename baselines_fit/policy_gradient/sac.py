@@ -33,10 +33,9 @@ _ALPHA_BOUNDS = (1e-6, 10.0)
 _ALPHA_RATE = 0.01  # log α moves by at most this in a step.
 _FULL_RATE_PARTS = 3
 _LEAST_RATE_SHARE = 0.4
-_CONTINUING_THROTTLE = 0.003
-_THROTTLE_GROWTH = 0.001  # For each step of Adam.
 _MEASURED_ROWS = 128
 _CRITIC = "critic."
+_OF_VALUES = ("params", "pessimism", "y_mean", "y_std")
 
 
 @dataclass(frozen=True)
@@ -102,6 +101,8 @@ class SAC(PolicyLearner):
         critic: State = {
             "params": np.zeros((2, self.twins.network.size), np.float32),
             "pessimism": np.ones(()),
+            "y_mean": np.zeros((1, 1)),
+            "y_std": np.ones((1, 1)),
             "action_scale": np.zeros(self.network.outputs, np.float32),
         }
         return {
@@ -115,17 +116,20 @@ class SAC(PolicyLearner):
         }
 
     def continuing(self, state: State, trained: State) -> State:
-        """A critic that has seen only one policy's steps would lead it far astray at full rate."""
-        own = {"log_alpha": trained["log_alpha"], "throttle": np.array(_CONTINUING_THROTTLE)}
-        return {**super().continuing(state, trained), **own}
+        return {**super().continuing(state, trained), "log_alpha": trained["log_alpha"]}
+
+    def critic_of(self, state: State) -> State:
+        """Return the entries of a critic's state that give the values which it last followed."""
+        own = {name: state[_CRITIC + name] for name in _OF_VALUES}
+        return own | {name: state[name] for name in initial_statistics(0)}
 
     def following(self, state: State, critic: State, moves: Array, target_entropy: float) -> State:
         """Return the state with the critic's networks, input statistics and schedule.
 
         ``moves`` says which parts of an action have any range, and so have been seen to vary.
         """
-        shared = (*initial_statistics(0), "x_rounding", "remaining")
-        copied = {name: critic[name] for name in ("params", "pessimism")}
+        shared = (*initial_statistics(0), "x_rounding", "remaining", "throttle")
+        copied = {name: critic[name] for name in _OF_VALUES}
         copied["action_scale"] = (ACTION_RANGE * moves).astype(np.float32)
         return {
             **state,
@@ -153,7 +157,7 @@ class SAC(PolicyLearner):
         alpha = math.exp(state["log_alpha"])
         loss = SoftValue(self.distribution, self.twins, under(_CRITIC, state), alpha)
         steps = math.ceil(context.counts.sum() / MINIBATCH_ROWS)
-        rate = annealed(self.learning_rate, state) * self._rate_share * float(state["throttle"])
+        rate = annealed(self.learning_rate, state) * self._rate_share
         moved = descend(self.engine, loss, state, rows, Schedule(steps, 1, rate, rate), context)
 
         measured = rows.select(slice(_MEASURED_ROWS))
@@ -163,7 +167,6 @@ class SAC(PolicyLearner):
         # Many steps under one α must not overshoot its target.
         log_alpha = state["log_alpha"] + min(_ALPHA_RATE * steps, 0.5) * shortfall
         tuned = {"log_alpha": np.clip(log_alpha, *np.log(_ALPHA_BOUNDS)), "entropy": entropy}
-        tuned["throttle"] = np.minimum(state["throttle"] * math.exp(_THROTTLE_GROWTH * steps), 1)
         tuned = {name: np.asarray(value) for name, value in tuned.items()}
         return Step({**moved, **tuned}, before, after, evaluations=steps)
 

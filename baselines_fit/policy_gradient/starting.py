@@ -10,7 +10,6 @@ import numpy as np
 from ..baselines.q_critic.critic import QCritic
 from ..fitting import saving
 from ..fitting.model import core_of
-from ..fitting.standardizing import initial_statistics
 from ..parallel.group import Group, gather_bytes, together
 from ..storage.files import MAX_BYTES, as_path, pack, unpack
 from .actions import open_parts
@@ -18,6 +17,11 @@ from .loading import load_policy
 from .policy import Policy
 
 _AN_OBJECT = "a policy in memory"
+_OF_THE_FORM = {
+    "hidden_sizes": "hidden_sizes",
+    "open_unit": "init_std",
+    "critic_sizes": "a critic with hidden_sizes",
+}
 _HELD_STEPS = 4000
 _MOST_HELD_SHARE = 1 / 3
 
@@ -59,6 +63,8 @@ def inherited_settings(trained: Policy | None) -> dict[str, Any]:
     own = core_of(trained).settings
     settings = {name: own[name] for name in ("algo", "hidden_sizes", "convolutions")}
     settings["wide_actions"] = own["open_unit"] is not None
+    if own["critic_sizes"] not in (None, own["hidden_sizes"]):
+        settings["baseline_args"] = {"hidden_sizes": own["critic_sizes"]}
     space = own["action_space"]
     if settings["wide_actions"] and open_parts(space["low"], space["high"]).any():
         settings["init_std"] = own["open_unit"]
@@ -66,31 +72,31 @@ def inherited_settings(trained: Policy | None) -> dict[str, Any]:
 
 
 def start_with(trained: Policy, policy: Policy, baseline: Any, resets_std: bool) -> None:
-    """Give a new policy the trained one's weights and statistics."""
+    """Give a new policy the trained one's weights and statistics, and in SAC its critic."""
     old, new = core_of(trained), core_of(policy)
     if (old.settings["algo"] == "sac") != (new.settings["algo"] == "sac"):
         raise ValueError(
             f"start_from has a policy of {old.settings['algo']}, and {new.settings['algo']} needs "
             "another kind of network; leave algo out"
         )
-    for name, flag in (("hidden_sizes", "hidden_sizes"), ("open_unit", "init_std")):
+    for name, words in _OF_THE_FORM.items():
         if not np.array_equal(old.settings[name], new.settings[name]):
             raise ValueError(
-                f"start_from has a policy with {flag} = {old.settings[name]}, and this run's would "
-                f"have {new.settings[name]}; leave {flag} out"
+                f"start_from has {words} = {old.settings[name]}, and this run's would have "
+                f"{new.settings[name]}; they must be the same"
             )
     state = new.learner.continuing(new.state, old.state)
     if resets_std:  # The flat vector ends in the log stds.
         outputs = policy.actions.width
         state["params"] = np.append(state["params"][:-outputs], new.state["params"][-outputs:])
     new.commit(state)
-    if isinstance(baseline, QCritic):  # SAC's policy takes its statistics from its critic.
+    if isinstance(baseline, QCritic):  # SAC's policy holds a copy of its critic.
         critic = core_of(baseline)
-        critic.commit({**critic.state, **{name: state[name] for name in initial_statistics(0)}})
+        critic.commit(critic.learner.continuing(critic.state, old.learner.critic_of(old.state)))
 
 
 def is_policy_held(settings: Mapping[str, Any], steps_done: int) -> bool:
-    """Whether a trained policy still waits for its critic, whose first values would wreck it."""
+    """Whether a trained policy still waits for its critic, whose first values could wreck it."""
     total = settings["steps"] * settings["iterations"]
     held = min(_HELD_STEPS, int(_MOST_HELD_SHARE * total))
     return settings["start_from"] is not None and steps_done < held

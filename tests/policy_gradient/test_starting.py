@@ -63,6 +63,16 @@ def test_a_run_that_stopped_before_its_first_checkpoint_starts_from_the_policy(r
         bf.train(Toy, tmp_path / "given", resume=True)
 
 
+def test_sac_takes_the_critic_that_its_policy_holds():
+    arguments = {"hidden_sizes": (8,), "baseline_args": {"hidden_sizes": (32,)}}
+    trained, critic, _ = bf.train(Toy, algo="sac", iterations=4, **arguments, **SHORT)
+    taken = bf.train(Toy, start_from=trained, iterations=1, learning_rate=1e-9, **SHORT).baseline
+    rows = np.hsplit(np.random.default_rng(0).uniform(-1, 1, (50, 3)), [2])
+    assert np.corrcoef(taken.values(*rows), critic.values(*rows))[0, 1] > 0.99
+    with pytest.raises(ValueError, match=r"a critic with hidden_sizes = \(32,\)"):
+        bf.train(Toy, start_from=trained, baseline_args={"hidden_sizes": (9,)})
+
+
 def test_init_std_replaces_the_learned_one(runs):
     for given, expected in ((None, bf.load(runs / "ppo").get_param_values()[-1]), (2, np.log(2))):
         start = {"start_from": runs / "ppo", "init_std": given}

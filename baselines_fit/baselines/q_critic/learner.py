@@ -34,6 +34,7 @@ MINIBATCH_ROWS = 128
 ACTION_RANGE = 2.0  # The networks get an action's bounds as ± this.
 _FINAL_RATE = 0.1  # In units of the first rate.
 _FULL_RATE_STEPS = 100_000
+_CONTINUING_THROTTLE = 0.03  # It rises by 1 in `_FULL_RATE_STEPS`.
 _WEIGHT_DECAY = 0.1
 _MEASURED_ROWS = 128
 
@@ -42,7 +43,7 @@ def annealed(learning_rate: float, state: State) -> float:
     """The rate falls with the share of the run that remains, and in a long run with its steps."""
     of_share = _FINAL_RATE + (1 - _FINAL_RATE) * float(state["remaining"])
     of_steps = math.sqrt(_FULL_RATE_STEPS / max(float(state["x_count"]), _FULL_RATE_STEPS))
-    return learning_rate * of_share * of_steps
+    return learning_rate * of_share * of_steps * float(state["throttle"])
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,16 @@ class QLearner(Learner):
             **{name: np.stack([adam[name]] * 2) for name in (FIRST_MOMENT, SECOND_MOMENT)},
             "x_rounding": np.zeros(()),
             "remaining": np.ones(()),
+            "throttle": np.ones(()),
         }
+
+    def continuing(self, state: State, trained: State) -> State:
+        """Return a new critic's state with trained values, but none of the steps behind them.
+
+        At its full rate it would soon forget all actions but those in its few new steps.
+        """
+        own = {"rewards.settled": np.array(True), "throttle": np.array(_CONTINUING_THROTTLE)}
+        return {**state, **trained, **own}
 
     def param_sizes(self, state: State, trainable: bool) -> dict[str, int]:
         """Count the weights and the constants, which together give the values."""
@@ -133,10 +143,11 @@ class QLearner(Learner):
     def begin(self, state: State, batch: Batch, context: Context) -> State:
         """The first layers are not rewritten for new statistics, since the memory retrains them."""
         new = batch.select(np.flatnonzero(batch["new"]))
-        if not context.group.allreduce(len(new)):
+        if not (new_rows := context.group.allreduce(len(new))):
             return state
+        throttle = min(1.0, float(state["throttle"] + new_rows / _FULL_RATE_STEPS))
         state, _ = with_statistics_of(state, [], new["observations"], context)
-        state = {**state, "x_rounding": np.array(context.rounding)}
+        state = {**state, "x_rounding": np.array(context.rounding), "throttle": np.array(throttle)}
         outcomes = new["rewards"], new["terminated"], self.discount
         return scaling.with_rewards_seen(state, self.twins.network, *outcomes, context.group)
 
