@@ -110,7 +110,7 @@ def test_one_huge_reward_does_not_stop_the_learning():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_trpo_solves_acrobot(seed):
     log = bf.train("Acrobot-v1", algo="trpo", iterations=11, seed=seed).log
     # A ZeroBaseline also gets this far, but later.

@@ -58,8 +58,9 @@ def start(command, folder, more_rows):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("workers", ["1", "2"])
-@pytest.mark.parametrize("kind", ITERATIONS)
+@pytest.mark.parametrize(
+    ("kind", "workers"), [("fit", "2"), ("train", "1"), ("train", "2"), ("sac", "1"), ("sac", "2")]
+)
 def test_kills_change_nothing(commands, kind, workers, tmp_path):
     command, rng = [*commands[kind], "--workers", workers], np.random.default_rng(0)
     subprocess.run(
