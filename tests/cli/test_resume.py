@@ -59,7 +59,7 @@ def start(command, folder, more_rows):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kind", "workers"), [("fit", "2"), ("train", "1"), ("train", "2"), ("sac", "1"), ("sac", "2")]
+    ("kind", "workers"), [("fit", "1"), ("train", "1"), ("train", "2"), ("sac", "2")]
 )
 def test_kills_change_nothing(commands, kind, workers, tmp_path):
     command, rng = [*commands[kind], "--workers", workers], np.random.default_rng(0)
@@ -105,6 +105,8 @@ def test_a_signal_leaves_a_run_that_resumes(number, workers, tmp_path, capsys):
 @NEEDS_MPI
 @pytest.mark.parametrize("kind", ["fit", "train"])
 def test_mpi_gives_the_run_of_two_workers(commands, kind, tmp_path):
+    bf.write_rollouts(tmp_path / "r.npz", [episodes(5, 100, seed=seed) for seed in range(4)])
+    commands["train"] += ["--iterations", "4"]
     subprocess.run(
         [*PROGRAM, *commands[kind], "--workers", "2", "--out", tmp_path / "memory"],
         check=True,

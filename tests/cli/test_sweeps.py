@@ -1,6 +1,7 @@
 """`train --sweep`, as real processes."""
 
 import json
+import re
 import subprocess
 
 import pytest
@@ -28,8 +29,7 @@ def test_each_combination_and_seed_is_the_run_of_those_flags(tmp_path, capsys):
     assert variants(tmp_path / "lot")[name] == variants(tmp_path / "one")["."]
     groups = shown(capsys, tmp_path / "lot", "--json")["groups"]
     assert [len(group["runs"]) for group in groups] == [2] * 4
-    ranking = shown(capsys, tmp_path / "lot").split("Over the last tenth")[1]
-    assert [part[0] for part in ranking.split("max_episode_steps=")[1:]] == list("5533")
+    assert re.findall(r"128 steps +(\d)", shown(capsys, tmp_path / "lot")) == list("5533")
 
 
 def test_a_killed_sweep_resumes_without_its_flags(tmp_path):

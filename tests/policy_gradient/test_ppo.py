@@ -55,7 +55,7 @@ def new_policy(**arguments):
 def test_an_update_is_pytorchs():
     """One minibatch holds all the rows, so their order plays no part."""
     torch = pytest.importorskip("torch")
-    path = random_path(ppo.MINIBATCH_ROWS)
+    path = random_path(ppo.AUTO_ROWS)
     policy = new_policy(hidden_sizes=[5], learning_rate=0.02, entropy=0.1, logger=Row())
     params = torch.tensor(policy.get_param_values(), dtype=torch.float64, requires_grad=True)
     x, actions, advantages = (
