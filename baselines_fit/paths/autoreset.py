@@ -7,7 +7,7 @@ import numpy as np
 
 from .. import checks
 from .nested import map_nested
-from .wrappers import find_wrapper
+from .wrappers import find_wrapper, is_vector
 
 _MODES = ("NextStep", "SameStep", "Disabled")
 # These are the keys of Gymnasium, of its releases before 1.0, and of Stable-Baselines3.
@@ -19,14 +19,14 @@ def mode_of(envs: Any, given: Any) -> str | None:
 
     It is None for a simulator that declares no mode.
     """
-    if not (hasattr(envs, "num_envs") or hasattr(envs, "step")):
+    if not (is_vector(envs) or hasattr(envs, "step")):
         raise TypeError(f"envs must be a Gymnasium environment or a VecEnv, got {envs!r}")
     mode = checked_mode(given)
     if _is_vec_env(envs):
         if mode not in (None, "SameStep"):
             raise ValueError(f"autoreset_mode must be 'SameStep' for a VecEnv, got {given!r}")
         return "StableBaselines"
-    return mode or declared_mode(envs) or (None if hasattr(envs, "num_envs") else "Disabled")
+    return mode or declared_mode(envs) or (None if is_vector(envs) else "Disabled")
 
 
 def checked_mode(mode: Any) -> str | None:
@@ -39,7 +39,7 @@ def declared_mode(envs: Any) -> str | None:
     """Return the mode that a vector environment or an Autoreset wrapper has. Others have none."""
     if _is_vec_env(envs):
         return "SameStep"
-    if not hasattr(envs, "num_envs"):
+    if not is_vector(envs):
         return "NextStep" if find_wrapper(envs, "Autoreset") else None
     # The attribute comes first, since vector environments of one class can share their metadata.
     mode = getattr(getattr(envs, "unwrapped", envs), "autoreset_mode", None)

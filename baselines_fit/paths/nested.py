@@ -1,14 +1,14 @@
 """Observations and actions may be arrays, or dicts and tuples of them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, KeysView, Mapping
 from typing import Any
 
 from .. import checks
 
 
-def keys_of(mapping: Mapping[Any, Any]) -> list[Any]:
+def keys_of(mapping: Mapping[Any, Any]) -> KeysView[Any]:
     """Iterating over a TensorDict would give its rows."""
-    return list(mapping.keys())
+    return mapping.keys()
 
 
 def map_nested(function: Callable[..., Any], first: Any, *others: Any) -> Any:

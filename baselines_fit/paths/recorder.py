@@ -11,6 +11,7 @@ from ..errors import warn
 from .autoreset import final_observation, has_final_observation, mode_of
 from .nested import map_nested, named_leaves
 from .path import Path
+from .wrappers import is_vector
 
 _OWN_KEYS = {
     "observations",
@@ -64,7 +65,7 @@ class PathRecorder:
 
     def __init__(self, envs: Any, *, autoreset_mode: Any = None) -> None:
         self._mode = mode_of(envs, autoreset_mode)
-        self._single = not hasattr(envs, "num_envs")
+        self._single = not is_vector(envs)
         self._count = 1 if self._single else int(envs.num_envs)
         space = getattr(envs, "observation_space", ())
         self._space_is_no_tuple = not isinstance(getattr(space, "spaces", space), tuple)

@@ -47,6 +47,7 @@ class CategoricalActions:
         self.sizes = tuple(np.ravel(choices).tolist())
         self.starts = np.ravel(start).astype(np.int64)
         self.width = sum(self.sizes)
+        self.first_columns = np.cumsum([0, *self.sizes[:-1]])
         # This is the number that each column stands for in the environment.
         self._numbers = np.concatenate(list(map(np.arange, self.starts, self.starts + self.sizes)))
 

@@ -84,12 +84,13 @@ def _source(policy: Policy, env: Any, env_kwargs: Any, wrappers: Any) -> Source:
     """A function or an environment may have its wrappers already, but an id has none."""
     source = Source(env, env_kwargs or {}, wrapping.listed(wrappers))
     trained = core_of(policy).settings["wrappers"]
-    if trained and isinstance(env, str):
-        problem = f"the policy was trained in wrappers; {wrapping.advice(trained)}"
-        if wrappers is None:
-            raise ValueError(f"{problem}, or wrappers=[] (--no-wrappers) to go without them")
-        if source.wrappers:
-            wrapping.warn_of_missing(trained, source.wrappers)
+    if isinstance(env, str) and source.wrappers:
+        wrapping.warn_of_missing(trained, source.wrappers)
+    elif isinstance(env, str) and trained and wrappers is None:
+        raise ValueError(
+            f"the policy was trained in wrappers; {wrapping.advice(trained)}, or wrappers=[] "
+            "(--no-wrappers) to go without them"
+        )
     return source
 
 

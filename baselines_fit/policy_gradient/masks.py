@@ -49,7 +49,7 @@ def flat_masks(actions: Actions, given: Any, leading: tuple[int, ...], name: str
 
 def require_choice(actions: Any, masks: Array, place: Callable[[int], str]) -> None:
     """Raise unless every row allows a choice in each part of the action."""
-    starts = np.cumsum([0, *actions.sizes[:-1]])
+    starts = actions.first_columns
     has_choice = np.logical_or.reduceat(masks, starts, axis=1)
     if not has_choice.all():
         row, part = np.argwhere(~has_choice)[0]
