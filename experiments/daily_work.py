@@ -6,8 +6,10 @@ common.use_one_core()
 
 import os
 import time
+from contextlib import closing
 from functools import partial
-from statistics import fmean, median
+from statistics import median
+from timeit import timeit
 
 import gymnasium as gym
 import numpy as np
@@ -38,10 +40,14 @@ class Strict(gym.Wrapper):
 
 
 class Slow(gym.Wrapper):
-    """Computes for two milliseconds in each step."""
+    """Computes for so many seconds in each step."""
+
+    def __init__(self, seconds):
+        super().__init__(gym.make("Pendulum-v1"))
+        self.seconds = seconds
 
     def step(self, action):
-        end = time.process_time() + 0.002
+        end = time.process_time() + self.seconds
         while time.process_time() < end:
             pass
         return self.env.step(action)
@@ -96,18 +102,30 @@ def starts(seeds):
     common.print_table([*header, "Before", "Worst", "After", "A new policy"], rows)
 
 
+def trainers_time(env, seed):
+    log = bf.train(env, envs=2, iterations=2, seed=seed).log
+    return log[-1]["IterationTime"]
+
+
+def gymnasiums_time(kind, make):
+    """The vector's steps alone, without a policy."""
+    with closing(kind([make] * 2)) as envs:
+        envs.reset(seed=0)
+        actions = envs.action_space.sample()
+        return timeit(lambda: envs.step(actions), number=200)
+
+
 def vectors(seeds):
     os.sched_setaffinity(0, common.ALL_CORES)
-    make = lambda: Slow(gym.make("Pendulum-v1"))  # noqa: E731
-
-    def seconds(env, seed):
-        log = bf.train(env, envs=2, iterations=3, seed=seed).log
-        return fmean(row["IterationTime"] for row in log[1:])
-
-    vector = partial(gym.vector.AsyncVectorEnv, [make] * 2)
-    ratios = [seconds(make, seed) / seconds(vector, seed) for seed in seeds]
-    each = ", ".join(f"{ratio:.2f}" for ratio in ratios)
-    print(f"AsyncVectorEnv takes {median(ratios):.2f} times the plain loop's steps ({each})")
+    serial, parallel = gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv
+    rows = []
+    for milliseconds in (2, 5, 10):
+        make = partial(Slow, milliseconds / 1000)
+        vector = partial(parallel, [make] * 2)
+        ours = [trainers_time(make, seed) / trainers_time(vector, seed) for seed in seeds]
+        bare = [gymnasiums_time(serial, make) / gymnasiums_time(parallel, make) for _ in seeds]
+        rows.append([milliseconds, ", ".join(f"{x:.2f}" for x in ours), f"{median(bare):.2f}"])
+    common.print_table(["A step, ms", "Async against the plain loop", "Gymnasium alone"], rows)
 
 
 def main():

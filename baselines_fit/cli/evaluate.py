@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .. import checks
+from ..errors import warn
 from ..policy_gradient.evaluate import evaluate, record_video
 from ..policy_gradient.loading import load_policy
 from ..storage.run_settings import TRAIN
@@ -62,7 +63,13 @@ def run(options: argparse.Namespace) -> None:
 def _environment(options: argparse.Namespace) -> tuple[str, dict[str, Any]]:
     given = options.env_kwargs or {}
     folder = options.run if options.run.is_dir() else options.run.parent
-    settings = saved_settings(folder) if (folder / "variant.json").exists() else {}
+    try:
+        settings = saved_settings(folder) if (folder / "variant.json").exists() else {}
+    except ValueError as error:
+        if options.env is None:
+            raise ValueError(f"{error}; pass --env") from None
+        warn(f"{error}; so the environment has only the arguments of --env-arg")
+        settings = {}
     if options.env not in (None, settings.get("env")):
         return options.env, given
     if not settings:

@@ -8,15 +8,20 @@ combination.
 import argparse
 import json
 from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from .. import checks
 from ..errors import WorkerError
-from ..policy_gradient.starting import name_of_start
+from ..policy_gradient.loading import load_policy
+from ..policy_gradient.starting import Start, name_of_start
 from ..policy_gradient.suiting import trainable_settings
 from ..policy_gradient.train import planned
 from ..storage.atomic import atomic_write
 from ..storage.declaration import plain_mapping
+from ..storage.files import MAX_BYTES
+from ..training.checkpoints import steps_in
 from ..training.resuming import SEEDS_FILE, holds_a_run, require_same_settings
 from . import sweeps
 from .jobs import Job, run_all
@@ -39,12 +44,10 @@ def train_seeds(options: argparse.Namespace, given: Settings, saved: Settings) -
     else:
         record = _settings(options, given, saved)
         by_folder = {"": record}
-    with atomic_write(out / SEEDS_FILE) as stream:
-        recorded = {**record, "seeds": sorted({*earlier, *seeds})}
-        stream.write(json.dumps(recorded, indent=2).encode() + b"\n")
 
     # A seed of every combination comes first, so that a sweep can be compared while it runs.
     jobs = {}
+    start_of = cache(lambda name: Start(name, load_policy(Path(name), MAX_BYTES)))
     for seed in seeds:
         for folder, settings in by_folder.items():
             arguments = {name: settings.get(name) for name in ("env", *given)}
@@ -53,7 +56,13 @@ def train_seeds(options: argparse.Namespace, given: Settings, saved: Settings) -
             arguments["wrappers"] = given["wrappers"]  # A record never names what is imported.
             if arguments["total_steps"] is not None:
                 arguments["iterations"] = None
+            if arguments["start_from"] and not steps_in(arguments["out"] / "checkpoints"):
+                arguments["start_from"] = start_of(arguments["start_from"])
             jobs[f"{folder} seed {seed}".strip()] = Job(arguments, settings["iterations"])
+
+    with atomic_write(out / SEEDS_FILE) as stream:
+        recorded = {**record, "seeds": sorted({*earlier, *seeds})}
+        stream.write(json.dumps(recorded, indent=2).encode() + b"\n")
     outcomes = run_all(jobs, at_once)
 
     print_table(

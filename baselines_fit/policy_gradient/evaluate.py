@@ -99,11 +99,6 @@ def _episodes(policy: Policy, env: Any, count: int, seed: int, sample: bool) -> 
     draw = policy.drawing(np.random.default_rng([seed, 1]) if sample else None)
     play = _in_vector if is_vector(env) else _in_one
     returns, lengths = map(np.array, zip(*play(policy, draw, env, count, seed), strict=True))
-    if cut := np.count_nonzero(lengths >= MAX_EPISODE_STEPS):
-        warn(
-            f"{cut} of {count} episodes had not ended after {MAX_EPISODE_STEPS:,} steps, and were "
-            "cut; give the environment a time limit with max_episode_steps"
-        )
     return Evaluation(returns, lengths)
 
 
@@ -112,7 +107,7 @@ def _in_one(policy: Policy, draw: Draw, env: Any, count: int, seed: int) -> list
     scores: list[Score] = []
     seed_spaces(env, seed)
     observation, info = env.reset(seed=seed)
-    reward_sum, length = 0.0, 0
+    reward_sum, length, endless = 0.0, 0, 0
 
     def place(_: int) -> str:
         return f"at step {length} of episode {len(scores)} of the evaluation"
@@ -132,6 +127,12 @@ def _in_one(policy: Policy, draw: Draw, env: Any, count: int, seed: int) -> list
                 observation, info = env.reset()
             if (score := scorekeeper.score(is_last_part=is_cut)) is not None:
                 scores.append((math.nan, score[1]) if blind else score)
+                endless += not (terminated or truncated or blind)
+    if endless:
+        warn(
+            f"{endless} of {count} episodes had not ended after {MAX_EPISODE_STEPS:,} steps, and "
+            "were cut; give the environment a time limit with max_episode_steps"
+        )
     return scores
 
 

@@ -59,6 +59,15 @@ def require_choice(actions: Any, masks: Array, place: Callable[[int], str]) -> N
 
 def checked_masks(actions: Actions, given: list[Any], place: Callable[[int], str]) -> Array:
     """Return the masks that several environments gave, one each. ``place`` says where one is."""
+    try:  # All at once, since a simulator may have thousands.
+        masks = flat_masks(actions, np.array(given), (len(given),), INFO_KEY)
+    except (ValueError, TypeError, RuntimeError):  # They have parts, or one is at fault.
+        masks = _one_by_one(actions, given, place)
+    require_choice(actions, masks, place)
+    return masks
+
+
+def _one_by_one(actions: Actions, given: list[Any], place: Callable[[int], str]) -> Array:
     rows = []
     for number, mask in enumerate(given):
         if mask is None:
@@ -71,6 +80,4 @@ def checked_masks(actions: Actions, given: list[Any], place: Callable[[int], str
         except ValueError as error:
             advice = "to train without it, pass masks=False (--no-masks)"
             raise ValueError(f"{place(number)}, {error}; {advice}") from None
-    masks = np.concatenate(rows)
-    require_choice(actions, masks, place)
-    return masks
+    return np.concatenate(rows)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,10 +26,19 @@ _HELD_STEPS = 4000
 _MOST_HELD_SHARE = 1 / 3
 
 
+class Start(NamedTuple):
+    """A policy that was read once for several runs, since its own run may still be going."""
+
+    name: str
+    policy: Policy
+
+
 def name_of_start(start: Any) -> str | None:
     """Return ``start_from`` as a run records it."""
     if start is None:
         return None
+    if isinstance(start, Start):
+        return start.name
     if isinstance(start, Policy):
         return _AN_OBJECT
     if not isinstance(start, str | PathLike):
@@ -43,6 +52,7 @@ def trained_policy(start: Any, group: Group) -> Policy | None:
     name = name_of_start(start)
     if name is None:
         return None
+    start = start.policy if isinstance(start, Start) else start
 
     def read() -> dict[str, Any]:
         if group.rank != 0:
@@ -98,5 +108,6 @@ def start_with(trained: Policy, policy: Policy, baseline: Any, resets_std: bool)
 def is_policy_held(settings: Mapping[str, Any], steps_done: int) -> bool:
     """Whether a trained policy still waits for its critic, whose first values could wreck it."""
     total = settings["steps"] * settings["iterations"]
-    held = min(_HELD_STEPS, int(_MOST_HELD_SHARE * total))
+    before_the_last = total - settings["steps"]
+    held = min(_HELD_STEPS, int(_MOST_HELD_SHARE * total), before_the_last)
     return settings["start_from"] is not None and steps_done < held

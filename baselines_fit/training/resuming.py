@@ -26,9 +26,7 @@ def saved_settings(out: Path, name: str = "variant.json") -> dict[str, Any]:
     try:
         recorded = dict(json.loads(file.read_bytes()))
     except (ValueError, TypeError, FileNotFoundError, RecursionError) as error:
-        raise ValueError(
-            f"{file} does not hold a run's settings, so it cannot resume: {error}"
-        ) from None
+        raise ValueError(f"{file} does not hold a run's settings: {error}") from None
     return migrated_settings(recorded)
 
 

@@ -158,6 +158,16 @@ def test_an_episode_without_an_end_is_cut(monkeypatch):
     policy = Policy(Counting(), Counting.action_space, "ppo")
     with pytest.warns(UserWarning, match="2 of 2 episodes had not ended"):
         assert bf.evaluate(policy, Counting(-1), episodes=2).lengths.tolist() == [30, 30]
+    assert bf.evaluate(policy, Counting(30), episodes=1).lengths.tolist() == [30]
+
+
+def test_env_stands_in_for_damaged_settings(run, tmp_path, capsys):
+    copy = str(shutil.copytree(run, tmp_path / "copy"))
+    (tmp_path / "copy" / "variant.json").write_text('{"env": ')
+    assert main(["evaluate", copy]) == 2
+    assert "pass --env" in capsys.readouterr().err
+    assert main(["evaluate", copy, "--env", "Pendulum-v1", "--episodes", "1"]) == 0
+    assert "only the arguments of --env-arg" in capsys.readouterr().err
 
 
 def test_the_commands_use_the_runs_environment(run, tmp_path, capsys):

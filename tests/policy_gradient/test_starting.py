@@ -10,6 +10,7 @@ from environments import Toy
 from helpers import assert_same_state
 
 import baselines_fit as bf
+from baselines_fit.cli import jobs, seeds
 from baselines_fit.cli.main import main
 from baselines_fit.fitting.model import core_of
 
@@ -75,7 +76,7 @@ def test_sac_takes_the_critic_that_its_policy_holds():
 
 def test_init_std_replaces_the_learned_one(runs):
     for given, expected in ((None, bf.load(runs / "ppo").get_param_values()[-1]), (2, np.log(2))):
-        start = {"start_from": runs / "ppo", "init_std": given}
+        start = {"start_from": runs / "ppo", "init_std": given, "learning_rate": 1e-12}
         policy = bf.train(Toy, iterations=1, **start, **SHORT).policy
         assert policy.get_param_values()[-1] == pytest.approx(expected)
 
@@ -85,7 +86,7 @@ def test_actions_without_bounds_keep_their_unit():
         action_space = gym.spaces.Box(-np.inf, np.inf, (1,))
 
     trained = bf.train(Open, iterations=2, init_std=7.0, **SHORT).policy
-    policy = bf.train(Open, iterations=1, start_from=trained, **SHORT).policy
+    policy = bf.train(Open, start_from=trained, callback=lambda *_: True, **SHORT).policy
     assert policy.act([0.5, 1]) == trained.act([0.5, 1])
     with pytest.raises(ValueError, match="init_std = 7.0"):
         bf.train(Open, start_from=trained, init_std=2.0)
@@ -110,12 +111,39 @@ def test_a_policy_that_does_not_fit_is_refused(env, settings, message, runs, tmp
 def test_the_command(flags, tmp_path):
     bf.train("Pendulum-v1", tmp_path / "first", algo="vpg", iterations=1, hidden_sizes=[5], **SHORT)
     command = ["train", "Pendulum-v1", "--out", str(tmp_path / "run"), *flags, "--steps", "64"]
-    start = ["--start-from", str(tmp_path / "first"), "--env-arg", "g=12"]
+    start = [
+        "--start-from",
+        str(tmp_path / "first"),
+        "--env-arg",
+        "g=12",
+        "--learning-rate",
+        "1e-12",
+    ]
     assert main([*command, *start, "--iterations", "1"]) == main([*command, "--resume"]) == 0
     (file,) = (tmp_path / "run").rglob("policy.npz")
     policy, first = bf.load(file), bf.load(tmp_path / "first")
-    np.testing.assert_array_equal(policy.get_param_values(), first.get_param_values())
+    np.testing.assert_allclose(policy.act(np.eye(3)), first.act(np.eye(3)), rtol=1e-4)
     assert core_of(policy).settings["algo"] == "vpg"
+
+
+def test_a_run_of_one_iteration_updates_the_policy(runs):
+    policy = bf.train(Toy, start_from=runs / "ppo", iterations=1, **SHORT).policy
+    assert (policy.get_param_values() != bf.load(runs / "ppo").get_param_values()).any()
+
+
+def test_all_seeds_start_from_the_policy_as_it_was(tmp_path, monkeypatch):
+    first = bf.train("Pendulum-v1", tmp_path / "first", iterations=1, **SHORT).policy
+
+    def run_all(*arguments):
+        bf.train("Pendulum-v1", tmp_path / "first", iterations=2, resume=True)
+        return jobs.run_all(*arguments)
+
+    monkeypatch.setattr(seeds, "run_all", run_all)
+    command = ["train", "Pendulum-v1", "--out", str(tmp_path / "lot"), "--seeds", "1"]
+    start = ["--start-from", str(tmp_path / "first"), "--steps", "256", "--iterations", "1"]
+    assert main([*command, *start]) == 0
+    expected = bf.train("Pendulum-v1", start_from=first, iterations=1, **SHORT).policy
+    assert_same_state(bf.load(tmp_path / "lot" / "seed-1"), expected)
 
 
 def test_missing_wrappers_are_named():

@@ -12,6 +12,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from helpers import assert_same_state
 
 import baselines_fit as bf
+from baselines_fit.fitting.model import core_of
 from baselines_fit.policy_gradient.policy import Policy
 from baselines_fit.policy_gradient.vectors import VectorSampler
 from policy_gradient.test_wrappers import Reporting
@@ -178,3 +179,9 @@ def test_a_simulator_with_its_own_buffers_and_a_global_generator(library):
 def test_short_paths_are_no_cause_for_a_warning(tmp_path, capsys):
     bf.train(gym.make_vec("Pendulum-v1", 64), tmp_path, iterations=4, seed=0)
     assert "Nothing looks amiss" in shown(capsys, tmp_path)
+
+
+def test_sac_sees_the_bounds_that_clip_action_hides():
+    envs = gym.wrappers.vector.ClipAction(gym.make_vec("Pendulum-v1", 2, "sync"))
+    critic = bf.train(envs, algo="sac", iterations=1, steps=16, seed=0).baseline
+    assert core_of(critic).settings["action_space"] == {"low": [-2.0], "high": [2.0]}

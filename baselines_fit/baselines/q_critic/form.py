@@ -22,8 +22,8 @@ _NO_BOUND = 1e30  # This is how people write that there is none.
 
 def describe_box(env_spec: Any, action_space: Any) -> dict[str, Any]:
     """Return the bounds of the actions as JSON, so that a saved critic needs no Gymnasium."""
-    space = getattr(env_spec, "single_action_space", None) if action_space is None else action_space
-    if space is None and hasattr(env_spec, "action_space"):
+    space = action_space
+    if space is None and any(hasattr(env_spec, f"{one}action_space") for one in ("", "single_")):
         space = action_space_of(env_spec)
     if space is None:
         raise ValueError("action_space is needed, since env_spec has none")
