@@ -1,6 +1,7 @@
 """Checks of arguments. Each error names the argument, what it got and what is allowed."""
 
 import math
+import os
 from collections.abc import Collection, Iterable
 from numbers import Integral, Real
 from typing import Any
@@ -121,3 +122,8 @@ def frozen(array: Any) -> Array:
 def printable(text: object) -> str:
     """Spell out control characters, so that a terminal shows them and never obeys them."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def require_compiler() -> None:
+    if os.environ.get("NUMBA_DISABLE_JIT", "0").strip() not in ("", "0"):
+        raise ValueError("NUMBA_DISABLE_JIT is set, and this library runs only compiled; unset it")

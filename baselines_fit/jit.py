@@ -17,7 +17,10 @@ from numba.core.caching import FunctionCache
 from numba.core.ccallback import CFunc
 from numba.core.serialize import dumps
 
+from .checks import require_compiler
 from .storage.atomic import atomic_write
+
+require_compiler()
 
 _log = logging.getLogger(__name__)
 

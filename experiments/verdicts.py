@@ -16,13 +16,18 @@ import scipy.stats
 from baselines_fit.analysis import statistics
 
 TRIALS = 1000
-DISTRIBUTIONS = {"Normal": scipy.stats.norm(), "Log-normal": scipy.stats.lognorm(1)}
+DISTRIBUTIONS = {
+    "Normal": lambda rng, shape: rng.normal(size=shape),
+    "Log-normal": lambda rng, shape: rng.lognormal(size=shape),
+    "Uniform": lambda rng, shape: rng.random(shape),
+    "Three in ten fail": lambda rng, shape: rng.normal(size=shape) - 6 * (rng.random(shape) < 0.3),
+}
 
 
 def coverage(distribution: Any, seeds: int) -> float:
-    quartiles = distribution.ppf([0.25, 0.75])
-    truth = distribution.expect(lb=quartiles[0], ub=quartiles[1], conditional=True)
-    low, high = statistics.interval([distribution.rvs((TRIALS, seeds), random_state=1)])
+    rng = np.random.default_rng(1)
+    truth = scipy.stats.trim_mean(distribution(rng, 2_000_000), 0.25)
+    low, high = statistics.interval([distribution(rng, (20 * TRIALS, seeds))])
     return float(np.mean((low < truth) & (truth < high)))
 
 

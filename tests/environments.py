@@ -1,5 +1,6 @@
 """Small environments whose right results are known. The command finds them as environments:ID."""
 
+import builtins
 import copy
 import os
 import signal
@@ -255,3 +256,56 @@ gym.register("Constant-v0", Constant, max_episode_steps=1000)
 for kind in (Counting, Structured, Pictured, Unsupported, Doors, Fragile):
     gym.register(f"{kind.__name__}-v0", kind)
 gym.register("Uninstalled-v0", "no_such_package:Env")
+
+
+class Breaking(Toy):
+    """Raises the built-in error that $BREAK names, in its constructor or at its 50th step."""
+
+    def __init__(self, when="step"):
+        super().__init__()
+        self.taken = 0
+        self.raise_if(when == "init")
+
+    def raise_if(self, is_time):
+        if is_time and "BREAK" in os.environ:
+            raise getattr(builtins, os.environ["BREAK"])
+
+    def step(self, action):
+        self.taken += 1
+        self.raise_if(self.taken == 50)
+        return super().step(action)
+
+
+class Spaced(Counting):
+    """Has one of some spaces that cannot be trained as they are."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.kind = kind
+        if kind == "actions":
+            self.action_space = spaces.Discrete(10**9)
+        if kind == "states":
+            self.observation_space = spaces.Discrete(10**6)
+        if kind == "image":
+            self.observation_space = spaces.Box(0, 255, (4096, 4096, 3), np.uint8)
+        if kind == "text":
+            self.observation_space = spaces.Dict(
+                mission=spaces.Text(9), place=Counting.observation_space
+            )
+
+    def observe(self):
+        return (
+            {"mission": "go", "place": super().observe()}
+            if self.kind == "text"
+            else super().observe()
+        )
+
+
+class Blind(Toy):
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, np.nan, *rest
+
+
+for _kind in (Breaking, Spaced, Blind):
+    gym.register(f"{_kind.__name__}-v0", _kind, disable_env_checker=True)

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..storage.migrations import IMPLIED_SETTINGS
 from ..storage.run_settings import TRAIN
 from ..tables.reader import match_name, name_key
@@ -22,6 +24,7 @@ _RUN_IDENTITY = re.compile(
 _OF_THE_ALGORITHM = {
     name for name, each in TRAIN.items() if each.default is None and each.former is not None
 } - {"steps", "gae_lambda", "hidden_sizes"}  # These say much about a comparison in any case.
+_FEW_VALUES = 3
 _AXIS_KEYS = (*keys.ITERATION_KEYS, *keys.STEP_KEYS, keys.EVENT_STEP, keys.EVENT_TIME)
 
 
@@ -75,6 +78,18 @@ def environments_of(runs: Sequence[RunLog]) -> dict[Path, str | None]:
     named = {run.environment for run in runs} - {None}
     only = named.pop() if len(named) == 1 else None
     return {run.file: run.environment or only for run in runs}
+
+
+def samples_of(runs: Sequence[RunLog]) -> list[list[RunLog]]:
+    """Join the runs that repeat each other, and so are one sample: by their seed, or as copies."""
+    samples: dict[Any, list[RunLog]] = {}
+    for run in runs:
+        returns = run.series.get(run.return_key or "", np.zeros(0))
+        # Separate runs may all stay at a task's floor, or step once to its ceiling.
+        is_telling = len(np.unique(returns)) > _FEW_VALUES
+        identity = returns.tobytes() if is_telling else run.file
+        samples.setdefault(identity if run.seed is None else run.seed, []).append(run)
+    return list(samples.values())
 
 
 def _labelled(parts: Iterable[tuple[dict[str, Any], list[RunLog]]]) -> list[RunGroup]:
@@ -147,7 +162,7 @@ def _split_where_seeds_repeat(group: RunGroup) -> list[tuple[dict[str, Any], lis
 
     Such runs are of experiments whose difference was not recorded, such as a change of code.
     """
-    seeds = {json.dumps(run.settings.get("seed")) for run in group.runs}
+    seeds = {run.seed for run in group.runs}
     if len(seeds) < len(group.runs):
         files = [run.file.absolute() for run in group.runs]
         common = Path(os.path.commonpath(files))

@@ -23,7 +23,7 @@ class Curve(NamedTuple):
 def positions_of(run: RunLog, axis: str) -> Array | None:
     """Return where each row lies on one of `AXES`, or None if the log does not say."""
     if axis == "iteration":
-        return run.iterations
+        return run.count.values
     return run.steps if axis == "steps" else run.seconds
 
 

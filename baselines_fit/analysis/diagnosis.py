@@ -9,7 +9,7 @@ from ..checks import Array
 from ..storage.files import MAX_BYTES
 from ..tables.reader import listed_numbers, name_key
 from ..tables.text import read_text
-from .keys import EVENT_STEP
+from .learning import learning_of
 from .reader import json_lines
 from .run_log import RunLog
 from .runaway import excess, recent_greatest
@@ -19,7 +19,23 @@ _COLLAPSED_LOSS_ON_CONSTANTS = -1.0  # On constant targets, a smaller fall alrea
 _HALF_EXPLAINED_LOSS = 1.07  # With a learned std, a fit that explains half has this loss.
 _JUMP_FACTOR = 10.0
 _LARGE_TOTAL_KL = 10.0
-_RECENT_ROWS = 5
+_RECENT_ROWS = 20  # Episodes that begin together give sizes a cycle, which may be this long.
+_LASTING_ROWS = 5
+_ADVICE_BY_VERDICT = {
+    "never rose": (
+        "no_learning",
+        "Train for longer, and check that the actions reach the environment, that the observations "
+        "show its state, and the rewards' sign.",
+    ),
+    "never scored": (
+        "no_learning",
+        "The policy may never find the reward. Give it any action masks, or try SAC.",
+    ),
+    "fell": (
+        "return_fell",
+        "Lower learning_rate, and keep the best policy with evaluate_every.",
+    ),
+}
 
 
 class Finding(NamedTuple):
@@ -38,6 +54,7 @@ def diagnose(run: RunLog) -> list[Finding]:
     if len(run.frame) == 0:
         return []
     checks = (
+        _learning,
         _restarts,
         _rollbacks,
         _lost_losses,
@@ -84,14 +101,19 @@ def _found(
 ) -> Iterator[Finding]:
     """Yield a finding if any row is marked. ``text`` has {at} where the iterations go."""
     if rows.any():
-        # The rows of an event file mean nothing to its reader, but their steps do.
-        places = run.series[EVENT_STEP] if run.from_events else run.iterations
+        noun, places = run.count
         iterations = places[rows].tolist()
-        noun = "step" if run.from_events else "iteration"
         if len(iterations) > 1:
             noun += "s"
         message = text.replace("{at}", f"{noun} {listed_numbers(iterations)}", 1)
         yield Finding(kind, key, iterations, f"{key}: {message}", advice, list(files))
+
+
+def _learning(run: RunLog) -> Iterator[Finding]:
+    learning = learning_of(run)
+    if learning is not None and learning.verdict in _ADVICE_BY_VERDICT:
+        kind, advice = _ADVICE_BY_VERDICT[learning.verdict]
+        yield Finding(kind, learning.key, [], learning.message, advice, [])
 
 
 def _restarts(run: RunLog) -> Iterator[Finding]:
@@ -284,25 +306,31 @@ def _clipped_rewards(run: RunLog) -> Iterator[Finding]:
 
 def _jumps(run: RunLog) -> Iterator[Finding]:
     if not _has_action_values(run):
-        for key in run.ending_in("TargetMaxAbs") or run.ending_in("TargetStd"):
-            yield from _jump_in(run, key, what="returns", source="rewards")
-    for key in run.ending_in("InputMaxAbs"):
-        yield from _jump_in(run, key, what="inputs", source="observations")
+        for key, sizes in (run.ending_in("TargetMaxAbs") or run.ending_in("TargetStd")).items():
+            factors = _jump_factors(sizes)
+            # Targets also grow as the values that they end in do, which is no fault of the data.
+            if (bounds := run.sibling(key, "TargetMaxAbs", "ValueBound")) is not None:
+                factors = np.where(_jump_factors(bounds) < _JUMP_FACTOR, 1, factors)
+            yield from _jump_in(run, key, factors, what="returns", source="rewards")
+    for key, sizes in run.ending_in("InputMaxAbs").items():
+        yield from _jump_in(run, key, _jump_factors(sizes), what="inputs", source="observations")
 
 
-def _jump_in(run: RunLog, key: str, what: str, source: str) -> Iterator[Finding]:
-    """Find the sizes that lie far above or below all of the few before them."""
-    sizes = np.where(run.series[key] > 0, run.series[key], np.nan)
+def _jump_factors(sizes: Array) -> Array:
+    """Return how far each size lies above all recent ones, or for good below the last few."""
+    sizes = np.where(sizes > 0, sizes, np.nan)
     earlier = np.append(np.nan, sizes[:-1])
     rise = sizes / recent_greatest(earlier, _RECENT_ROWS)
-    if what == "returns" and run.settings.get("command") == "train":
-        rise[1:2] /= _JUMP_FACTOR  # The first row's returns end in values that are still 0.
-    fall = -recent_greatest(-earlier, _RECENT_ROWS) / sizes
-    factor = np.fmax(rise, fall)
-    largest = np.fmax.reduce(factor)
+    later = recent_greatest(sizes[::-1], _RECENT_ROWS)[::-1]
+    later[-_LASTING_ROWS + 1 :] = np.nan  # It is too soon to tell whether these last.
+    return np.fmax(rise, -recent_greatest(-earlier, _LASTING_ROWS) / later)
+
+
+def _jump_in(run: RunLog, key: str, factors: Array, what: str, source: str) -> Iterator[Finding]:
+    largest = np.fmax.reduce(factors)
     text = f"the scale of the {what} jumps in {{at}}, by a factor of up to {largest:.3g}."
     advice = f"Check the {source} there for an outlier or a change of units, and clip them."
-    yield from _found(run, f"{what}_jump", key, factor > _JUMP_FACTOR, text, advice)
+    yield from _found(run, f"{what}_jump", key, factors > _JUMP_FACTOR, text, advice)
 
 
 def _total_kl(run: RunLog) -> Iterator[Finding]:

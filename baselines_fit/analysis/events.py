@@ -12,7 +12,7 @@ from ..errors import warn
 from ..logs.tensorboard import require_tensorboard
 from ..storage.files import require_within
 from .keys import EVENT_STEP, EVENT_TIME
-from .run_log import Restart, RunLog
+from .run_log import Restart, RunLog, require_cells_within
 
 _RECORD_OVERHEAD = 16  # A record has its length and two checksums around it.
 _SETTINGS_TAG = "hyperparameters/text_summary"  # CleanRL writes a Markdown table here.
@@ -33,6 +33,10 @@ class _Scalars:
         self.restarts: dict[int, int] = {}  # It maps a step that was gone back to, to the furthest.
 
     def add(self, tag: str, point: _Point) -> None:
+        # rsl_rl writes some points again as TAG/time, with the second in the place of the step.
+        original = self.current.get(tag.removesuffix("/time")) if tag.endswith("/time") else None
+        if original and original[-1].value == point.value:
+            point = point._replace(step=original[-1].step)
         points = self.current[tag]
         if points and point.step < points[-1].step:
             furthest = max(points[-1].step, self.restarts.get(point.step, point.step))
@@ -75,11 +79,13 @@ def read_events(name: str, files: Sequence[Path], max_bytes: int) -> RunLog:
                     scalars.add(entry.tag, _Point(event.step, event.wall_time, value))
 
     superseded = _rows(scalars.superseded)
+    current = _rows(scalars.current)
+    require_cells_within(files[-1], [*superseded, *current], max_bytes)
     restarts = [Restart(EVENT_STEP, before, after) for after, before in scalars.restarts.items()]
     return RunLog(
         name,
         files[-1],
-        pd.DataFrame([*superseded, *_rows(scalars.current)]),
+        pd.DataFrame([*superseded, *current]),
         settings,
         from_events=True,
         restarts=tuple(restarts),

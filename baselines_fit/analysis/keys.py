@@ -20,6 +20,7 @@ RETURN_KEYS_BY_TRAINER = {
         "exploration/Average Returns",
         "expl/Average Returns",
     ),
+    "rsl_rl": ("Train/mean_reward",),
     "RLlib": _rllib(
         "env_runners/episode_return_mean",
         "env_runners/episode_reward_mean",
@@ -29,6 +30,10 @@ RETURN_KEYS_BY_TRAINER = {
 }
 EVALUATED_RETURN = "EvalReturn"
 RETURN_KEYS = (EVALUATED_RETURN, *(key for keys in RETURN_KEYS_BY_TRAINER.values() for key in keys))
+
+# These have a row for each episode. The others are means, perhaps of episodes of earlier rows too.
+EPISODE_RETURN_KEYS = ("r", "charts/episodic_return")
+LENGTH_KEYS = ("AverageLength", "rollout/ep_len_mean", "l", "charts/episodic_length", "EpLen")
 
 VARIANCE_KEYS = (
     "ExplainedVariance",
@@ -63,5 +68,7 @@ CLOCK_KEYS = ("time/time_elapsed", "time/total (s)", "time_total_s", "Time", "t"
 # An event file gives these two for every point.
 EVENT_STEP = "step"
 EVENT_TIME = "wall_time"
+# What an event's step counts is up to its writer. These count environment steps.
+COUNTING_STEPS = ("Stable-Baselines3", "CleanRL", "garage", "RLlib", "Spinning Up")
 
 ENVIRONMENT_SETTINGS = ("environment.id", "env_id", "env_name", "env")

@@ -10,20 +10,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import limits
 from ..checks import Array, printable
 from ..errors import warn
 from ..storage.atomic import atomic_write
+from ..storage.files import MARK
 from . import statistics
-from .comparison import Figure, RunGroup, environments_of
+from .comparison import Figure, RunGroup, environments_of, samples_of
 from .curves import curve_of, on_one_grid, positions_of, smoothed
 from .run_log import RunLog
 
 FORMATS = ("png", "svg", "pdf")
 BANDS = ("interval", "range")
-_AXIS_LABELS = {"steps": "Environment steps", "time": "Seconds", "iteration": "Iteration"}
+_AXIS_LABELS = {"steps": "Environment steps", "time": "Seconds"}
 _MAX_POINTS = 2000  # A longer curve is averaged down to this many.
-_MAX_BAND_POINTS = 400  # A group has fewer, since each may be a bootstrap.
-_BAND_RESAMPLES = 500
+_MAX_BAND_POINTS = 400  # A group has fewer, since its band would be a blur.
 _COLOURS = 10  # Matplotlib's cycle has this many. Further groups differ in their line's style.
 _LINE_STYLES = ("-", "--", ":", "-.")
 # Users' text is never read as mathematics or TeX, and stays text in an SVG.
@@ -41,13 +42,17 @@ class Look(NamedTuple):
 
 def draw(groups: Sequence[RunGroup], figures: Sequence[Figure], look: Look, file: Path) -> None:
     """Write a panel for each figure and environment, in the format that the file's ending names."""
+    environments = environments_of([run for group in groups for run in group.runs])
+    panels = len(figures) * len(set(environments.values()))
+    limits.require("the panels, one for each key and environment,", panels, limits.PANELS)
     import matplotlib
 
     picture = io.BytesIO()
     ending = file.suffix[1:].lower()
     with matplotlib.rc_context(_PLAIN_TEXT), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        _picture(groups, figures, look).savefig(picture, format=ending, dpi=110)
+        metadata = {"Software" if ending == "png" else "Creator": MARK}
+        _picture(groups, figures, look).savefig(picture, format=ending, dpi=110, metadata=metadata)
     with atomic_write(file) as stream:
         stream.write(picture.getvalue())
 
@@ -66,7 +71,8 @@ def draw(groups: Sequence[RunGroup], figures: Sequence[Figure], look: Look, file
 def _picture(groups: Sequence[RunGroup], figures: Sequence[Figure], look: Look) -> Any:
     import matplotlib.figure
 
-    environments = environments_of([run for group in groups for run in group.runs])
+    all_runs = [run for group in groups for run in group.runs]
+    environments = environments_of(all_runs)
     names = list(dict.fromkeys(environments.values()))
     panels = [(name, figure) for name in names for figure in figures]
     if len(names) > 1 and len(figures) > 1:
@@ -79,6 +85,8 @@ def _picture(groups: Sequence[RunGroup], figures: Sequence[Figure], look: Look) 
     if look.title is not None:
         picture.suptitle(printable(look.title))
 
+    nouns = dict.fromkeys(run.count.noun for run in all_runs if len(run.frame))
+    label = _AXIS_LABELS.get(look.axis) or " or ".join(nouns).capitalize()
     has_marks = False
     for place, (environment, figure) in enumerate(panels, start=1):
         axes = picture.add_subplot(rows, columns, place)
@@ -88,7 +96,9 @@ def _picture(groups: Sequence[RunGroup], figures: Sequence[Figure], look: Look) 
         title = figure.title
         if len(names) > 1:
             title = f"{environment or 'Environment not named'}\n{title}"
-        _format_axes(axes, title, look.axis)
+        _format_axes(axes, title, look.axis, label)
+    if not any(axes.lines for axes in picture.axes):
+        raise ValueError(f"no run has a number yet for {[figure.title for figure in figures]}")
     _add_legend(picture, groups, columns, has_marks)
     return picture
 
@@ -98,10 +108,10 @@ def _style(number: int) -> dict[str, Any]:
     return {"color": f"C{colour}", "linestyle": _LINE_STYLES[cycle % len(_LINE_STYLES)]}
 
 
-def _format_axes(axes: Any, title: str, axis: str) -> None:
+def _format_axes(axes: Any, title: str, axis: str, label: str) -> None:
     from matplotlib.ticker import EngFormatter, MaxNLocator
 
-    axes.set(title="\n".join(map(printable, title.split("\n"))), xlabel=_AXIS_LABELS[axis])
+    axes.set(title="\n".join(map(printable, title.split("\n"))), xlabel=label)
     axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=axis != "time"))
     if axis == "steps":
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
@@ -135,31 +145,40 @@ def _draw_runs(
 ) -> bool:
     """Draw a group's curve with a cross at each rollback. Return whether there was a cross."""
     most_points = _MAX_POINTS if len(runs) == 1 else _MAX_BAND_POINTS
-    curves = []
+    curves = {}
     rollbacks: set[float] = set()
     for run in runs:
         key = run.key(*figure.keys)
         positions = positions_of(run, look.axis)
         if key is None or positions is None or not np.isfinite(run.series[key]).any():
             continue
-        curves.append(smoothed(curve_of(positions, run.series[key]), look.smooth, most_points))
+        curves[run.file] = smoothed(curve_of(positions, run.series[key]), look.smooth, most_points)
         for counts in run.ending_in("RolledBack").values():
             rollbacks.update(positions[counts > 0].tolist())
     if not curves:
         return False
 
-    grid, values = on_one_grid(curves, most_points)
+    grid, values = on_one_grid(list(curves.values()), most_points)
+    if look.band == "interval":
+        columns = dict(zip(curves, values.T, strict=True))
+        samples = samples_of([run for run in runs if run.file in curves])
+        values = np.column_stack([_mean([columns[run.file] for run in own]) for own in samples])
     line, low, high = _line_and_band(values, look.band)
     colour = style["color"]
     marker = "o" if len(grid) == 1 else ""  # A line through one point would not show.
     axes.plot(grid, line, marker=marker, **style)
-    if len(curves) > 1:
+    if values.shape[1] > 1:
         axes.fill_between(grid, low, high, color=colour, alpha=0.2, linewidth=0)
     if rollbacks:
         marked = sorted(rollbacks)
         heights = np.interp(marked, grid, line)
         axes.plot(marked, heights, "x", color=colour, markersize=8, markeredgewidth=2)
     return bool(rollbacks)
+
+
+def _mean(columns: list[Array]) -> Array:
+    """Return the mean of those columns that have a value at each point."""
+    return np.ma.masked_invalid(columns).mean(axis=0).filled(np.nan)
 
 
 def _line_and_band(values: Array, band: str) -> Array:
@@ -173,8 +192,8 @@ def _line_and_band(values: Array, band: str) -> Array:
     for count in np.unique(counts[counts > 0]):
         points = counts == count
         present = ordered[points, :count]
-        if band == "interval" and count > 1:
-            edges = statistics.interval([present], _BAND_RESAMPLES)
+        if band == "interval" and count >= statistics.FEWEST_FOR_AN_INTERVAL:
+            edges = statistics.interval([present])
             result[:, points] = (statistics.interquartile_mean(present), *edges)
         else:
             result[:, points] = (present.mean(axis=1), present[:, 0], present[:, -1])

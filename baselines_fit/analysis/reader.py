@@ -18,7 +18,8 @@ from ..tables.numbers import ambiguity
 from ..tables.reader import Table, listed_numbers, parse_table
 from ..tables.text import decoded, read_bytes, read_text
 from .events import is_event_file, read_events
-from .run_log import RunLog
+from .monitors import with_monitors_joined
+from .run_log import RunLog, require_cells_within
 
 _LOG_NAMES = ("progress.csv", "progress.txt", "progress.json", "*monitor.csv")
 _SETTINGS_NAMES = ("params.json", "config.json", "variant.json")
@@ -38,12 +39,12 @@ def read_log(file_or_directory: PathLike, *, max_bytes: int = MAX_BYTES) -> Any:
     Returns:
         A ``pandas.DataFrame`` with a column for each key. For a folder of runs it also has a
         ``run`` column and one for each setting. A setting whose name is taken gets the prefix
-        ``setting.``.
+        ``setting.``. The monitor files in one folder are one run.
     """
     import pandas as pd
 
     path = as_path("file_or_directory", file_or_directory)
-    runs = read_runs(path, max_bytes)
+    runs = with_monitors_joined(read_runs(path, max_bytes))
     if len(runs) == 1 and path in (runs[0].file, runs[0].file.parent):
         return runs[0].frame
     logged = {key for run in runs for key in run.frame}
@@ -126,8 +127,9 @@ def _read_run(name: str, file: Path, max_bytes: int, exact: bool) -> RunLog:
         columns: Any = {}
     elif text[:1000].lstrip().startswith("{"):
         columns = json_lines(file, text)
+        require_cells_within(file, columns, max_bytes)
     else:
-        table = parse_table(file, text, is_log=True, exact=exact)
+        table = parse_table(file, text, is_log=True, exact=exact, sums_up=not ours)
         _warn_of_unread_cells(table, ours)
         columns = {unescape(key): _unescaped(column) for key, column in table.columns.items()}
     settings = _settings(file, text, max_bytes)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,9 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..checks import Array
+from ..storage.files import require_within
 from ..tables.reader import by_name_key, match_name, name_key
 from . import keys
 
+_SEED = re.compile(r"(.*[._])?seed", re.IGNORECASE)
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
@@ -22,6 +25,13 @@ class Restart(NamedTuple):
     key: str
     before: float
     after: float
+
+
+class Count(NamedTuple):
+    """What a log counts its rows in, and each row's place in that count."""
+
+    noun: str
+    values: Array
 
 
 @dataclass(frozen=True)
@@ -100,6 +110,13 @@ class RunLog:
         return next((name for name in named if isinstance(name, str) and name != "None"), None)
 
     @cached_property
+    def seed(self) -> str | None:
+        """The run's seed as text, or its several seeds, unless it records none."""
+        seeds = [value for name, value in self.settings.items() if _SEED.fullmatch(name)]
+        numbers = [str(seed) for seed in seeds if str(seed).isdigit()]  # -1 asks for a random one.
+        return ",".join(numbers) or None
+
+    @cached_property
     def comparable_settings(self) -> dict[str, Any]:
         """The settings without the addresses of objects, which differ in every process."""
         return {
@@ -108,12 +125,15 @@ class RunLog:
         }
 
     @cached_property
-    def iterations(self) -> Array:
-        """The log's own count where it has one that rises, or else the rows' numbers."""
-        counts = self.column(*keys.ITERATION_KEYS)
-        if counts is not None and np.isfinite(counts).all() and (np.diff(counts) > 0).all():
-            return counts
-        return np.arange(len(self.frame), dtype=np.float64)
+    def count(self) -> Count:
+        """The log's own iterations, or else the steps of its events, or else the rows' numbers."""
+        iterations = self.column(*keys.ITERATION_KEYS)
+        if iterations is not None and (running := _running_count(iterations)) is not None:
+            return Count("iteration", running)
+        if (steps := _as_axis(self.column(keys.EVENT_STEP))) is not None:
+            return Count("iteration" if self.trainer == "rsl_rl" else "step", steps)
+        noun = "episode" if self.return_key in keys.EPISODE_RETURN_KEYS else "iteration"
+        return Count(noun, np.arange(len(self.frame), dtype=np.float64))
 
     @cached_property
     def steps(self) -> Array | None:
@@ -121,10 +141,20 @@ class RunLog:
         counts = self.column(*keys.STEP_KEYS)
         if counts is None and self.return_key == "r" and "l" in self.series:
             counts = np.nancumsum(self.series["l"])  # A monitor file has a row for each episode.
-        # Trainers count an event's step in environment steps, but our logger counts it in rows.
-        if counts is None and self.from_events and not self.key(*keys.ITERATION_KEYS):
+        if counts is None and self.from_events and self.trainer in keys.COUNTING_STEPS:
             counts = self.series.get(keys.EVENT_STEP)
+        if counts is None and self.trainer == "rsl_rl":
+            counts = self._steps_from_speed()
         return _as_axis(counts)
+
+    def _steps_from_speed(self) -> Array | None:
+        """rsl_rl logs no steps, but each iteration's times and its steps a second, rounded down."""
+        names = ("total_fps", "collection_time", "learning_time")
+        speed, collecting, learning = (self.column(f"Perf/{name}") for name in names)
+        if speed is None or collecting is None or learning is None:
+            return None
+        batch = np.nanmedian((speed + 0.5) * (collecting + learning)).round()
+        return (self.count.values + 1) * batch
 
     @cached_property
     def seconds(self) -> Array | None:
@@ -132,10 +162,15 @@ class RunLog:
         durations = self.column("IterationTime")
         if durations is not None:
             return np.nancumsum(durations)
-        clock = _as_axis(self.column(*keys.CLOCK_KEYS))
-        if clock is None and self.from_events and len(self.frame):
-            times = self.series[keys.EVENT_TIME]
-            return np.maximum.accumulate(times) - times[0]
+        clock = self.column(*keys.CLOCK_KEYS)
+        if clock is not None:
+            # Stable-Baselines3 starts its clock and its iterations anew at each `learn`.
+            calls = self.column("time/iterations")
+            restarts = _falls(clock) | (calls is not None and _falls(calls, or_repeats=True))
+            clock = _as_axis(_carried_over(clock, restarts))
+        times = self.column(keys.EVENT_TIME)
+        if clock is None and times is not None:
+            return _as_axis(np.fmax.accumulate(times) - np.fmin.reduce(times))
         return clock
 
     def as_continued(self) -> "RunLog":
@@ -145,7 +180,7 @@ class RunLog:
             restarts = self.restarts
         elif key := self._restored_count():
             counts = self.series[key]
-            earlier, later = _restarts_in(counts, may_repeat=key == self.key(*keys.STEP_KEYS))
+            earlier, later = _restarts_in(counts, may_repeat=key != self.key(*keys.ITERATION_KEYS))
             # Each row is superseded if a later restart went back to its count, or further.
             floors = np.full(len(counts), np.inf)
             floors[later - 1] = counts[later]
@@ -164,7 +199,8 @@ class RunLog:
         iteration_key = self.key(*keys.ITERATION_KEYS)
         step_key = self.key(*keys.STEP_KEYS)
         if step_key is None:
-            return iteration_key
+            is_download = self.key(keys.EVENT_TIME) is not None  # It has one tag's events.
+            return iteration_key or (self.key(keys.EVENT_STEP) if is_download else None)
         # Some trainers count iterations anew at each call, while their steps go on.
         steps_go_back = len(_restarts_in(self.series[step_key], may_repeat=True)[0]) > 0
         if steps_go_back and iteration_key and np.isfinite(self.series[iteration_key]).all():
@@ -183,6 +219,34 @@ def _restarts_in(counts: Array, may_repeat: bool) -> tuple[Array, Array]:
     return rows[:-1][went_back], rows[1:][went_back]
 
 
+def _falls(counts: Array, or_repeats: bool = False) -> Array:
+    """Mark the rows whose count is below the last known one."""
+    known = np.flatnonzero(np.isfinite(counts))
+    changes = np.diff(counts[known])
+    falls = np.zeros(len(counts), bool)
+    falls[known[1:]] = changes <= 0 if or_repeats else changes < 0
+    return falls
+
+
+def _carried_over(counts: Array, restarts: Array) -> Array:
+    """Return a count that goes on from where it stood, in the rows where it began again."""
+    known = np.flatnonzero(np.isfinite(counts))
+    carried = np.zeros(len(counts))
+    carried[known[1:]] = np.where(restarts[known[1:]], counts[known[:-1]], 0)
+    return counts + carried.cumsum()
+
+
+def _running_count(iterations: Array) -> Array | None:
+    """Return the iterations of all of a trainer's calls as one count, with any gaps filled."""
+    if len(iterations) == 1 and np.isfinite(iterations[0]):
+        return iterations
+    from_zero = np.fmin.reduce(iterations, initial=1) == 0
+    numbered = iterations + from_zero
+    is_stuck = np.fmax.reduce(numbered, initial=1) == 1  # Each call made one iteration.
+    running = _as_axis(_carried_over(numbered, _falls(numbered, or_repeats=is_stuck)))
+    return None if running is None else running - from_zero
+
+
 def _as_axis(counts: Array | None) -> Array | None:
     """Return a count for every row, or None if the count never grows or ever falls."""
     if counts is None:
@@ -191,3 +255,8 @@ def _as_axis(counts: Array | None) -> Array | None:
     if len(known) == 0 or counts[known[-1]] <= 0 or (np.diff(counts[known]) < 0).any():
         return None
     return np.interp(np.arange(len(counts)), known, counts[known])
+
+
+def require_cells_within(file: Path, rows: Sequence[Mapping[str, Any]], max_bytes: int) -> None:
+    """Every row gets a cell for every key, so a small file of many keys can make a huge table."""
+    require_within(file, 8 * len(rows) * len(set().union(*rows)), max_bytes)

@@ -9,13 +9,12 @@ import numpy as np
 
 from ..checks import Array
 from . import statistics
-from .comparison import RunGroup, environments_of
+from .comparison import RunGroup, environments_of, samples_of
 from .curves import Curve, curve_of, mean_between
 from .keys import EVALUATED_RETURN
 from .run_log import RunLog
 
 SCORES = ("mean", "last_tenth")
-_FEWEST_FOR_AN_INTERVAL = 3
 _NEARLY = 0.9  # Runs whose lengths are within this share of each other count as equally long.
 _MOST_GROUPS_IN_PAIRS = 5  # With more, only the leader is compared with each of the others.
 
@@ -26,22 +25,32 @@ class _Returns(NamedTuple):
     curves: dict[Path, Curve]
     length: float
     unit: str
+    samples: list[list[Path]]
 
     def table(self, horizon: float | None = None) -> Array:
-        """Return a row for each of `SCORES`, and a column for each run."""
+        """Return a row for each of `SCORES`, and a column for each sample."""
         columns = []
-        for curve in self.curves.values():
-            stop = min(horizon or self.length, curve.positions[-1])
-            means = [mean_between(curve, 0, stop), mean_between(curve, 0.9 * stop, stop)]
+        for files in self.samples:
+            scores = [_scores_of(self.curves[file], horizon or self.length) for file in files]
+            means = np.mean(scores, axis=0)
             # Runs that all reach a task's ceiling must tie, however their sums were rounded.
             columns.append([float(f"{mean:.12g}") for mean in means])
         return np.transpose(columns)
 
 
+def _scores_of(curve: Curve, horizon: float) -> tuple[float, float]:
+    stop = min(horizon, curve.positions[-1])
+    return mean_between(curve, 0, stop), mean_between(curve, 0.9 * stop, stop)
+
+
 def _returns_of(run: RunLog) -> _Returns | None:
     if run.return_key is None:
         return None
-    positions = np.arange(1.0, len(run.frame) + 1) if run.steps is None else run.steps
+    positions, unit = run.steps, "steps"
+    if positions is None and run.count.noun == "step":
+        positions, unit = run.count.values, "logged steps"
+    elif positions is None:
+        positions, unit = np.arange(1.0, len(run.frame) + 1), "rows"
     values = run.series[run.return_key]
     every, of_training = run.settings.get("evaluate_every"), run.column("AverageReturn")
     if run.return_key == EVALUATED_RETURN and isinstance(every, int) and of_training is not None:
@@ -55,7 +64,7 @@ def _returns_of(run: RunLog) -> _Returns | None:
     # Where episodes are long, the last rows rightly have no return. A longer silence is an end.
     longest_gap = np.diff(curve.positions, prepend=0).max()
     length = min(positions[-1], curve.positions[-1] + longest_gap)
-    return _Returns({run.file: curve}, float(length), "rows" if run.steps is None else "steps")
+    return _Returns({run.file: curve}, float(length), unit, [[run.file]])
 
 
 class Scores:
@@ -82,10 +91,12 @@ class Scores:
         strata = {}
         for environment in sorted(by_environment, key=str):
             runs = sorted(by_environment[environment], key=lambda run: run.length)
-            _, length, unit = runs[len(runs) // 2]
+            _, length, unit, _ = runs[len(runs) // 2]
             whole = [run for run in runs if run.unit == unit and run.length >= _NEARLY * length]
             curves = {file: curve for run in whole for file, curve in run.curves.items()}
-            strata[environment] = _Returns(curves, length, unit)
+            samples = samples_of([run for run in group.runs if run.file in curves])
+            files = [[run.file for run in sample] for sample in samples]
+            strata[environment] = _Returns(curves, length, unit, files)
         return strata
 
     def left_out(self, group: RunGroup) -> list[RunLog]:
@@ -113,11 +124,12 @@ class Scores:
         counts = [table.shape[1] for table in tables]
         means = statistics.interquartile_mean(*tables)
         lows = highs = np.full(len(SCORES), np.nan)
-        if min(counts) > 1 and sum(counts) >= _FEWEST_FOR_AN_INTERVAL:
+        if min(counts) > 1 and sum(counts) >= statistics.FEWEST_FOR_AN_INTERVAL:
             lows, highs = statistics.interval(tables)
         for name, mean, low, high in zip(SCORES, means, lows, highs, strict=True):
             summary[name] = {"iqm": float(mean), "low": float(low), "high": float(high)}
-        return {"runs": sum(counts), **summary}
+        runs = sum(len(stratum.curves) for stratum in strata.values())
+        return {"runs": runs, "seeds": sum(counts), **summary}
 
     def _scaled_tables(self, group: RunGroup) -> list[Array]:
         tables = []

@@ -1,6 +1,6 @@
 """Statistics of a few runs' scores, after Agarwal et al. (2021).
 
-Scores come in *strata*, one array for each environment. Runs are resampled only within their own.
+Scores come in *strata*, one array for each environment. Runs vary only within their own.
 """
 
 import math
@@ -11,9 +11,9 @@ import numpy as np
 from ..checks import Array
 
 LEVEL = 0.05  # Intervals miss, and groups that are alike are called different, about this often.
-_RESAMPLES = 2000
+_NOMINAL_LEVEL = 0.035  # On a few skewed scores, Student's interval misses more than it claims.
+FEWEST_FOR_AN_INTERVAL = 3
 _PERMUTATIONS = 10_000
-_MOST_VALUES = 2**22  # The bootstrap holds no more than this many values at once.
 
 
 def interquartile_mean(*strata: Array, axis: int = -1) -> Array:
@@ -23,25 +23,27 @@ def interquartile_mean(*strata: Array, axis: int = -1) -> Array:
     return scores[..., count // 4 : count - count // 4].mean(axis=-1)
 
 
-def interval(strata: Sequence[Array], resamples: int = _RESAMPLES) -> tuple[Array, Array]:
-    """Return the percentile bootstrap's interval of the interquartile mean along the last axis.
+def interval(strata: Sequence[Array]) -> tuple[Array, Array]:
+    """Return the interval of the interquartile mean along the last axis. A stratum needs two runs.
 
-    Each stratum needs two runs. The same scores, in any order, give the same interval.
+    It is Student's, with the variance of the winsorised scores (Tukey and McLaughlin, 1963).
+    A bootstrap of three runs, which cannot leave their range, would miss one time in five.
     """
-    from scipy.stats import bootstrap
+    from scipy.special import stdtrit
 
-    result = bootstrap(
-        [np.sort(stratum, axis=-1) for stratum in strata],
-        interquartile_mean,
-        n_resamples=resamples,
-        batch=max(1, _MOST_VALUES // sum(stratum.size for stratum in strata)),
-        vectorized=True,
-        axis=-1,
-        confidence_level=1 - LEVEL,
-        method="percentile",
-        rng=np.random.default_rng(0),
-    )
-    return result.confidence_interval.low, result.confidence_interval.high
+    scores = np.sort(np.concatenate(strata, axis=-1), axis=-1)
+    count = scores.shape[-1]
+    cut = count // 4
+    kept = count - 2 * cut
+    winsorised = [
+        np.sort(each).clip(scores[..., [cut]], scores[..., [-1 - cut]]) for each in strata
+    ]
+    squares = sum((each.shape[-1] - 1) * each.var(axis=-1, ddof=1) for each in winsorised)
+    squares *= (count - 1) / (count - len(strata))  # Each stratum has its own mean.
+    degrees = min(kept - 1, count - len(strata))
+    width = stdtrit(degrees, 1 - _NOMINAL_LEVEL / 2) * np.sqrt(squares / (kept * (kept - 1)))
+    centre = interquartile_mean(*strata)
+    return centre - width, centre + width
 
 
 def probability_of_beating(first: Sequence[Array], second: Sequence[Array]) -> tuple[float, float]:

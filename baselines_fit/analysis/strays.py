@@ -20,11 +20,12 @@ def strays(runs: Sequence[RunLog]) -> Iterator[dict[str, Any]]:
 
     Each comes with the key and the iteration that first show it.
     """
-    runs = [run for run in runs if len(run.frame)]
+    # Rows that share a place, as the episodes of one step do, cannot be lined up.
+    runs = [run for run in runs if len(run.frame) and (np.diff(run.count.values) > 0).all()]
     if len(runs) < 3:
         return
-    iterations = reduce(np.union1d, (run.iterations for run in runs))
-    logged = np.array([np.isin(iterations, run.iterations) for run in runs])
+    iterations = reduce(np.union1d, (run.count.values for run in runs))
+    logged = np.array([np.isin(iterations, run.count.values) for run in runs])
     departures: list[list[tuple[float, float, str]]] = [[] for _ in runs]
     for key in runs[0].series:
         if _CLOCK.fullmatch(key) or not all(key in run.series for run in runs):

@@ -7,6 +7,7 @@ import numpy as np
 
 from .comparison import Figure, RunGroup, across_environments
 from .diagnosis import diagnose
+from .learning import learning_of
 from .run_log import RunLog
 from .scores import Scores
 from .strays import strays
@@ -41,12 +42,14 @@ def _described(group: RunGroup, scores: Scores) -> dict[str, Any]:
 
 def _summarise_run(log: RunLog) -> dict[str, Any]:
     """Return a run's settings, the figures of each key, and what went wrong."""
+    learning = learning_of(log)
     return {
         "name": log.name,
         "file": str(log.file),
         "rows": len(log.frame),
         "settings": log.settings,
         "return_key": log.return_key,
+        "learning": learning and learning._asdict(),
         "keys": {key: _figures(log, key) for key in log.frame},
         "findings": [finding._asdict() for finding in diagnose(log)],
     }

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from .. import checks
-from ..errors import warn
+from ..errors import NotDoneError, warn
 from ..policy_gradient.evaluate import evaluate, record_video
 from ..policy_gradient.loading import load_policy
 from ..storage.run_settings import TRAIN
 from ..training.resuming import saved_settings
-from . import flags
+from . import flags, outputs
 from .terminal import print_table
 
 
@@ -40,6 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     episodes = checks.integer("--episodes", options.episodes)
     seed = checks.integer("--seed", options.seed, 0)
+    if options.video is not None:
+        outputs.require_replaceable(options.video, outputs.VIDEO)
     policy = load_policy(options.run, options.max_bytes, options.best)
     env, env_kwargs = _environment(options)
     arguments = {"seed": seed, "sample": options.sample, "env_kwargs": env_kwargs}
@@ -48,6 +50,8 @@ def run(options: argparse.Namespace) -> None:
     if options.video is not None:
         record_video(policy, env, options.video, **arguments)
     returns, lengths = evaluate(policy, env, episodes=episodes, **arguments)
+    if not np.isfinite(returns).any():
+        raise NotDoneError("no episode had a finite return")
 
     rows = [
         [name, *(float(figure(array)) for figure in (np.mean, np.std, np.min, np.max))]
@@ -79,7 +83,9 @@ def _environment(options: argparse.Namespace) -> tuple[str, dict[str, Any]]:
             f"the run in {folder} did not name its environment by an id; pass --env, or call "
             "baselines_fit.evaluate with the function that made it"
         )
-    if ":" in settings["env"] and options.env is None:
+    # Gymnasium's bridges to the old Gym make whatever their argument names.
+    imports = ":" in settings["env"] or settings["env"].startswith("GymV")
+    if imports and options.env is None:
         flag = f"--env {shlex.quote(settings['env'])}"
         raise ValueError(
             f"the run's environment would import a module; pass {flag} if you trust it"

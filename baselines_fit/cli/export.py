@@ -6,7 +6,7 @@ from pathlib import Path
 from .. import checks
 from ..policy_gradient.export import export
 from ..policy_gradient.loading import load_policy
-from . import flags
+from . import flags, outputs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,5 +19,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     if options.output.suffix.lower() != ".onnx":  # A slip must not overwrite the run's own files.
         raise ValueError(f"the output's name must end in .onnx, got {options.output}")
+    outputs.require_replaceable(options.output, outputs.ONNX)
     export(load_policy(options.run, options.max_bytes, options.best), options.output)
     print(f"The policy is in {checks.printable(options.output)}")

@@ -56,6 +56,7 @@ def run(options: argparse.Namespace) -> None:
         options.out, recorded, options.resume, options.tensorboard, progress=True
     )
     rows, last_words = on_workers(kind.fit, group, run_options, data)
+    runs.require_a_fit(rows)
     runs.print_summary(options, rows, kind.SHOWN, last_words)
 
 

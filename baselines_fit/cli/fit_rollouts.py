@@ -20,6 +20,7 @@ from ..paths.nested import map_nested
 from ..paths.returns import add_returns
 from ..paths.rollouts import read_rollouts
 from ..paths.rollouts.minari import minari_folder, minari_space
+from ..paths.wrappers import is_a
 from ..storage.run_settings import STOPPING, VALIDATION
 from ..training.held_out import HeldOutEpisodes
 from ..training.hooks import EarlyStopping
@@ -45,12 +46,15 @@ def read(file: Path, max_bytes: int, settings: dict[str, Any]) -> Data:
     """Return the file's rollouts, if the chosen baseline can fit them."""
     if file.suffix.lower() in (".csv", ".tsv", ".txt") and file.exists():
         raise ValueError(f"{file} is a table, and needs --target to name the column to predict")
-    iterations = [paths for paths in read_rollouts(file, max_bytes=max_bytes) if paths]
+    recorded = read_rollouts(file, time_limit=settings["time_limit"], max_bytes=max_bytes)
+    iterations = [paths for paths in recorded if paths]
     if not iterations:
         raise ValueError(f"{file} holds no episodes")
     folder = minari_folder(file)
     first_path = iterations[0][0]
     observed = first_path["observations"].shape[1:] if folder is None else minari_space(folder)
+    for name in settings["ignore"]:
+        observed = _without(observed, name, name.split("."))
     # A baseline that cannot take these observations is refused before anything is written.
     BASELINES[settings["baseline"]](observed, seed=0)
     is_critic = settings["baseline"] == "critic"
@@ -60,6 +64,21 @@ def read(file: Path, max_bytes: int, settings: dict[str, Any]) -> Data:
     if len(iterations[-1]) >= least_paths:
         cuts.pop()
     return Data(iterations, spaces.describe(observed), is_critic or any(cuts))
+
+
+def _without(space: Any, name: str, keys: list[str]) -> Any:
+    """Return a Dict space without the part that these keys lead to."""
+    parts = dict(space.spaces) if is_a(space, "Dict") else {}
+    key, inner = (".".join(keys), []) if ".".join(keys) in parts else (keys[0], keys[1:])
+    if key not in parts:
+        raise ValueError(f"--ignore must name a part of a Dict of observations, got {name!r}")
+    if inner:
+        parts[key] = _without(parts[key], name, inner)
+    else:
+        del parts[key]
+    if not parts:
+        raise ValueError(f"--ignore {name} leaves nothing of its Dict")
+    return type(space)(list(parts.items()))
 
 
 def completed(settings: Mapping[str, Any], data: Data, resuming: bool) -> dict[str, Any]:

@@ -11,10 +11,12 @@ from contextlib import suppress
 from multiprocessing.connection import wait
 from typing import Any, NamedTuple
 
-from ..errors import NonFiniteWarning, warn
+from ..errors import NonFiniteWarning, NotDoneError, is_from_users_code, warn
 from ..policy_gradient.train import train
 from ..training.checkpoints import steps_in
 from ..training.progress import progress_bar
+from .messages import is_gymnasiums
+from .runs import require_a_fit
 
 _POLL_SECONDS = 0.2
 
@@ -87,7 +89,8 @@ def _outcome(name: str, pipe: Any, process: Any) -> Message | None:
         while outcome is None and pipe.poll():
             message = pipe.recv()
             if message.kind == "warning":
-                warn(f"{name}: {message.text}")
+                # Gymnasium's are the same in every run, and so are said once.
+                warn(message.text if is_gymnasiums(message.text) else f"{name}: {message.text}")
             else:
                 outcome = message
     if outcome is None and not alive:
@@ -108,8 +111,10 @@ def _train_one(arguments: Mapping[str, Any], pipe: Any) -> None:
     warnings.showwarning = lambda text, *_, **__: pipe.send(Message("warning", str(text)))
     try:
         log = train(**arguments).log
+        require_a_fit(log)
     except Exception as error:
-        if not isinstance(error, ValueError | TypeError | OSError):
+        is_refusal = isinstance(error, ValueError | TypeError | OSError | NotDoneError)
+        if is_from_users_code(error) or not is_refusal:
             traceback.print_exc()  # This is no mistake in the input, so its place matters.
         pipe.send(Message("failed", f"{type(error).__name__}: {error}"))
         return

@@ -1,19 +1,21 @@
-"""Parses the command line, and turns bad input into one message and exit status 2."""
+"""Parses the command line, and turns bad input into one message and exit status 2.
+
+An error of the user's own code is left to Python, which prints its traceback.
+"""
 
 import argparse
 import io
 import os
 import signal
 import sys
-import warnings
 from collections.abc import Sequence
 from threading import current_thread, main_thread
 from typing import NoReturn
 
 from .. import __version__
-from ..checks import printable
-from ..errors import NonFiniteWarning, WorkerError
+from ..errors import NotDoneError, WorkerError, is_from_users_code
 from . import evaluate, export, fit, plot, predict, replay, show, train
+from .messages import say, warnings_as_lines
 
 COMMANDS = {
     "fit": fit,
@@ -47,10 +49,6 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _say(kind: str, message: object) -> None:
-    print(f"baselines-fit: {kind}: {printable(message)}", file=sys.stderr)
-
-
 def _terminate(number: int, frame: object) -> NoReturn:
     raise KeyboardInterrupt(number)
 
@@ -65,9 +63,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _run_command(arguments, options)
-    except BrokenPipeError:
-        # A reader such as `head` has seen enough. Python's last flush must not fail again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt as interrupt:
         message = "interrupted"
         if hasattr(options, "resume"):
@@ -75,16 +70,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _report(options, "stopped", message)
         signal_number = interrupt.args[0] if interrupt.args else signal.SIGINT
         return 128 + signal_number
-    except WorkerError as error:
-        _say("error", error)
-        return 1
-    except OSError as error:
-        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-        _report(options, "error", message)
-        return 2
-    except (ValueError, TypeError, MemoryError) as error:
-        _report(options, "error", error)
-        return 2
+    except SystemExit as error:
+        if is_from_users_code(error):  # Its status may be 0.
+            raise RuntimeError("the environment ended the process") from error
+        raise
+    except (WorkerError, NotDoneError, OSError, ValueError, TypeError, MemoryError) as error:
+        if is_from_users_code(error):
+            raise
+        return _reported(options, error)
     finally:
         if previous_handler is not None:
             signal.signal(signal.SIGTERM, previous_handler)
@@ -92,18 +85,30 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run_command(arguments: Sequence[str] | None, options: argparse.Namespace) -> None:
-    """Parse the arguments into ``options``, and run their command with one line a warning."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("always", UserWarning)
-        warnings.simplefilter("always", NonFiniteWarning)
-        warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+    with warnings_as_lines():
         _parser().parse_args(arguments, options)
         COMMANDS[options.command].run(options)
     sys.stdout.flush()
+
+
+def _reported(options: argparse.Namespace, error: Exception) -> int:
+    """Say what went wrong in one line, and return the exit status."""
+    if isinstance(error, WorkerError):
+        say("error", error)
+        return 1
+    if isinstance(error, BrokenPipeError) and error.filename is None:
+        # A reader such as `head` has seen enough, and a command prints only once its job is done.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # For Python's last flush.
+        return 0
+    message = str(error) or type(error).__name__
+    if isinstance(error, OSError) and error.filename:
+        message = f"{error.filename}: {error.strerror}"
+    _report(options, "error", message)
+    return 1 if isinstance(error, NotDoneError) else 2
 
 
 def _report(options: argparse.Namespace, kind: str, message: object) -> None:
     # Under MPI all ranks hold the same error, unless it broke the group.
     group = options.group
     if group is None or group.rank == 0 or (group.broken and kind == "error"):
-        _say(kind, message)
+        say(kind, message)

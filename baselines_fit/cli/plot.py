@@ -16,7 +16,7 @@ from ..analysis.comparison import (
 )
 from ..analysis.curves import AXES, positions_of
 from ..analysis.run_log import RunLog
-from . import runs
+from . import outputs, runs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     checks.choice("the ending of -o", options.out.suffix[1:].lower(), plots.FORMATS)
     checks.integer("--smooth", options.smooth)
+    outputs.require_replaceable(options.out, outputs.PLOT)
     logs = runs.runs_of(options)
     filled = [log for log in logs if len(log.frame) and log.series]
     if not filled:

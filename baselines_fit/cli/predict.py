@@ -24,10 +24,10 @@ from ..paths.rollouts import read_rollouts
 from ..regressors.regressor import GaussianRegressor
 from ..storage.atomic import atomic_write
 from ..storage.files import read_npz
-from ..storage.run_settings import FIT_TABLE
+from ..storage.run_settings import FIT_ROLLOUTS, FIT_TABLE
 from ..tables.reader import Table, listed_numbers, parse_table
 from ..tables.text import read_text
-from . import flags
+from . import flags, outputs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("file", type=Path, metavar="FILE", help="a table, or rollouts")
     add("-o", "--out", type=Path, metavar="FILE", help="default: standard output")
     flags.add_setting(parser, FIT_TABLE["decimal"])
+    flags.add_setting(parser, FIT_ROLLOUTS["time_limit"])
     flags.add_limit(parser)
 
 
@@ -45,11 +46,16 @@ def run(options: argparse.Namespace) -> None:
     inputs_on_disk = filter(Path.exists, (source, options.file))
     if out is not None and out.exists() and any(map(out.samefile, inputs_on_disk)):
         raise ValueError(f"-o {out} would overwrite an input; choose another file")
+    if out is not None:
+        outputs.require_replaceable(out, outputs.PREDICTIONS)
     arrays = read_npz(source, options.max_bytes)
     model = model_from(source, arrays, {})
     if isinstance(model, Baseline):
-        columns = _values(model, read_rollouts(options.file, max_bytes=options.max_bytes))
+        reading = {"max_bytes": options.max_bytes, "time_limit": options.time_limit}
+        columns = _values(model, read_rollouts(options.file, **reading))
     elif isinstance(model, GaussianRegressor):
+        if options.time_limit is not None:
+            raise ValueError("--time-limit is for rollouts, not a table")
         text = read_text(options.file, options.max_bytes)
         # Empty rows stay, so that the predictions can be pasted beside the table.
         table = parse_table(options.file, text, decimal=options.decimal, keep_empty=True)
@@ -117,6 +123,8 @@ def _distributions(
     """Return each target's mean and std, and the log-likelihood if the table has the targets."""
     xs = table.matrix(inputs)
     incomplete = table.lines[~np.isfinite(xs).all(axis=1)]
+    if len(incomplete) == len(xs):
+        raise ValueError(f"{table.file} has no row with all of the inputs {inputs[:50]}")
     if len(incomplete):
         warn(
             f"{table.file}: no prediction for line {listed_numbers(incomplete)}, "

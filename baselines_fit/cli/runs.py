@@ -12,6 +12,7 @@ from .. import checks
 from ..analysis.monitors import with_monitors_joined
 from ..analysis.reader import read_runs
 from ..analysis.run_log import RunLog
+from ..errors import NotDoneError
 from ..parallel.group import Group
 from ..parallel.mpi import MPIGroup
 from ..storage.declaration import Setting
@@ -40,6 +41,14 @@ def join_group(options: argparse.Namespace) -> Group | None:
     if options.mpi:
         options.group = MPIGroup()
     return options.group
+
+
+def require_a_fit(rows: Sequence[Mapping[str, Any]]) -> None:
+    """Raise if a model had failures in these rows, and not one fit that it kept."""
+    for key in dict.fromkeys(key for row in rows for key in row if key.endswith("RolledBack")):
+        losses = [row.get(key.replace("RolledBack", "LossAfter"), np.nan) for row in rows]
+        if any(row.get(key) for row in rows) and not np.isfinite(losses).any():
+            raise NotDoneError(f"every fit was rolled back ({key}); show names the first cause")
 
 
 def print_summary(

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import checks
-from ..errors import WorkerError
+from ..errors import NotDoneError, is_from_users_code
 from ..policy_gradient.loading import load_policy
 from ..policy_gradient.starting import Start, name_of_start
 from ..policy_gradient.suiting import trainable_settings
@@ -50,13 +50,14 @@ def train_seeds(options: argparse.Namespace, given: Settings, saved: Settings) -
     start_of = cache(lambda name: Start(name, load_policy(Path(name), MAX_BYTES)))
     for seed in seeds:
         for folder, settings in by_folder.items():
+            run = out / folder / f"seed-{seed}"
             arguments = {name: settings.get(name) for name in ("env", *given)}
-            arguments |= {"seed": seed, "out": out / folder / f"seed-{seed}"}
+            arguments |= {"seed": seed, "out": run}
             arguments |= {"resume": options.resume, "tensorboard": options.tensorboard}
             arguments["wrappers"] = given["wrappers"]  # A record never names what is imported.
             if arguments["total_steps"] is not None:
                 arguments["iterations"] = None
-            if arguments["start_from"] and not steps_in(arguments["out"] / "checkpoints"):
+            if arguments["start_from"] and not steps_in(run / "checkpoints"):
                 arguments["start_from"] = start_of(arguments["start_from"])
             jobs[f"{folder} seed {seed}".strip()] = Job(arguments, settings["iterations"])
 
@@ -65,13 +66,14 @@ def train_seeds(options: argparse.Namespace, given: Settings, saved: Settings) -
         stream.write(json.dumps(recorded, indent=2).encode() + b"\n")
     outcomes = run_all(jobs, at_once)
 
-    print_table(
-        ["Run", "Outcome", ""], [[n, *each] for n, each in outcomes.items()], text_columns=3
-    )
-    print(f"The runs are in {checks.printable(out)}, and show compares them")
     failed = [name for name, outcome in outcomes.items() if outcome.kind == "failed"]
-    if failed:
-        raise WorkerError(f"{len(failed)} of {len(jobs)} runs failed: {'; '.join(failed)}")
+    try:
+        rows = [[name, *outcome] for name, outcome in outcomes.items()]
+        print_table(["Run", "Outcome", ""], rows, text_columns=3)
+        print(f"The runs are in {checks.printable(out)}, and show compares them")
+    finally:  # The status must say so even if nobody reads the table.
+        if failed:
+            raise NotDoneError(f"{len(failed)} of {len(jobs)} runs failed: {'; '.join(failed)}")
 
 
 def _settings(options: argparse.Namespace, given: Settings, saved: Settings) -> dict[str, Any]:
@@ -115,6 +117,8 @@ def _sweep(
             own = sweeps.applied(combination, flags)
             everything[folder] = _settings(options, own, earlier_settings.get(folder, {}))
         except (ValueError, TypeError) as error:
+            if is_from_users_code(error):
+                raise
             raise ValueError(f"{folder}: {error}") from None
     record = {"command": "train", "sweep": whole, "flags": flags, "settings": everything}
     return record, {name: everything[name] for name in sweeps.combinations(earlier | sweep)}

@@ -3,10 +3,12 @@
 import argparse
 import json
 import math
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from ..analysis.comparison import Figure, grouped, headline_figures
+from ..analysis.learning import VERDICTS
 from ..analysis.run_log import RunLog
 from ..analysis.summary import summarise
 from ..checks import printable
@@ -34,6 +36,7 @@ def run(options: argparse.Namespace) -> None:
 
     summaries = report["runs"]
     groups = report["groups"]
+    _print_learning(summaries)
     if len(logs) == 1:
         _print_run(logs[0], summaries[0])
     else:
@@ -41,13 +44,24 @@ def run(options: argparse.Namespace) -> None:
         print_scores(report)
     strays = [stray for group in groups for stray in group["astray"]]
     for stray in strays:
-        _print_stray(stray)
+        _print_stray(stray, next(log.count.noun for log in logs if log.name == stray["run"]))
     for summary in summaries:
         prefix = f"{summary['name']}: " if len(logs) > 1 else ""
         for finding in summary["findings"]:
             _print_finding(finding, prefix)
     if not strays and not any(summary["findings"] for summary in summaries):
         print("Nothing looks amiss.")
+
+
+def _print_learning(summaries: list[dict[str, Any]]) -> None:
+    judged = [summary["learning"] for summary in summaries if summary["learning"]]
+    if judged and len(summaries) == 1:
+        print_wrapped(judged[0]["message"])
+    elif judged:
+        counts = Counter(each["verdict"] for each in judged)
+        parts = [f"{counts[verdict]} {words}" for verdict, words in VERDICTS.items()]
+        listed = ", ".join(part for part in parts if not part.startswith("0"))
+        print_wrapped(f"Of {len(summaries)} runs, {listed}.")
 
 
 def _print_run(log: RunLog, summary: Mapping[str, Any]) -> None:
@@ -84,11 +98,11 @@ def _last_value_cell(group: Mapping[str, Any], figure: Figure) -> str:
     return f"{number(last['mean'])} ({number(last['min'])} to {number(last['max'])})"
 
 
-def _print_stray(stray: Mapping[str, Any]) -> None:
+def _print_stray(stray: Mapping[str, Any], noun: str) -> None:
     seed = "" if stray["seed"] is None else f" (seed {stray['seed']})"
     message = (
         f"Warning: {stray['run']}{seed} went astray: its {stray['key']} leaves the other "
-        f"runs' from iteration {number(stray['iteration'])}."
+        f"runs' from {noun} {number(stray['iteration'])}."
     )
     print(printable(message))
 

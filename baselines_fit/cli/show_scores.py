@@ -29,7 +29,7 @@ def print_scores(report: Mapping[str, Any]) -> None:
     print_wrapped(
         "The return, as the interquartile mean of the runs, with its 95% interval, best first:"
     )
-    header = ["Group", "Runs", "Length", *(_SPANS[score] for score in SCORES)]
+    header = ["Group", "Seeds", "Length", *(_SPANS[score] for score in SCORES)]
     print_table(header, map(_row, groups), text_columns=1)
     _print_notes(report, any(group["return"]["scaled"] for group in groups))
 
@@ -66,7 +66,7 @@ def _row(group: Mapping[str, Any]) -> list[Any]:
     scores = group["return"]
     label = f"{group['label']} (scaled)" if scores["scaled"] else group["label"]
     length = "" if scores["scaled"] else _span(scores)
-    return [label, scores["runs"], length, *(_cell(**scores[score]) for score in SCORES)]
+    return [label, scores["seeds"], length, *(_cell(**scores[score]) for score in SCORES)]
 
 
 def _span(entry: Mapping[str, Any]) -> str:
@@ -84,6 +84,9 @@ def _print_notes(report: Mapping[str, Any], scaled: bool) -> None:
         print_wrapped(
             "In a scaled row, each environment's worst run counts as 0 and its best as 1."
         )
+    scored = [group["return"] for group in report["groups"] if group["return"]]
+    if any(scores["seeds"] < scores["runs"] for scores in scored):
+        print_wrapped("Runs that share a seed, or are copies, count once, with their mean.")
     used = {run["return_key"] for run in report["runs"]} - {None}
     if EVALUATED_RETURN in used and len(used) > 1:
         print_wrapped(

@@ -37,9 +37,8 @@ def completed(settings: Mapping[str, Any], rows: int) -> dict[str, Any]:
 
 
 def _calibrates_by_default(settings: Mapping[str, Any], rows: int) -> bool:
-    if settings["validation"] is not None or settings["patience"] is not None:
-        return False
-    if round(VALIDATION * rows) < FEWEST_ROWS:
-        warn("the table has too few rows to hold any out, so the predicted std may be too small")
+    share = VALIDATION if settings["validation"] is None else settings["validation"]
+    if round(share * rows) < FEWEST_ROWS:
+        warn("too few rows are held out to calibrate, so the predicted std may be too small")
         return False
     return True

@@ -60,6 +60,7 @@ def run(options: argparse.Namespace) -> None:
     given["seed"] = flags.chosen(_SEED, options, saved)
     reporting = {"resume": options.resume, "tensorboard": options.tensorboard, "progress": True}
     log = train(options.env, options.out, group=group, **reporting, **given).log
+    runs.require_a_fit(log)
     # Where episodes are longer than a batch, most rows have no return to show.
     with_returns = [row for row in log if row["NumTrajs"]]
     evaluated = [row for row in log if "EvalReturn" in row]

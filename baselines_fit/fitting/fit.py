@@ -212,14 +212,13 @@ class Fit:
             entries |= {"MeanKL": report.mean_kl, "TotalKL": report.total_kl}
         entries |= {"RolledBack": len(report.failures), "Stalled": report.stalled}
         entries |= {"FitTime": report.seconds, **figures}
-        prefix = f"{core.options.name}_" if core.options.name else ""
-        named = {prefix + key: value for key, value in entries.items()}
+        name = core.options.name
         destination = logger if core.options.logger is None else core.options.logger
         if isinstance(destination, TabularLogger):
-            destination.record_figures(named, core.identity)
+            destination.record_figures(name, entries, core.identity)
         else:
-            for key, value in named.items():
-                destination.record_tabular(key, value)
+            for key, value in entries.items():
+                destination.record_tabular(f"{name}_{key}" if name else key, value)
 
 
 def checked_step(step: Step) -> Step:

@@ -10,12 +10,20 @@ from ..storage.atomic import append_whole, atomic_write, naming
 from ..tables.splitting import csv_reader
 from .cells import Cell, escape, unescape
 
+_PLAIN_REWRITES = 32
+
 
 class CsvOutput:
     """Writes rows to a file, which it continues if it exists. It holds no handle between rows.
 
     A file that it cannot continue without garbling or losing rows is refused, and left alone.
+
+    A new key means writing the file again. So a log that keeps getting new keys gets as many spare
+    columns as it has, and blanks at the end of its header for their names.
     """
+
+    # These stand for what a pickle of an earlier release lacks.
+    _spare = _header_bytes = _rewrites = 0
 
     def __init__(self, file: Path) -> None:
         self.file = file
@@ -25,12 +33,37 @@ class CsvOutput:
 
     def write(self, row: Mapping[str, Cell]) -> None:
         """Append a row, after adding a column for each key that is new."""
-        if self._size != self._current_size() or row.keys() - self._keys:
+        known = set(self._keys)
+        new = [key for key in row if key not in known]
+        if self._size != self._current_size() or (new and not self._name_spare_columns(new)):
             header, rows = self._read()
             known = set(map(unescape, header))
-            self._store(header + [escape(key) for key in row if key not in known], rows)
-        append_whole(self.file, csv_lines([[escape(row.get(key)) for key in self._keys]]))
+            self._rewrites += 1
+            spare = len(header) if self._rewrites > _PLAIN_REWRITES and new else 0
+            self._store(header + [escape(key) for key in row if key not in known], rows, spare)
+        cells = [escape(row.get(key)) for key in self._keys]
+        append_whole(self.file, csv_lines([cells + [""] * self._spare]))
         self._size = self._current_size()
+
+    def _name_spare_columns(self, keys: list[str]) -> bool:
+        """Write the keys into the header where it stands, if it has the room."""
+        spare = self._spare - len(keys)
+        if spare < 1:
+            return False
+        ending = csv_lines([["", *map(escape, keys), *[""] * spare]]).removesuffix(b"\n")
+        with naming(self.file), self.file.open("r+b", buffering=0) as stream:
+            named = len(stream.read(self._header_bytes).rstrip(b" ")) - self._spare
+            if named + len(ending) > self._header_bytes:
+                return False
+            stream.seek(named)
+            stream.write(ending)
+        self._keys, self._spare = self._keys + keys, spare
+        return True
+
+    def close(self) -> None:
+        """Take away any spare columns."""
+        if self._spare and self.file.exists():
+            self._store(*self._read())
 
     def keep_rows(self, count: int) -> None:
         """Forget the rows after the first ``count``, which are known to have been written whole."""
@@ -60,14 +93,18 @@ class CsvOutput:
         except ValueError as error:
             raise ValueError(f"{self.file} is not a log that can be continued: {error}") from None
 
-    def _store(self, header: list[str], rows: list[list[str]]) -> None:
+    def _store(self, header: list[str], rows: list[list[str]], spare: int = 0) -> None:
         """Make the file hold just these rows, in the form that we write."""
-        padded = [row + [""] * (len(header) - len(row)) for row in rows]
-        data = csv_lines([header, *padded])
+        padded = [row + [""] * (len(header) + spare - len(row)) for row in rows]
+        first_line = csv_lines([header + [""] * spare]).removesuffix(b"\n")
+        if spare:
+            first_line = first_line.ljust(2 * len(first_line))
+        data = first_line + b"\n" + csv_lines(padded)
         if data != self._contents():
             with atomic_write(self.file) as stream:
                 stream.write(data)
         self._keys = [unescape(cell) for cell in header]
+        self._spare, self._header_bytes = spare, len(first_line)
 
 
 def _parse(data: bytes, keep_unended: bool) -> tuple[list[str], list[list[str]]]:
@@ -110,7 +147,10 @@ def _parse(data: bytes, keep_unended: bool) -> tuple[list[str], list[list[str]]]
         for delimiter in ";\t|":
             if all(delimiter in cells[0] for cells in [header, *rows]):
                 raise ValueError(f"its cells are separated by {delimiter!r}; save it with commas")
-    return header, rows
+    width = len(header)
+    while width > 1 and not header[width - 1].strip() and not any(row[width - 1] for row in rows):
+        width -= 1  # It is a spare column.
+    return header[:width], [row[:width] for row in rows]
 
 
 def _is_torn_row(lines: list[str], width: int) -> bool:
@@ -128,5 +168,5 @@ def csv_lines(rows: Iterable[Sequence[str]]) -> bytes:
 
 def _quoted(cell: str) -> str:
     # A spreadsheet may split at semicolons and tabs too, and start a formula there.
-    needs_quotes = any(character in cell for character in ',;\t"\r\n')
+    needs_quotes = cell and any(character in cell for character in ',;\t"\r\n')
     return '"' + cell.replace('"', '""') + '"' if needs_quotes else cell

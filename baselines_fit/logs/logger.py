@@ -110,19 +110,15 @@ class TabularLogger:
                 self.dump_tabular()
             self._row.put(key, cell)
 
-    def record_figures(self, figures: Mapping[str, float], model: object) -> None:
-        """For the library's models: record a fit's figures. Two with one name get a warning.
+    def record_figures(self, name: str | None, figures: Mapping[str, float], model: object) -> None:
+        """For the library's models: record a fit's figures. A second "vf" in a row is "vf2".
 
         A model that is fitted again within a row replaces its figures, but for its failures, which
         add up, and its extremes.
         """
         with _lock:
-            row = self._row
-            figures = {key: row.claim(row.prefix + key, x, model) for key, x in figures.items()}
-            # Unrelated models share the default logger, whose row matters only if it is dumped.
-            if self._outputs:
-                row.warn_of_overwriting()
-            for key, value in figures.items():
+            # Unrelated models share the default logger, whose row may never be dumped.
+            for key, value in self._row.claim(name, figures, model, bool(self._outputs)).items():
                 self.record_tabular(key, value)
 
     def record_tabular_misc_stat(self, key: str, values: Any) -> None:
@@ -143,7 +139,6 @@ class TabularLogger:
         """Write the current row, or print it if there is nowhere to write, and start the next."""
         with _lock:
             self._require_open()
-            self._row.warn_of_overwriting()
             if self._writes and self._row.cells:
                 for output in self._outputs.values():
                     output.write(self._row.cells)
@@ -231,6 +226,9 @@ class TabularLogger:
             try:
                 if self._outputs and not self._closed:
                     self.dump_tabular()
+                    for output in self._outputs.values():
+                        if isinstance(output, CsvOutput):
+                            output.close()
             finally:
                 # Without a directory it goes back to printing, so the default one stays usable.
                 self._closed = self.directory is not None

@@ -1,12 +1,13 @@
 """A logger's current row, which several threads and models may fill."""
 
+import itertools
 import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
 
-from ..errors import warn
 from .cells import Cell
 
 
@@ -17,8 +18,9 @@ class Row:
         self.cells = cells
         self._prefixes = {threading.main_thread(): prefix}
         self._threads: dict[str, threading.Thread] = {}
-        self._models: dict[str, object] = {}
-        self._overwritten: str | None = None  # This is the first key that two models claimed.
+        self._models: dict[str, weakref.ref[object]] = {}  # Each prefix's owner in this row.
+        # A model that has shared a row with another of its name keeps its number from then on.
+        self._numbers: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
     @property
     def prefix(self) -> str:
@@ -46,31 +48,35 @@ class Row:
     def is_another_threads(self, key: str) -> bool:
         return self._threads.get(key) not in (None, threading.current_thread())
 
-    def claim(self, key: str, figure: float, model: object) -> float:
-        """Return a model's figure, joined to its earlier one in this row if it may show a fault."""
-        owner, earlier = self._models.get(key), self.cells.get(key)
-        self._models[key] = model
-        # Another thread's row is written before its keys are recorded again.
-        is_ours = self._threads.get(key) is threading.current_thread()
-        if is_ours and owner is not None and owner is not model:
-            self._overwritten = self._overwritten or key
-        if owner is not model or not isinstance(earlier, int | float):
-            return figure
-        if key.endswith("RolledBack"):
-            return earlier + figure
-        if key.endswith(("MaxAbs", "ValueBound")):
-            return float(np.fmax(earlier, figure))
-        return figure
+    def claim(
+        self, name: str | None, figures: Mapping[str, float], model: object, is_kept: bool
+    ) -> dict[str, float]:
+        """Return a model's figures under their keys, which no other model has in this row.
 
-    def warn_of_overwriting(self) -> None:
-        key, self._overwritten = self._overwritten, None
-        if key is not None:
-            warn(
-                f"two models logged {key} in one row, so the first one's figures are lost; "
-                'set name to tell them apart, as in name="cost"'
-            )
+        Unless the row ``is_kept``, a model that is gone leaves its keys to the next.
+        """
+        for number in itertools.count(self._numbers.get(model, 1)):
+            own = name if number == 1 else f"{name or 'model'}{number}"
+            prefix = f"{own}_" if own else ""
+            reference = self._models.get(self.prefix + prefix)
+            owner = reference and reference()
+            # Another thread's row is written before its keys are recorded again.
+            is_written = is_kept and self.is_another_threads(f"{self.prefix}{prefix}FitTime")
+            if reference is None or owner is model or is_written or (owner is None and not is_kept):
+                break
+        self._numbers[model] = number
+        self._models[self.prefix + prefix] = weakref.ref(model)
+
+        claimed = {prefix + key: figure for key, figure in figures.items()}
+        for key, figure in claimed.items() if owner is model else ():
+            earlier = self.cells.get(self.prefix + key)
+            if isinstance(earlier, int | float) and key.endswith("RolledBack"):
+                claimed[key] = earlier + figure
+            elif isinstance(earlier, int | float) and key.endswith(("MaxAbs", "ValueBound")):
+                claimed[key] = float(np.fmax(earlier, figure))
+        return claimed
 
     def clear(self) -> None:
         self.cells = {}
         self._threads = {}
-        self._overwritten = None
+        self._models = {}

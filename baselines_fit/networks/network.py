@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from .. import limits
 from ..checks import Array
 from .categorical import Categorical
 from .convolution import Convolution, Image
@@ -52,6 +53,8 @@ class Network:
             taken = [*(getattr(layer, "inputs", layer.outputs) for layer in tower), outputs]
             if tower and given != taken:
                 raise ValueError(f"the layers get rows of the widths {given}, and need {taken}")
+        advice = "choose smaller hidden_sizes, or smaller observations"
+        limits.require("a network's parameters", self.size, limits.PARAMETERS, advice)
 
     @cached_property
     def width(self) -> int:

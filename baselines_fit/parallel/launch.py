@@ -13,8 +13,8 @@ from contextlib import suppress
 from multiprocessing.connection import wait
 from typing import Any, NamedTuple
 
-from .. import checks
-from ..errors import WorkerError
+from .. import checks, limits
+from ..errors import WorkerError, WorkerTracebackError, is_from_users_code
 from .portable import Portable
 from .shared_memory import Rendezvous, SharedMemoryGroup
 from .waiting import failure_message
@@ -29,17 +29,16 @@ class _Failure(NamedTuple):
     message: str
     error: BaseException | None = None
     traceback: str = ""
+    is_users: bool = False
 
     def cause(self) -> BaseException | None:
-        trace = _WorkerTracebackError("\n" + self.traceback) if self.traceback else None
+        trace = (
+            WorkerTracebackError("\n" + self.traceback, self.is_users) if self.traceback else None
+        )
         if self.error is None:
             return trace
         self.error.__cause__ = trace
         return self.error
-
-
-class _WorkerTracebackError(Exception):
-    """Carries a worker's traceback, as the cause of its error."""
 
 
 def run_workers(
@@ -70,7 +69,7 @@ def run_workers(
         raise TypeError(f"function must be callable, got {function!r}")
     checks.choice("start_method", start_method, (None, *multiprocessing.get_all_start_methods()))
     context: Any = multiprocessing.get_context(start_method)
-    rendezvous = Rendezvous(checks.integer("workers", workers), timeout)
+    rendezvous = Rendezvous(limits.integer_up_to(limits.WORKERS)("workers", workers), timeout)
     rendezvous.segment.claim(_PARENT)
     processes = []
     pipes = []
@@ -107,7 +106,8 @@ def _work(rendezvous: Rendezvous, rank: int, pipe: Any, function: Portable, args
         copy = None
         with suppress(Exception):  # Not every exception survives a pickle.
             copy = pickle.loads(pickle.dumps(error))
-        outcome = pickle.dumps(_Failure(failure_message(rank, error), copy, traceback.format_exc()))
+        trace = traceback.format_exc(), is_from_users_code(error)
+        outcome = pickle.dumps(_Failure(failure_message(rank, error), copy, *trace))
     pipe.send_bytes(outcome)
 
 
@@ -152,8 +152,8 @@ def _collect(rendezvous: Rendezvous, processes: list[Any], pipes: list[Any]) -> 
             else:
                 results[rank] = outcome
     if failures:
-        # A rank that raised WorkerError was only waiting for the one that failed.
-        first = min(failures, key=lambda failure: isinstance(failure.error, WorkerError))
+        # The other ranks only repeat the error of the one that failed, or were waiting for it.
+        first = min(failures, key=lambda f: (isinstance(f.error, WorkerError), not f.is_users))
         raise WorkerError(first.message) from first.cause()
     return [results[rank] for rank in range(len(processes))]
 

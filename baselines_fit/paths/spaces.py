@@ -1,13 +1,15 @@
 """Observation spaces, and flattening a whole path's observations as Gymnasium flattens one."""
 
+import json
 import math
+import shlex
 from collections.abc import Mapping
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from .. import checks
+from .. import checks, limits
 from ..checks import Array
 from .nested import keys_of, map_nested
 from .wrappers import is_a
@@ -24,6 +26,14 @@ def describe(env_spec: Any) -> Space:
     spec = env_spec
     for attribute in ("single_observation_space", "observation_space"):
         spec = getattr(spec, attribute, spec)
+    space = _describe(spec, spec, ())
+    if space is not spec:  # A stored model opens whatever its size.
+        _require_within_limits(space)
+    return space
+
+
+def _describe(spec: Any, whole: Any, place: tuple[Any, ...]) -> Space:
+    """``place`` has the keys that lead from the ``whole`` space to this part of it."""
     if isinstance(spec, dict) and spec.keys() & {"box", "discrete", "tuple", "dict"}:
         return spec
     if isinstance(spec, Integral | tuple | list):
@@ -38,16 +48,43 @@ def describe(env_spec: Any) -> Space:
     if is_a(spec, "Discrete"):
         return _describe_discrete(spec, spec.n)
     if is_a(spec, "Tuple"):
-        return {"tuple": [describe(part) for part in spec.spaces]}
+        return {
+            "tuple": [_describe(part, whole, (*place, n)) for n, part in enumerate(spec.spaces)]
+        }
     if is_a(spec, "Dict"):
-        parts = {str(key): describe(part) for key, part in spec.spaces.items()}
+        parts = {
+            str(key): _describe(part, whole, (*place, key)) for key, part in spec.spaces.items()
+        }
         if len(parts) < len(spec.spaces):
             raise ValueError(f"env_spec's keys must differ as text, got {list(spec.spaces)}")
         return {"dict": parts}
+    if place:
+        raise TypeError(_unusable_part(spec, whole, place))
     raise TypeError(
         "env_spec must be an environment, a Box, Discrete, MultiDiscrete, MultiBinary, Tuple or "
         f"Dict space, a width or a shape, got {spec!r}"
     )
+
+
+def _unusable_part(spec: Any, whole: Any, place: tuple[Any, ...]) -> str:
+    name = ".".join(map(str, place))
+    keys = whole.spaces if is_a(whole, "Dict") else range(len(whole.spaces))
+    others = [key for key in keys if key != place[0]]
+    wrapper = shlex.quote(f"gymnasium.wrappers:FilterObservation({json.dumps(others)})")
+    return (
+        f"the observations' part {name!r} is a {type(spec).__name__}, which has no fixed numbers; "
+        f"leave it out, in train with --wrapper {wrapper}, "
+        f"or in fit with --ignore {shlex.quote(name)}"
+    )
+
+
+def _require_within_limits(space: Space) -> None:
+    width = width_of(space)
+    one_hot = width - sum(map(math.prod, box_shapes(space)))
+    advice = "give them as a Box of their features"
+    limits.require("the choices of discrete observations", one_hot, limits.CHOICES, advice)
+    advice = "shrink images, as gymnasium.wrappers.ResizeObservation does"
+    limits.require("the numbers in an observation", width, limits.OBSERVED, advice)
 
 
 def _describe_rllab(spec: Any) -> Space:

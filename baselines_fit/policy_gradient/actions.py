@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from .. import limits
 from ..checks import Array
 from ..paths.wrappers import is_a
 
@@ -21,6 +22,7 @@ def describe_actions(space: Any) -> dict[str, Any]:
     """Give the space as JSON, so that a saved policy needs no Gymnasium."""
     if isinstance(space, dict):
         return space
+    limits.require("an action's numbers or choices", _width_of(space), limits.CHOICES)
     if is_a(space, "Discrete"):
         return {"choices": int(space.n), "start": int(space.start)}
     if is_a(space, "MultiDiscrete"):
@@ -36,6 +38,12 @@ def describe_actions(space: Any) -> dict[str, Any]:
         "Discrete or a Box of floats, a MultiDiscrete or a MultiBinary, as "
         "gymnasium.wrappers.TransformAction can"
     )
+
+
+def _width_of(space: Any) -> int:
+    if is_a(space, "Discrete", "MultiDiscrete"):
+        return sum(np.ravel(space.n if is_a(space, "Discrete") else space.nvec).tolist())
+    return math.prod(getattr(space, "shape", None) or ())
 
 
 class CategoricalActions:

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import is_from_users_code
+from ..paths.spaces import describe
 from ..paths.wrappers import is_a, is_vector, layers_of
 from .masks import mask_method, mask_of
 from .wrapping import Wrapper, wrapped
@@ -53,6 +55,7 @@ class Source:
         """Give so many separate environments, or the one if it is a vector."""
         with ExitStack() as stack:
             envs = [stack.enter_context(self.opened())]
+            describe(envs[0])  # Spaces past a limit are refused before more are made.
             if not is_vector(envs[0]):
                 envs += [stack.enter_context(self.opened()) for _ in range(count - 1)]
             if not are_separate(envs):
@@ -89,18 +92,26 @@ def _made(env: Any, env_kwargs: Mapping[str, Any]) -> Any:
         raise TypeError(f"env must be a Gymnasium id, or a function that makes one, got {env!r}")
     try:
         return gymnasium.make(env, **env_kwargs)
-    except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
+    except Exception as error:
+        if is_from_users_code(error, trusted=["gymnasium"]):
+            raise
+        raise ValueError(_why_not_made(env, env_kwargs, error)) from None
+
+
+def _why_not_made(env: str, env_kwargs: Mapping[str, Any], error: Exception) -> str:
+    import gymnasium
+
+    if isinstance(error, gymnasium.error.DependencyNotInstalled | ImportError):
         message = f"the environment {env!r} needs a package that is missing: {error}"
         if "mujoco" in str(error).lower():
             message += '; for MuJoCo, pip install ".[mujoco]" in a clone'
-        raise ValueError(message) from None
-    except (gymnasium.error.Error, ValueError, KeyError, AssertionError) as error:
-        if env_kwargs and not isinstance(error, gymnasium.error.UnregisteredEnv):
-            raise ValueError(f"{env} cannot be made with {dict(env_kwargs)}: {error!r}") from None
-        raise ValueError(
+        return message
+    if isinstance(error, gymnasium.error.Error):
+        return (
             f"the environment {env!r} is unknown: {error} Give a Gymnasium id such as CartPole-v1, "
             "or module:id for one that a module registers"
-        ) from None
+        )
+    return f"{env} cannot be made with {dict(env_kwargs)}: {error!r}"
 
 
 def describe_environment(env: Any) -> dict[str, Any]:

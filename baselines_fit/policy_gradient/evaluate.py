@@ -19,6 +19,7 @@ from ..paths import spaces
 from ..paths.wrappers import action_space_of, is_vector, own_action_space
 from ..randomness import resolved_seed
 from ..storage.atomic import atomic_write
+from ..storage.files import MARK
 from . import wrapping
 from .actions import describe_actions
 from .environments import Source
@@ -138,7 +139,7 @@ def _in_one(policy: Policy, draw: Draw, env: Any, count: int, seed: int) -> list
 
 def _in_vector(policy: Policy, draw: Draw, envs: Any, count: int, seed: int) -> list[Score]:
     """Each environment has its share, since the first episodes to end would be the short ones."""
-    left = np.bincount(np.arange(count) % envs.num_envs, minlength=envs.num_envs)
+    left = np.array([len(range(env, count, envs.num_envs)) for env in range(envs.num_envs)])
     spoiled = np.zeros(envs.num_envs, bool)
     waited = np.zeros(envs.num_envs, np.int64)
     episodes = VectorEpisodes(envs, seed)
@@ -212,3 +213,5 @@ def record_video(
         (video,) = Path(folder, "video").glob("*.mp4")
         with video.open("rb") as source, atomic_write(file) as target:
             shutil.copyfileobj(source, target)
+            # Players skip a box of this type.
+            target.write((8 + len(MARK)).to_bytes(4) + b"free" + MARK.encode())

@@ -10,7 +10,7 @@ from ..checks import Array
 from ..errors import warn
 from ..fitting import saving
 from ..fitting.core import STATE_PREFIX
-from ..storage.files import MAX_BYTES, PathLike, as_path
+from ..storage.files import MAX_BYTES, NewerFormatError, OverLimitError, PathLike, as_path
 from ..storage.state_dicts import prefixed, under
 from ..training.checkpoints import newest_checkpoint
 from ..training.resuming import BEST_FILE, SEEDS_FILE, saved_settings
@@ -19,6 +19,7 @@ from .policy import Policy
 
 _FILE_PREFIX = "file."
 _NOTE_PREFIX = "note."
+_FINAL_FILES = ("policy.npz", "model.npz")
 _NOT_STATE = (_FILE_PREFIX, _NOTE_PREFIX)
 
 
@@ -71,7 +72,15 @@ def load(file: PathLike, *, max_bytes: int = MAX_BYTES, **code: Any) -> Any:
         raise ValueError(f"{path} holds a run for each of several seeds; name one, such as seed-0")
 
     # A run that was extended and then stopped still has its earlier policy.npz.
-    checkpoint = newest_checkpoint(path / "checkpoints", max_bytes)
+    try:
+        checkpoint = newest_checkpoint(path / "checkpoints", max_bytes)
+    except (NewerFormatError, OverLimitError):
+        raise
+    except ValueError as error:
+        if not any((path / name).exists() for name in _FINAL_FILES):
+            raise
+        warn(f"{error}; so the model is the one that the run saved when it last came to an end")
+        checkpoint = {}
     entries = under("0/policy/", checkpoint)
     if entries:
         header = under(_FILE_PREFIX, entries) or _former_header(path, max_bytes)
@@ -80,7 +89,7 @@ def load(file: PathLike, *, max_bytes: int = MAX_BYTES, **code: Any) -> Any:
         if policy.state_dict()["x_count"] == 0:
             warn(f"the policy in {path} is untrained, since its run has not yet made an update")
         return policy
-    for name in ("policy.npz", "model.npz"):
+    for name in _FINAL_FILES:
         if (path / name).exists():
             return saving.load(path / name, max_bytes=max_bytes, **code)
     raise ValueError(f"{path} holds no policy, no model.npz and no checkpoint of a policy")

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from .. import limits
 from ..baselines.names import BASELINES
 from ..fitting.model import core_of
 from ..networks.towers import is_image
-from ..paths.spaces import box_shapes, describe
+from ..paths.spaces import box_shapes, describe, width_of
 from ..paths.wrappers import action_space_of, is_vector, own_action_space
 from .actions import describe_actions, is_wide, open_parts
 from .evaluate import require_same_spaces
@@ -18,6 +19,8 @@ from .sampler import Sampler
 from .vectors import VectorSampler
 
 _LEAST_VECTOR_STEPS = 16  # By default, each environment of a vector takes at least so many.
+_ROW_BYTES = 64  # A step has these besides its observation and its action.
+_COPIES = 4  # A batch is sampled, stacked, and joined with its next observations.
 
 
 def trainable_settings(recipe: Recipe, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -44,6 +47,7 @@ def suited(
     _check_sizes(settings)
 
     actions = describe_actions(own_action_space(env))
+    _require_room_for_a_batch(settings, env, actions)
     has_masks = "choices" in actions and sampler.has_masks
     if settings["masks"] and "masks" in recipe.chosen and not has_masks:
         raise ValueError(
@@ -94,6 +98,17 @@ def _check_sizes(settings: Mapping[str, Any]) -> None:
     steps, minibatch = settings["steps"], settings["minibatch"]
     if isinstance(minibatch, int) and minibatch > steps:
         raise ValueError(f"minibatch is {minibatch}, but a batch has only {steps} steps")
+
+
+def _require_room_for_a_batch(settings: Mapping[str, Any], env: Any, actions: Any) -> None:
+    """This is the least that one worker needs. Pixels and one-hot columns take a byte each."""
+    observed = describe(env)
+    is_pixels = any(map(is_image, box_shapes(observed))) or not box_shapes(observed)
+    action_width = np.sum(actions["choices"]) if "choices" in actions else np.size(actions["low"])
+    row_bytes = width_of(observed) * (1 if is_pixels else 4) + 8 * int(action_width) + _ROW_BYTES
+    steps = settings["steps"] // settings["workers"]
+    needed = _COPIES * steps * row_bytes
+    limits.require_memory(f"a batch of {steps:,} steps", needed, "lower steps")
 
 
 def _require_suited_to_sac(env: Any, settings: Mapping[str, Any]) -> None:

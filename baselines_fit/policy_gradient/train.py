@@ -1,5 +1,6 @@
 """The trainer: any of the algorithms, on any Gymnasium environment and with any baseline."""
 
+import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -136,6 +137,9 @@ def _train(group: Group, options: RunOptions, code: Portable) -> Trained:
     *model_seeds, sampler_seed, evaluation_seed = seeds
 
     with ExitStack() as stack:
+        if group.rank != 0:  # Rank 0 gives Gymnasium's warnings too, which begin with a colour.
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "\x1b")
         # What cannot be trained is refused before anything is written.
         stack.enter_context(seeded_globals([sampler_seed, group.rank]))
         envs = together(group, lambda: stack.enter_context(source.opened_many(settings["envs"])))

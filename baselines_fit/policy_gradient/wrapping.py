@@ -26,7 +26,11 @@ def wrapped(env: Any, wrapper: Wrapper) -> Any:
     wrap = _imported(wrapper) if isinstance(wrapper, str) else wrapper
     try:
         outer = wrap(env)
-    except (TypeError, AssertionError) as error:  # Gymnasium checks arguments by asserting.
+    except (
+        TypeError,
+        ValueError,
+        AssertionError,
+    ) as error:  # Gymnasium checks arguments by asserting.
         raise ValueError(f"the wrapper {name_of(wrapper)} cannot be applied: {error!r}") from error
     if not hasattr(outer, "step"):
         raise TypeError(f"the wrapper {name_of(wrapper)} must return an environment, got {outer!r}")
@@ -88,5 +92,5 @@ def _imported(text: str) -> Callable[[Any], Any]:
     try:
         function = pkgutil.resolve_name(f"{module.strip()}:{ast.unparse(call.func)}")
     except (ImportError, AttributeError, ValueError) as error:
-        raise ValueError(f"the wrapper {text!r} cannot be imported: {error}") from None
+        raise ValueError(f"the wrapper {text!r} cannot be imported: {error}") from error
     return lambda env: function(env, *arguments, **keywords)

@@ -14,6 +14,8 @@ def atomic_write(file: Path) -> Iterator[IO[bytes]]:
 
     However the process ends, the file has either its old content or all of the new.
     """
+    if file.exists() and not file.is_file():  # Such as /dev/null, which a draft would replace.
+        raise ValueError(f"{file} is a folder or a device, and not a file that can be written")
     file = file.resolve()
     file.parent.mkdir(parents=True, exist_ok=True)
     draft = file.with_name(f".{file.name[:100]}.{secrets.token_hex(4)}.tmp")

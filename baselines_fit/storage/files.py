@@ -19,6 +19,7 @@ from .atomic import atomic_write
 
 PathLike = str | os.PathLike[str]
 MAX_BYTES = 8 * 2**30
+MARK = "Made by baselines-fit"  # Plots and videos have it, so that a command knows its own.
 _INDEX_ENTRY = b"PK\x01\x02"  # Each entry of a zip archive's index begins with this.
 # NumPy parses an array's header as Python, so a damaged one can raise as bad code does.
 _BAD_HEADER = (TokenError, SyntaxError, TypeError)

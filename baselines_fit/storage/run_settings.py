@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from .. import checks
+from .. import checks, limits
 from .declaration import Setting, by_name, plain_mapping
 
 
@@ -45,7 +45,12 @@ _SEED = Setting(
     check=partial(checks.integer, minimum=0),
 )
 _WORKERS = Setting(
-    "workers", int, "the processes to start", check=checks.integer, default=1, former=1
+    "workers",
+    int,
+    "the processes to start",
+    check=limits.integer_up_to(limits.WORKERS),
+    default=1,
+    former=1,
 )
 
 # A setting that any algorithm lists in its `defaults` is refused by those that do not.
@@ -112,7 +117,13 @@ TRAIN = by_name(
     ),
     _DISCOUNT,
     Setting("steps", int, "steps in a batch, over all workers", check=checks.integer, former=4000),
-    Setting("envs", int, "each worker's environments", check=checks.integer, former=1),
+    Setting(
+        "envs",
+        int,
+        "each worker's environments",
+        check=limits.integer_up_to(limits.ENVIRONMENTS),
+        former=1,
+    ),
     Setting("gae_lambda", float, "the advantages' lambda", check=checks.fraction, former=0.95),
     Setting(
         "hidden_sizes",
@@ -141,7 +152,13 @@ TRAIN = by_name(
         "learning_rate", float, "Adam's rate; in PPO its greatest", check=checks.number, former=0.01
     ),
     Setting("clip", float, "how far PPO's ratio may move from 1", check=checks.number, former=0.2),
-    Setting("epochs", int, "PPO's passes over a batch", check=checks.integer, former=10),
+    Setting(
+        "epochs",
+        int,
+        "PPO's passes over a batch",
+        check=limits.integer_up_to(limits.EPOCHS),
+        former=10,
+    ),
     Setting(
         "minibatch",
         int,
@@ -232,10 +249,19 @@ STOPPING = by_name(
         metavar="SHARE",
     ),
 )
-FIT_ROLLOUTS = by_name(replace(_BASELINE, default="value"), _DISCOUNT)
+FIT_ROLLOUTS = by_name(
+    replace(_BASELINE, default="value"),
+    _DISCOUNT,
+    Setting(
+        "time_limit",
+        int,
+        "the most steps in an episode, for D4RL's arrays without timeouts",
+        check=checks.integer,
+        former=10**12,
+    ),
+)
 FIT_TABLE = by_name(
     Setting("target", Sequence[str], "a column to predict", metavar="COLUMN"),
-    Setting("ignore", Sequence[str], "a column to skip", default=(), former=(), metavar="COLUMN"),
     Setting(
         "decimal", str, "the decimal mark, for a column in which 1.250 could mean 1.25 or 1250"
     ),
@@ -250,13 +276,20 @@ FIT_TABLE = by_name(
     Setting(
         "calibrate",
         bool,
-        "stop, keep the best model and set its std, all by held-out rows; "
-        "default: on, unless --validation or --patience is given",
+        "stop, keep the best model and set its std, all by held-out rows; default: on",
         former=False,
     ),
 )
 FIT_EITHER = by_name(
     Setting("file", str, may_change=True),  # The checksum stands for it.
+    Setting(
+        "ignore",
+        Sequence[str],
+        "a column to skip, or a part of a Minari data set's observations",
+        default=(),
+        former=(),
+        metavar="NAME",
+    ),
     replace(_SEED, default=0),
     _WORKERS,
 )

@@ -18,6 +18,7 @@ from .columns import parse_columns
 from .header import find_header
 from .numbers import DECIMAL_MARKS, ambiguity
 from .rows import rows_below
+from .summaries import summary_rows
 
 _EXACT_CHARACTERS = 2**24
 
@@ -109,13 +110,15 @@ def parse_table(
     is_log: bool = False,
     keep_empty: bool = False,
     exact: bool = True,
+    sums_up: bool = True,
 ) -> Table:
     """Return the table in ``text``, which was read from ``file``.
 
     ``decimal`` is "point" or "comma", and settles numbers such as 1.250. A log may hold rows of
     the wrong length, which are left out with a warning; any other table may not. With
     ``keep_empty``, a row of empty cells is a row. Without ``exact``, a large file is read faster,
-    and its numbers may be off in the last bit.
+    and its numbers may be off in the last bit. With ``sums_up``, a spreadsheet's totals are left
+    out, with a warning.
     """
     lines = text.split("\n")
     header = find_header(file, lines, is_log)
@@ -141,15 +144,24 @@ def parse_table(
             f"{file}: left out {noun} {listed_numbers(left_out, 30)}, where the cells "
             f"do not match the header's {len(names)} columns, or the line is cut off"
         )
-    columns = [np.zeros(0)] * len(names)
-    if kept:
-        columns = parse_columns(
-            list(kept.values()),
-            header.delimiter,
-            DECIMAL_MARKS[decimal] if decimal else None,
-            is_log=is_log,
-            exact=exact or len(text) < _EXACT_CHARACTERS,
-        )
+
+    def parsed() -> list[Array]:
+        if not kept:
+            return [np.zeros(0)] * len(names)
+        mark = DECIMAL_MARKS[decimal] if decimal else None
+        is_exact = exact or len(text) < _EXACT_CHARACTERS
+        rows = list(kept.values())
+        return parse_columns(rows, header.delimiter, mark, is_log=is_log, exact=is_exact)
+
+    columns = parsed()
+    if summaries := np.array(list(kept))[summary_rows(columns) if sums_up else []].tolist():
+        warn(f"{file}: left out line {listed_numbers(summaries)}, which sums up other rows")
+        for line in summaries:
+            if keep_empty:
+                kept[line] = header.delimiter.join(['""'] * len(names))
+            else:
+                del kept[line]
+        columns = parsed()
     return Table(file, _named(file, names, columns), np.array(list(kept), np.int64))
 
 

@@ -12,8 +12,8 @@ from ..storage.run_settings import COMMAND_SETTINGS
 
 SEEDS_FILE = "seeds.json"  # It marks a folder that has a run for each of several seeds.
 BEST_FILE = "best.npz"
-_MODEL_FILES = ("model.npz", "policy.npz", BEST_FILE)
-_RUN_FILES = ("progress.csv", "variant.json", "failures.jsonl", "checkpoints", *_MODEL_FILES)
+MODEL_FILES = ("model.npz", "policy.npz", BEST_FILE)
+_RUN_FILES = ("progress.csv", "variant.json", "failures.jsonl", "checkpoints", *MODEL_FILES)
 
 
 def holds_a_run(out: Path) -> bool:

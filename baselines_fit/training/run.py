@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..checks import require_compiler
 from ..errors import NonFiniteWarning, WorkerError
 from ..fitting.model import Model
 from ..fitting.saving import save
@@ -21,7 +22,7 @@ from .checkpoints import Checkpoints
 from .hooks import Checkpointing, Logging
 from .loop import Hook, TrainingLoop
 from .progress import progress_bar
-from .resuming import SEEDS_FILE, holds_a_run, require_same_settings, saved_settings
+from .resuming import MODEL_FILES, SEEDS_FILE, holds_a_run, require_same_settings, saved_settings
 
 _open_runs: dict[tuple[int, Path], object] = {}  # The key has the process, because of fork.
 
@@ -105,7 +106,7 @@ class Run:
         named = {**objects, "loop": loop, "logger": self.logger}
         checkpoints = Checkpoints(out / "checkpoints", named, group=group)
         if checkpoints.restore(missing="fresh") is None:
-            together(group, self._require_empty_log)
+            together(group, lambda: self._require_nothing_done(out))
             checkpoints.save(0)
         self.started = True
         # A run that is resumed with less than it has done keeps the length that it recorded.
@@ -116,9 +117,11 @@ class Run:
             together(group, lambda: self.logger.add_tensorboard_output(out / "tensorboard"))
         self.logger.log(f"Starting at iteration {loop.epoch}")
 
-    def _require_empty_log(self) -> None:
+    def _require_nothing_done(self, out: Path) -> None:
         if self.logger.state_dict()["rows"]:
-            raise ValueError(f"{self.options.out} has a log but no checkpoint, so it cannot resume")
+            raise ValueError(f"{out} has a log but no checkpoint, so it cannot resume")
+        if any((out / name).exists() for name in MODEL_FILES):
+            raise ValueError(f"{out} has a model but no checkpoint, so it cannot resume")
 
     def save(self, **models: Model) -> None:
         """Write each model to the directory, as ``NAME.npz``."""
@@ -130,6 +133,7 @@ class Run:
 @contextmanager
 def open_run(options: RunOptions, group: Group) -> Iterator[Run]:
     """Give this rank's `Run`. The directory changes only if the run is new, or may resume."""
+    together(group, require_compiler)
     if options.tensorboard:
         together(group, lambda: require_tensorboard() if group.rank == 0 else None)
     lock = options.out / LOCK_NAME if options.out is not None and group.rank == 0 else None

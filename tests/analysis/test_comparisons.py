@@ -31,12 +31,29 @@ def write_group(folder, levels, **settings):
 @pytest.mark.parametrize(
     "distribution", [scipy.stats.norm(), scipy.stats.lognorm(1)], ids=["normal", "skewed"]
 )
-def test_intervals_of_ten_seeds_cover_the_true_value(distribution):
+@pytest.mark.parametrize("seeds", [3, 5, 10])
+@pytest.mark.parametrize("strata", [1, 3])
+def test_intervals_cover_as_often_as_they_say(distribution, seeds, strata):
     truth = distribution.expect(
         lb=distribution.ppf(0.25), ub=distribution.ppf(0.75), conditional=True
     )
-    low, high = statistics.interval([distribution.rvs((500, 10), random_state=0)], 1000)
-    assert 0.88 <= np.mean((low < truth) & (truth < high)) <= 0.98
+    low, high = statistics.interval(distribution.rvs((strata, 5000, seeds), random_state=0))
+    assert np.mean((low < truth) & (truth < high)) == pytest.approx(0.95, abs=0.03)
+
+
+@pytest.mark.parametrize("name", ["seed", "algo.seed", None])
+def test_runs_that_repeat_each_other_are_one_sample(name, tmp_path, capsys, drawn):
+    for rate, copy in np.ndindex(2, 4):
+        # With one seed, runs may still differ a little. Without any, only copies are known.
+        returns = 10 * rate + np.arange(20) + (copy / 100 if name else 0)
+        write_run(tmp_path / f"{rate}-{copy}", returns, rate=rate, **({name: 0} if name else {}))
+    report = shown(capsys, tmp_path, "--json")
+    assert {each["verdict"] for each in report["comparisons"]} == {"too few seeds"}
+    scores = report["groups"][0]["return"]
+    assert (scores["runs"], scores["seeds"], scores["mean"]["low"]) == (4, 1, None)
+    assert scores["mean"]["iqm"] == pytest.approx(9.515 if name else 9.5)
+    assert "count once" in shown(capsys, tmp_path)
+    assert not drawn(tmp_path).axes[0].collections
 
 
 @pytest.mark.parametrize("seeds", [4, 10])

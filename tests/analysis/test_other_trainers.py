@@ -86,7 +86,7 @@ def test_the_steps_of_a_monitor_file_and_a_log_without_any(drawn, capsys):  # no
     monitor = DATA / "logs" / "sb3" / "monitor.csv"
     (line,) = drawn(monitor).axes[0].lines
     np.testing.assert_array_equal(line.get_xdata(), bf.read_log(monitor)["l"].cumsum())
-    assert drawn(monitor, DATA / "logs" / "rllab").axes[0].get_xlabel() == "Iteration"
+    assert drawn(monitor, DATA / "logs" / "rllab").axes[0].get_xlabel() == "Episode or iteration"
     assert main(["plot", str(DATA / "logs" / "rllab"), "--x", "steps", "-o", "p.png"]) == 2
     assert "does not log its steps" in capsys.readouterr().err
 
@@ -241,3 +241,70 @@ def test_a_bad_event_file_gets_one_message(fault, status, message, tmp_path, cap
     assert message in line
     if status == 0:
         assert json.loads(printed.out)["runs"][0]["keys"]["loss"]["last"] == STEPS[-2]
+
+
+def test_monitors_are_joined_by_their_start_whatever_their_names(tmp_path, capsys):
+    for name, start, times in (("env_1.", 100.5, [0, 2]), ("b-", 100, [0, 1]), ("", 103, [0])):
+        rows = "".join(f"{start + time - 100},10,{time}\n" for time in times)
+        header = f'#{{"t_start": {start}, "env_id": "E"}}\nr,l,t\n'
+        (tmp_path / f"{name}monitor.csv").write_text(header + rows)
+    log = bf.read_log(tmp_path)
+    assert log["t"].tolist() == log["r"].tolist() == [0, 0.5, 1, 2.5, 3]
+    (group,) = shown(capsys, tmp_path, "--json")["groups"]
+    assert (len(group["runs"]), group["return"]["length"]) == (1, 50)
+
+
+def test_rsl_rl_counts_iterations_and_in_some_tags_seconds(tmp_path, drawn):  # noqa: F811
+    points = []
+    for number in range(6):
+        speed = {"total_fps": int(98304 / 0.75), "collection time": 0.5, "learning_time": 0.25}
+        points += [(number, f"Perf/{name}", value) for name, value in speed.items()]
+        points += [(number, "Train/mean_reward", number)]
+        points += [(number // 2, "Train/mean_reward/time", number)]
+    write_events(tmp_path / "events.out.tfevents.1", points)
+
+    def curve(*flags):
+        (axes,) = drawn(tmp_path, *flags).axes
+        assert axes.lines[0].get_ydata().tolist() == list(range(6))
+        return axes.get_xlabel(), axes.lines[0].get_xdata().tolist()
+
+    assert curve() == ("Environment steps", [98304 * (number + 1) for number in range(6)])
+    for key in ("Train/mean_reward", "Train/mean_reward/time"):
+        assert curve("--x", "iteration", "--key", key) == ("Iteration", list(range(6)))
+
+
+@pytest.mark.parametrize("form", ["download", "events"])
+def test_a_step_of_unknown_meaning_is_called_a_step(form, tmp_path, drawn):  # noqa: F811
+    if form == "download":
+        rows = "".join(f"{1e9 + n},{step},{n}\n" for n, step in enumerate(STEPS))
+        (file := tmp_path / "run-tag-loss.csv").write_text("Wall time,Step,Value\n" + rows)
+    else:
+        file = write_events(tmp_path / "tfevents", [(s, "Value", n) for n, s in enumerate(STEPS)])
+    (axes,) = drawn(file).axes
+    assert (axes.get_title(), axes.get_xlabel()) == ("Value", "Step")
+    assert axes.lines[0].get_xdata().tolist() == STEPS.tolist()
+    assert drawn(file, "--x", "time").axes[0].lines[0].get_xdata().tolist() == list(range(8))
+
+
+@pytest.mark.parametrize(
+    ("iterations", "clock"),
+    [
+        ([1, 2, 1, 2], [2, 4, 2, 4]),
+        ([1, 1, 1, 1], [2, 2, 2, 2]),
+        ([1, None, 3, 1], [2, None, 6, 2]),
+    ],
+)
+def test_several_calls_of_learn_have_one_clock(iterations, clock, tmp_path, drawn):  # noqa: F811
+    columns = {"time/iterations": iterations, "time/time_elapsed": clock}
+    columns |= {"time/total_timesteps": STEPS[:4], "rollout/ep_rew_mean": range(4)}
+    run = write_table(tmp_path / "run", columns)
+    for axis, expected in (("time", [2, 4, 6, 8]), ("iteration", [1, 2, 3, 4])):
+        assert drawn(run, "--x", axis).axes[0].lines[0].get_xdata().tolist() == expected
+
+
+def test_a_small_file_of_many_keys_does_not_become_a_huge_table(tmp_path):
+    (tmp_path / "log.json").write_text("".join(f'{{"{key}": 1}}\n' for key in range(1000)))
+    events = write_events(tmp_path / "tfevents", [(key, str(key), 1) for key in range(1000)])
+    for file in (tmp_path / "log.json", events):
+        with pytest.raises(ValueError, match="over the limit"):
+            bf.read_log(file, max_bytes=2**20)

@@ -221,23 +221,26 @@ def test_a_dict_space_with_integer_keys_is_saved(tmp_path):
 
 
 @pytest.mark.parametrize("kind", [*BASELINES, bf.Critic, bf.GaussianConvBaseline])
-def test_two_models_in_one_row_need_names(kind, tmp_path):
-    paths = [{**p, "observations": p["observations"].reshape(-1, 2, 2)} for p in episodes(1, 9, 4)]
+def test_two_models_of_one_name_both_keep_their_figures(kind, tmp_path):
+    def paths(reward):
+        step = {"observations": np.ones((1, 2, 2)), "terminated": True}
+        return [{**step, "rewards": np.array([reward]), "returns": np.array([reward])}]
+
     with bf.TabularLogger(tmp_path) as log:
         first, second = (kind((2, 2), logger=log) for _ in range(2))
-        for model in (first, first, kind((2, 2), name="cost", logger=log)):
-            model.fit(paths)
-        log.dump_tabular()
-        second.fit(paths)
-        with pytest.warns(UserWarning, match="two models logged vf_.*set name") as caught:
-            first.fit(paths)
-    assert len(caught) == 1
-    assert {"vf_TargetMean", "cost_TargetMean"} < set(bf.read_log(tmp_path))
+        for models in ([first, second, first], [second, first], [second]):
+            for model in models:
+                model.fit(paths(1.0 if model is first else 2.0))
+            log.dump_tabular()
+        kind((2, 2), logger=log).fit(paths(3.0))  # It replaces the first, as after a load.
+    found = bf.read_log(tmp_path)[["vf_TargetMean", "vf2_TargetMean"]].fillna(0)
+    assert found.to_numpy().tolist() == [[1, 2], [1, 2], [0, 2], [3, 0]]
 
 
-def test_a_printing_logger_warns_of_two_models_when_it_prints():
+def test_a_printing_logger_does_not_gather_models_that_are_gone():
     log = bf.TabularLogger()
-    for model in [bf.ZeroBaseline(3, logger=log) for _ in range(2)]:
-        model.fit(episodes())
-    with pytest.warns(UserWarning, match="set name"):
-        log.dump_tabular()
+    kept = bf.ZeroBaseline(3, logger=log)
+    kept.fit(episodes())
+    for _ in range(3):
+        bf.ZeroBaseline(3, logger=log).fit(episodes())
+    assert {key.partition("_")[0] for key in log.current_row} == {"vf", "vf2"}

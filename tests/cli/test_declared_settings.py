@@ -32,6 +32,8 @@ BY_NAME = {
     "algo": ["trpo", "vpg"],
     "baseline": ["zero", "linear"],
     "decimal": ["point", "comma"],
+    "learning_rate": [0.001, 0.002],
+    "time_limit": [5, 6],
     "replay_ratio": [1.5, 2.5],
 }
 NEEDING_MORE = ("wrappers", "masks", "start_from", "log_info")  # Each has tests of its own.

@@ -63,12 +63,15 @@ def test_a_number_of_epochs_is_run_in_full_and_the_best_model_is_kept(fit):
     assert_same_state(bf.load(run / "model.npz"), bf.load(best / "model.npz"))
 
 
-@pytest.mark.parametrize(
-    "flags", [["--validation", "0"], ["--validation", "0.3"], ["--patience", "2"]]
-)
-def test_flags_for_validation_turn_calibration_off(fit, flags):
-    given = fit(100, "given", "--epochs", "4", *flags)
-    off = fit(100, "off", "--epochs", "4", "--no-calibrate", *flags)
+@pytest.mark.parametrize("flags", [["--validation", "0.3"], ["--patience", "20"]])
+def test_flags_for_validation_leave_the_intervals_calibrated(fit, flags):
+    assert coverage(fit(500, "run", *flags)) == pytest.approx([0.94, 0.94], abs=0.04)
+
+
+def test_with_no_rows_held_out_there_is_no_calibration(fit, capsys):
+    given = fit(100, "given", "--epochs", "4", "--validation", "0")
+    assert "std may be too small" in capsys.readouterr().err
+    off = fit(100, "off", "--epochs", "4", "--no-calibrate")
     assert_same_state(bf.load(given / "model.npz"), bf.load(off / "model.npz"))
 
 
@@ -96,7 +99,7 @@ def test_a_run_that_records_no_calibration_resumes_without_it(fit):
 @pytest.mark.parametrize("rows", [1, 22])
 def test_a_tiny_table_is_fitted_whole_with_a_warning(fit, rows, capsys):
     run = fit(rows, "run", "--epochs", "2")
-    assert "too few rows to hold any out" in capsys.readouterr().err
+    assert "too few rows are held out" in capsys.readouterr().err
     assert "ValidationLoss" not in bf.read_log(run)
 
 

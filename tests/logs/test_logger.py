@@ -1,16 +1,19 @@
 import csv
 import json
 import pickle
+import shutil
 import subprocess
 import sys
 import time
 
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import python
 
 import baselines_fit as bf
 from baselines_fit.cli.main import main
+from baselines_fit.logs.csv_output import CsvOutput
 
 
 def rows_in(folder):
@@ -226,3 +229,25 @@ def test_the_default_logger_prints():
     code = "from baselines_fit import logger as g\n"
     code += "g.record_tabular('[red]x\\x1b', 1); g.dump_tabular()"
     assert python(code) == "[red]x\\x1b  1"
+
+
+def test_a_log_with_a_new_key_in_every_row_is_whole_at_any_time(tmp_path, monkeypatch):
+    rewritten = []
+    store = CsvOutput._store
+    monkeypatch.setattr(CsvOutput, "_store", lambda *a: rewritten.append(a) or store(*a))
+
+    def check(folder, rows):
+        log = bf.read_log(folder)
+        assert list(log) == [f"key,{number}" for number in range(rows)]
+        np.testing.assert_array_equal(log.fillna(0), np.eye(rows))
+
+    with bf.TabularLogger(tmp_path / "run") as log:
+        for number in range(300):
+            log.record_tabular(f"key,{number}", 1)
+            log.dump_tabular()
+        check(killed := shutil.copytree(tmp_path / "run", tmp_path / "killed"), 300)
+    assert len(rewritten) < 45
+    assert pd.read_csv(tmp_path / "run" / "progress.csv").shape == (300, 300)
+    write(killed, {"key,300": 1})
+    check(killed, 301)
+    assert pd.read_csv(killed / "progress.csv").shape == (301, 301)

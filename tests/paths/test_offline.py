@@ -1,8 +1,10 @@
 """Offline data: D4RL's HDF5, Minari's data sets, and fitting a single batch."""
 
 import json
+import re
 import shutil
 import sys
+import warnings
 
 import gymnasium as gym
 import h5py
@@ -240,3 +242,46 @@ def test_a_wrong_source_or_flag(arguments, message, store, tmp_path, capsys, mon
     shutil.copy(ROOT / "examples" / "cartpole.npz", tmp_path)
     assert main(["fit", *arguments, "--out", "run"]) == 2
     assert message in capsys.readouterr().err
+
+
+def write_minari(name, observation_space, observations):
+    steps = {"actions": np.zeros(5, int), "rewards": np.ones(5), "truncations": np.zeros(5, bool)}
+    buffer = EpisodeBuffer(observations=observations, terminations=np.arange(5) == 4, **steps)
+    spaces = {"observation_space": observation_space, "action_space": gym.spaces.Discrete(2)}
+    with warnings.catch_warnings(action="ignore"):  # It asks for an author, and the like.
+        minari.create_dataset_from_buffers(name, [buffer] * 3, **spaces)
+
+
+def test_a_part_that_is_text_is_named_and_can_be_left_out(store, tmp_path, capsys):
+    space = gym.spaces.Dict(mission=gym.spaces.Text(9), place=gym.spaces.Box(0, 9, (1,)))
+    write_minari("text-v0", space, {"mission": ["go"] * 6, "place": np.ones((6, 1), "f")})
+    command = ["fit", "text-v0", "--out", str(tmp_path / "run"), "--epochs", "1"]
+    assert main(command) == 2
+    assert re.search("part 'mission' is a Text.*--ignore mission", capsys.readouterr().err)
+    assert main([*command, "--ignore", "misson"]) == 2
+    assert main([*command, "--ignore", "mission"]) == 0
+    capsys.readouterr()
+    assert main(["predict", str(tmp_path / "run"), "text-v0"]) == 0
+    assert len(capsys.readouterr().out.splitlines()) == 16
+
+
+def test_a_data_set_never_causes_an_import(store, tmp_path, monkeypatch):
+    write_minari("sly-v0", gym.spaces.Box(0, 9, (1,)), np.ones((6, 1), "f"))
+    (tmp_path / "sly.py").write_text("")
+    monkeypatch.syspath_prepend(tmp_path)
+    file = store / "sly-v0" / "data" / "metadata.json"
+    described = json.loads(file.read_text())
+    del described["action_space"]
+    described["env_spec"] = gym.envs.registration.EnvSpec("Sly-v0", "sly:Env").to_json()
+    file.write_text(json.dumps(described))
+    with pytest.raises(ValueError, match="lacks an observation_space or an action_space"):
+        bf.read_rollouts("sly-v0")
+    assert "sly" not in sys.modules
+
+
+def test_hdf5_never_reads_another_file(tmp_path):
+    (tmp_path / "other").write_bytes(bytes(80))
+    with h5py.File(tmp_path / "d.hdf5", "w") as archive:
+        archive.create_dataset("rewards", (10,), "f8", external=[(str(tmp_path / "other"), 0, 80)])
+    with pytest.raises(ValueError, match="lies in other files"):
+        bf.read_rollouts(tmp_path / "d.hdf5")

@@ -176,3 +176,64 @@ def test_dicts_that_could_not_be_read_back_are_refused(number, change, message, 
     paths[number] |= change
     with pytest.raises((ValueError, TypeError), match=message):
         bf.write_rollouts(tmp_path / "r.npz", [paths])
+
+
+def walks(lengths, terminated):
+    """D4RL's arrays for episodes that each walk away from the origin."""
+    rng = np.random.default_rng(0)
+    states = [rng.normal(0.1, 0.05, (length + 1, 3)).cumsum(axis=0) for length in lengths]
+    terminals = np.zeros(sum(lengths), bool)
+    terminals[np.cumsum(lengths)[terminated] - 1] = True
+    return {
+        "observations": np.concatenate([each[:-1] for each in states]),
+        "next_observations": np.concatenate([each[1:] for each in states]),
+        "rewards": np.ones(len(terminals)),
+        "terminals": terminals,
+    }
+
+
+def lengths_in(file, **arguments):
+    return [len(path["rewards"]) for path in bf.read_rollouts(file, **arguments)[0]]
+
+
+@pytest.mark.parametrize("noise", [0, 0.01])
+def test_every_jump_splits_though_timeouts_mark_only_some(noise, tmp_path):
+    arrays = walks([50, 50, 30, 50], [2])
+    arrays["next_observations"] += np.random.default_rng(1).normal(0, noise, (180, 3))
+    np.savez(tmp_path / "d.npz", **arrays, timeouts=np.arange(180) == 49)
+    assert lengths_in(tmp_path / "d.npz") == [50, 50, 30, 50]
+
+
+def test_shuffled_steps_are_not_whole_episodes(tmp_path):
+    order = np.random.default_rng(0).permutation(100)
+    np.savez(tmp_path / "d.npz", **{k: a[order] for k, a in walks([50, 50], [0]).items()})
+    (paths,) = bf.read_rollouts(tmp_path / "d.npz")
+    assert len(paths) > 90
+    assert all(path["cut"] != path["terminated"] for path in paths)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "terminated", "limit"),
+    [([1000, 1000, 300], [2], 1000), ([200] * 3, [], 200), ([40, 100, 60, 30], [0, 2, 3], 100)],
+)
+def test_terminals_alone_need_the_time_limit_if_it_ended_episodes(
+    lengths, terminated, limit, tmp_path, capsys
+):
+    arrays = walks(lengths, terminated)
+    del arrays["next_observations"]
+    np.savez(file := tmp_path / "d.npz", **arrays)
+    command = ["fit", str(file), "--out", str(tmp_path / "run"), "--epochs", "1"]
+    assert main(command) == 2
+    assert "--time-limit" in capsys.readouterr().err
+    assert main([*command, "--time-limit", str(limit)]) == 0
+    assert main(["predict", str(tmp_path / "run"), str(file), "--time-limit", str(limit)]) == 0
+    assert lengths_in(file, time_limit=limit) == lengths
+
+    arrays["terminals"] = walks(lengths, slice(None))["terminals"]
+    np.savez(file, **arrays)
+    assert lengths_in(file) == lengths
+
+
+def test_a_time_limit_that_recorded_episodes_exceed_is_refused():
+    with pytest.raises(ValueError, match="over the time limit"):
+        bf.read_rollouts(ROOT / "examples/cartpole.npz", time_limit=20)

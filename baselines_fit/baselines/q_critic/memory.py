@@ -1,15 +1,12 @@
 """The steps that an action-value critic replays. Each rank has its own."""
 
-import os
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ... import checks
+from ... import checks, limits
 from ...batch import Batch, joined
 from ...checks import Array
 from ...optimizers.context import State
@@ -19,7 +16,6 @@ from ...storage.state_dicts import prefixed, under
 SEGMENT_STEPS = 16
 _RECENT_ROWS = 1024
 _RECENT_SHARE = 0.25
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def no_rows(observed: int, action_width: int) -> Batch:
@@ -44,15 +40,7 @@ def require_room(rows: int, template: Batch) -> None:
     """Refuse a memory that would fill the machine hours into a run."""
     row_bytes = sum(a.itemsize * int(np.prod(a.shape[1:])) for a in template.columns.values())
     needed = 2 * rows * row_bytes  # Growing, saving and restoring each make a copy.
-    limits = [2**40]  # This stands where the system does not say.
-    with suppress(AttributeError, ValueError, OSError):
-        limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-        limits.append(int(_CONTAINER_LIMIT.read_text()))
-    if needed > min(limits):
-        raise ValueError(
-            f"a memory of {rows:,} steps would need {needed / 2**30:,.1f} GiB, and this machine "
-            f"has {min(limits) / 2**30:,.1f} GiB; give a smaller memory"
-        )
+    limits.require_memory(f"a memory of {rows:,} steps", needed, "give a smaller memory")
 
 
 @dataclass(frozen=True)

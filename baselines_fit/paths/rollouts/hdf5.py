@@ -24,6 +24,8 @@ def read_hdf5(file: Path, max_bytes: int) -> dict[str, Array]:
         # D4RL keeps the weights of the policy that collected the data under metadata.
         is_array = isinstance(item, h5py.Dataset) and item.shape and item.dtype.kind in "fiub"
         if is_array and not name.startswith("metadata/"):
+            if item.external or item.is_virtual:
+                raise ValueError(f"{file}: {name!r} lies in other files, which are never opened")
             found[name] = item
 
     with file.open("rb") as stream:

@@ -57,6 +57,10 @@ def _opened(folder: FilePath) -> Iterator[Any]:
     import minari
 
     try:
+        # Minari would learn missing spaces from the environment, and so import what the file names.
+        described = minari.dataset.minari_storage.MinariStorage.read_raw_metadata(folder)
+        if not {"observation_space", "action_space"} <= set(described):
+            raise ValueError("its metadata.json lacks an observation_space or an action_space")
         yield minari.MinariDataset(folder)
     except OverLimitError:
         raise

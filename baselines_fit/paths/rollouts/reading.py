@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from pathlib import Path as FilePath
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,9 @@ from .keys import FORMAT_VERSION, NESTED_KEY, RESERVED_KEYS, flags, required, ve
 from .minari import minari_folder, read_minari
 
 
-def read_rollouts(file: PathLike, *, max_bytes: int = MAX_BYTES) -> list[list[Path]]:
+def read_rollouts(
+    file: PathLike, *, time_limit: int | None = None, max_bytes: int = MAX_BYTES
+) -> list[list[Path]]:
     """Read the paths in a rollout file.
 
     Args:
@@ -25,6 +28,7 @@ def read_rollouts(file: PathLike, *, max_bytes: int = MAX_BYTES) -> list[list[Pa
             ``observations``, ``rewards``, and ``terminals``, ``timeouts`` or both. With the extra
             "offline" it may also be one of D4RL's .hdf5 files, or a Minari data set: its folder,
             or its id if it has been downloaded.
+        time_limit: The most steps in an episode, at which D4RL's arrays are split too.
         max_bytes: A file that declares more data than this is refused before any is read.
 
     Returns:
@@ -36,28 +40,40 @@ def read_rollouts(file: PathLike, *, max_bytes: int = MAX_BYTES) -> list[list[Pa
     """
     source = as_path("file", file)
     max_bytes = checks.integer("max_bytes", max_bytes)
+    time_limit = checks.optional_integer("time_limit", time_limit)
     folder = minari_folder(source)
-    if folder is not None:
-        return [read_minari(folder, max_bytes)]
+    if folder is None:
+        iterations = _read_arrays(source, time_limit, max_bytes)
+    else:
+        iterations = [read_minari(folder, max_bytes)]
+    longest = max((len(path["rewards"]) for paths in iterations for path in paths), default=0)
+    if time_limit is not None and longest > time_limit:
+        raise ValueError(f"{source} has an episode of {longest:,} steps, over the time limit")
+    return iterations
+
+
+def _read_arrays(source: FilePath, time_limit: int | None, max_bytes: int) -> list[list[Path]]:
     read = read_hdf5 if source.suffix.lower() in SUFFIXES else read_npz
     arrays = read(source, max_bytes)
     if "model" in arrays and "settings" in arrays:
         raise ValueError(f"{source} holds a saved model, not rollouts")
     check_version(source, arrays, FORMAT_VERSION)
     try:
-        return split_into_iterations(arrays)
+        return split_into_iterations(arrays, time_limit)
     except (ValueError, TypeError) as error:
         raise ValueError(f"{source}: {error}") from None
 
 
-def split_into_iterations(stored: Mapping[str, Array]) -> list[list[Path]]:
+def split_into_iterations(
+    stored: Mapping[str, Array], time_limit: int | None = None
+) -> list[list[Path]]:
     """Check a file's arrays, and return their paths, in a list for each iteration."""
     arrays = dict(stored)
     observations = checks.numeric("'observations'", required(arrays, "observations"))
     rows = len(observations) if observations.ndim else 0
     arrays["rewards"] = vector(arrays, "rewards", rows, per="row of 'observations'")
     if is_d4rl(arrays):
-        arrays = from_d4rl(arrays, rows)
+        arrays = from_d4rl(arrays, rows, time_limit)
 
     lengths = _lengths(arrays, rows)
     iteration_of_path = whole_numbers(arrays, "iteration", len(lengths))

@@ -1,0 +1,31 @@
+"""A command replaces a file only if that command made it."""
+
+import re
+from pathlib import Path
+
+from ..storage.files import MARK
+
+# What each kind of output has near one of its ends.
+PLOT = VIDEO = re.compile(re.escape(MARK).encode())
+ONNX = re.compile(rb"\A\x08.\x12\x0dbaselines-fit", re.DOTALL)  # It is the producer's name.
+_PAIR = rb'(?>([^,"\n]+)_mean,\2_std|"((?:[^"]|"")+)_mean","\3_std")'  # A target's two columns.
+PREDICTIONS = re.compile(
+    rb"\A(?:iteration,episode,step(?:,value\d*)+|(%b,?)+(?:log_likelihood)?)\n" % _PAIR
+)
+_END_BYTES = 2**16
+
+
+def require_replaceable(file: Path, sign: re.Pattern[bytes]) -> None:
+    """Raise if the file holds something, and lacks the sign of an earlier output of this kind."""
+    if not file.exists():
+        return
+    if file.is_file():
+        with file.open("rb") as stream:
+            ends = stream.read(_END_BYTES)
+            stream.seek(max(len(ends), file.stat().st_size - _END_BYTES))
+            ends += stream.read()
+        if not ends or sign.search(ends):
+            return
+    raise ValueError(
+        f"{file} exists, and this command did not make it; delete it, or choose another name"
+    )

@@ -1,0 +1,65 @@
+"""Whether a run learned."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from policy_gradient.test_masks import TAXI
+
+import baselines_fit as bf
+from analysis.test_other_trainers import kinds_of_findings
+from analysis.test_show import shown
+from baselines_fit.analysis.learning import learning_of
+from baselines_fit.analysis.run_log import RunLog
+
+
+def logged(form, episodes):
+    """Return the columns in which a trainer would log these returns."""
+    batches = episodes.reshape(-1, 10)
+    if form == "ours":
+        return {"AverageReturn": batches.mean(1), "StdReturn": batches.std(1), "NumTrajs": 10}
+    if form == "monitor":
+        return {"r": episodes}
+    return {"rollout/ep_rew_mean": pd.Series(episodes).rolling(100, 1).mean().to_numpy()[9::10]}
+
+
+@pytest.mark.parametrize("form", ["ours", "monitor", "moving average"])
+@pytest.mark.parametrize(
+    ("verdict", "course"), [("never rose", [0, 0]), ("learned", [0, 2, 2]), ("fell", [0, 4, 0, 0])]
+)
+def test_simulated_runs_get_their_verdict(form, verdict, course):
+    levels = np.interp(np.linspace(0, len(course) - 1, 1000), range(len(course)), course)
+    verdicts = []
+    for noise in np.random.default_rng(0).normal(size=(100, 1000)):
+        frame = pd.DataFrame(logged(form, 1000 + levels + noise))
+        verdicts.append(learning_of(RunLog("run", None, frame, {})).verdict)
+    assert verdicts.count(verdict) >= 90
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "verdict"),
+    [
+        (TAXI, {"masks": False, "iterations": 12}, "never scored"),
+        ("MountainCarContinuous-v0", {"iterations": 12, "envs": 2, "steps": 2000}, "never scored"),
+        ("CartPole-v1", {"learning_rate": 1e-9, "iterations": 10, "steps": 256}, "never rose"),
+        ("CartPole-v1", {"iterations": 2}, "too early"),
+        ("Pendulum-v1", {"total_steps": 60_000}, "learned"),
+    ],
+)
+def test_real_runs(env, settings, verdict, tmp_path, capsys):
+    bf.train(env, tmp_path, seed=0, **settings)
+    learning = shown(capsys, tmp_path, "--json")["runs"][0]["learning"]
+    assert learning["verdict"] == verdict
+    assert kinds_of_findings(capsys, tmp_path) == ["no_learning"] * verdict.startswith("never")
+    assert learning["message"].startswith(shown(capsys, tmp_path).splitlines()[0])
+
+
+def test_a_run_with_nothing_to_learn_is_no_failure():
+    frame = pd.DataFrame({"AverageReturn": np.full(20, 500.0)})
+
+    def verdict(**settings):
+        learning = learning_of(RunLog("run", None, frame, settings))
+        return learning and learning.verdict
+
+    assert verdict(env="CartPole-v1") == verdict(start_from="other") == "began well"
+    assert verdict(env="Hopper-v5") == "never rose"
+    assert verdict(command="fit") is None
