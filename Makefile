@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+EXTRAS := mpi,offline,onnx,tensorboard,theano,video
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow test-lowest lint
 
 demo: $(VENV)/.installed
 	rm -rf runs/demo
@@ -17,6 +18,13 @@ test: $(VENV)/.installed-dev
 
 test-slow: $(VENV)/.installed-sb3
 	$(BIN)/pytest -n 2 --dist worksteal -q -m slow
+
+test-lowest: $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv venv --quiet --clear --seed --python $(BIN)/python .venv-lowest
+	$(BIN)/uv pip install --quiet --python .venv-lowest --resolution lowest-direct --editable ".[$(EXTRAS)]"
+	$(BIN)/uv pip install --quiet --python .venv-lowest hypothesis onnxruntime pytest pytest-xdist
+	.venv-lowest/bin/pytest -n 2 --dist worksteal -q -m "not slow" $(TESTS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -33,7 +41,7 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[dev,mpi,offline,onnx,tensorboard,theano,video]"
+	$(BIN)/python -m pip install --quiet --editable ".[dev,$(EXTRAS)]"
 	touch $@ $(VENV)/.installed
 
 # Minari's collector, which writes a data set for one test, needs JAX. Optuna runs an example.
