@@ -307,5 +307,11 @@ class Blind(Toy):
         return observation, np.nan, *rest
 
 
-for _kind in (Breaking, Spaced, Blind):
+class Grumbling(Toy):
+    def reset(self, **arguments):
+        gym.logger.warn("It grumbles")
+        return super().reset(**arguments)
+
+
+for _kind in (Breaking, Spaced, Blind, Grumbling):
     gym.register(f"{_kind.__name__}-v0", _kind, disable_env_checker=True)

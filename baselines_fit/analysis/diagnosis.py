@@ -55,6 +55,7 @@ def diagnose(run: RunLog) -> list[Finding]:
         return []
     checks = (
         _learning,
+        _lost_returns,
         _restarts,
         _rollbacks,
         _lost_losses,
@@ -114,6 +115,21 @@ def _learning(run: RunLog) -> Iterator[Finding]:
     if learning is not None and learning.verdict in _ADVICE_BY_VERDICT:
         kind, advice = _ADVICE_BY_VERDICT[learning.verdict]
         yield Finding(kind, learning.key, [], learning.message, advice, [])
+
+
+def _lost_returns(run: RunLog) -> Iterator[Finding]:
+    """Find returns that cease, for far longer than episodes have ever taken."""
+    key = run.key("AverageReturn") or run.return_key
+    if key is None or run.from_events:
+        return
+    if len(known := np.flatnonzero(np.isfinite(run.series[key]))):
+        last, longest_gap = known[-1], np.diff(known, prepend=-1).max()
+        if len(run.frame) - last > max(last, 5 * longest_gap, _RECENT_ROWS):
+            text = "there is no finite return in {at}."
+            advice = "Look for a NaN among the rewards, or for episodes that no longer end."
+            yield from _found(
+                run, "no_returns", key, np.arange(len(run.frame)) > last, text, advice
+            )
 
 
 def _restarts(run: RunLog) -> Iterator[Finding]:

@@ -31,8 +31,9 @@ RETURN_KEYS_BY_TRAINER = {
 EVALUATED_RETURN = "EvalReturn"
 RETURN_KEYS = (EVALUATED_RETURN, *(key for keys in RETURN_KEYS_BY_TRAINER.values() for key in keys))
 
-# These have a row for each episode. The others are means, perhaps of episodes of earlier rows too.
+# These have a row for each episode. The others are means.
 EPISODE_RETURN_KEYS = ("r", "charts/episodic_return")
+AVERAGING = ("Stable-Baselines3", "RLlib", "rsl_rl")  # These log a moving average of the return.
 LENGTH_KEYS = ("AverageLength", "rollout/ep_len_mean", "l", "charts/episodic_length", "EpLen")
 
 VARIANCE_KEYS = (

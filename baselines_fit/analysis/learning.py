@@ -1,6 +1,7 @@
 """Whether a run learned: whether its return ended above its start by more than the noise."""
 
 import math
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +24,8 @@ _BEYOND_NOISE = 3.0  # In standard errors. It is high, since several spans are t
 _FEWEST_ROWS = 10
 _FEWEST_EPISODES = 8  # This is for each end of the run.
 _LOST_SHARE = 0.75  # A run has fallen once it has lost so much of what it had gained.
-_MOST_CORRELATION = 0.9
+_MOST_CORRELATION = 0.95
+_AVERAGED_EPISODES = 100  # By Stable-Baselines3.
 
 
 class Learning(NamedTuple):
@@ -38,6 +40,7 @@ class _Returns:
     """The logged returns, each a mean of so many episodes, and the noise in their differences."""
 
     def __init__(self, run: RunLog, key: str) -> None:
+        self._run = run
         known = np.isfinite(run.series[key])
         self.rows = np.flatnonzero(known)
         self.means = run.series[key][known]
@@ -64,10 +67,8 @@ class _Returns:
         if self.are_episodes:
             variance = (self._squares(one) + self._squares(other)) / (sum(sizes) - 2)
         else:
-            variance, correlation = self._late_noise()
-            worth = (1 - correlation) / (1 + correlation)
-            # A moving average's first row has seen far fewer episodes than any later one.
-            sizes = [max(1, size * worth) if size > 1 else worth for size in sizes]
+            variance = self._row_variance()
+            sizes = [self._independent_rows(span) for span in (one, other)]
         error = math.sqrt(variance * (1 / sizes[0] + 1 / sizes[1]))
         rounding = 1e-6 * abs(self.mean(one))
         return self.mean(other) - self.mean(one) > _BEYOND_NOISE * error + rounding
@@ -76,14 +77,32 @@ class _Returns:
         distances = self.means[span] - self.mean(span)
         return float(self.counts[span] @ (np.square(distances) + np.square(self._stds[span])))
 
-    def _late_noise(self) -> tuple[float, float]:
-        """Return the variance about the trend, and how much a row repeats the one before it."""
+    @cached_property
+    def _window(self) -> float:
+        """The rows that a moving average spans, which is 1 where each row has its own episodes."""
+        if self._run.trainer not in keys.AVERAGING:
+            return 1.0
+        lengths, steps = self._run.column("rollout/ep_len_mean"), self._run.steps
+        if lengths is not None and steps is not None:
+            episodes = np.nanmedian(np.diff(steps[self.rows]) / lengths[self.rows[1:]])
+            if episodes > 0:
+                return max(1.0, _AVERAGED_EPISODES / episodes)
         late = self.means[len(self.means) // 3 :]
         times = np.arange(len(late))
         errors = late - np.polyval(np.polyfit(times, late, 1), times)
-        squares = errors @ errors
-        correlation = errors[1:] @ errors[:-1] / squares if squares else 0
-        return squares / (len(late) - 2), np.clip(correlation, 0, _MOST_CORRELATION)
+        correlation = np.nan_to_num(errors[1:] @ errors[:-1] / (errors @ errors))
+        return 1 / (1 - np.clip(correlation, 0, _MOST_CORRELATION))
+
+    def _row_variance(self) -> float:
+        """Return the variance of one row's own episodes, from the steps of their moving average."""
+        before = np.arange(1, len(self.means))
+        gains = np.where(before < self._window, before * (before + 1), self._window**2 / 2)
+        changes = (np.diff(self.means) * np.sqrt(gains))[len(before) // 3 :]
+        return float(np.mean(np.square(np.diff(changes)))) / 2  # A trend cancels out here.
+
+    def _independent_rows(self, span: Array) -> float:
+        averaged = min(span.min() + 1, self._window)
+        return max(averaged, (averaged + len(span) - 1) / min(self._window, 2))
 
 
 def learning_of(run: RunLog) -> Learning | None:
@@ -100,7 +119,7 @@ def _judged(run: RunLog, key: str, returns: _Returns) -> Learning:
     starts = [returns.span(0), returns.span(0.1)]
     end = returns.span(0.2, from_end=True)
     rows = len(run.frame) if returns.are_episodes else len(returns.rows)
-    if rows < _FEWEST_ROWS or len(starts[1]) + len(end) > len(returns.rows):
+    if rows < _FEWEST_ROWS or not 0 < len(starts[1]) + len(end) <= len(returns.rows):
         return Learning("too early", key, math.nan, math.nan, "It is too early to judge this run.")
 
     ends = [end, returns.span(0.5, from_end=True)]

@@ -5,16 +5,18 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
+from .comparison import environments_of
 from .run_log import RunLog
 
 
 def with_monitors_joined(runs: Sequence[RunLog]) -> list[RunLog]:
     """Return the runs, with each folder's monitor files of one task as one. They are not seeds."""
     parts: dict[Any, list[RunLog]] = {}
+    environments = environments_of(runs)
     for run in runs:
-        is_part = run.file.name.endswith("monitor.csv") and "t" in run.frame
-        folder = run.file.absolute().parent
-        parts.setdefault((folder, run.environment) if is_part else run.file, []).append(run)
+        is_monitor = run.file.name.endswith("monitor.csv") or "t_start" in run.settings
+        task = run.file.absolute().parent, environments[run.file]
+        parts.setdefault(task if is_monitor and "t" in run.frame else run.file, []).append(run)
     return [own[0] if len(own) == 1 else _joined(own) for own in parts.values()]
 
 
@@ -34,4 +36,5 @@ def _joined(parts: list[RunLog]) -> RunLog:
     name = PurePosixPath(first.name).parent.as_posix()
     if name == ".":
         name = first.file.absolute().parent.name
-    return replace(first, name=name, frame=frame.reset_index(drop=True))
+    files = tuple(part.file for part in parts)
+    return replace(first, name=name, frame=frame.reset_index(drop=True), joined_files=files)

@@ -15,7 +15,7 @@ from ..storage.files import require_within
 from ..tables.reader import by_name_key, match_name, name_key
 from . import keys
 
-_SEED = re.compile(r"(.*[._])?seed", re.IGNORECASE)
+_SEED = re.compile(r"(.*\.)?(random_)?seed", re.IGNORECASE)
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
@@ -45,6 +45,7 @@ class RunLog:
     ours: bool = False
     from_events: bool = False
     restarts: tuple[Restart, ...] = ()
+    joined_files: tuple[Path, ...] = ()  # These are its monitor files, if it has several.
     superseded_rows: int = 0  # An event file's frame begins with the points that were repeated.
 
     @cached_property
@@ -112,9 +113,10 @@ class RunLog:
     @cached_property
     def seed(self) -> str | None:
         """The run's seed as text, or its several seeds, unless it records none."""
-        seeds = [value for name, value in self.settings.items() if _SEED.fullmatch(name)]
-        numbers = [str(seed) for seed in seeds if str(seed).isdigit()]  # -1 asks for a random one.
-        return ",".join(numbers) or None
+        named = (value for name, value in self.settings.items() if _SEED.fullmatch(name))
+        seeds = [str(seed).removesuffix(".0") for seed in named]
+        # None or -1 asks for a random one.
+        return ",".join(seeds) if seeds and all(map(str.isdigit, seeds)) else None
 
     @cached_property
     def comparable_settings(self) -> dict[str, Any]:

@@ -8,11 +8,13 @@ from ..storage.files import MARK
 # What each kind of output has near one of its ends.
 PLOT = VIDEO = re.compile(re.escape(MARK).encode())
 ONNX = re.compile(rb"\A\x08.\x12\x0dbaselines-fit", re.DOTALL)  # It is the producer's name.
-_PAIR = rb'(?>([^,"\n]+)_mean,\2_std|"((?:[^"]|"")+)_mean","\3_std")'  # A target's two columns.
-PREDICTIONS = re.compile(
-    rb"\A(?:iteration,episode,step(?:,value\d*)+|(%b,?)+(?:log_likelihood)?)\n" % _PAIR
-)
 _END_BYTES = 2**16
+
+
+def predictions_like(table: bytes) -> re.Pattern[bytes]:
+    """Return the sign of predictions for the same targets, which is their header."""
+    header = table.partition(b"\n")[0].removesuffix(b",log_likelihood")
+    return re.compile(rb"\A%b(,log_likelihood)?\n" % re.escape(header))
 
 
 def require_replaceable(file: Path, sign: re.Pattern[bytes]) -> None:

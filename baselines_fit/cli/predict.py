@@ -46,8 +46,6 @@ def run(options: argparse.Namespace) -> None:
     inputs_on_disk = filter(Path.exists, (source, options.file))
     if out is not None and out.exists() and any(map(out.samefile, inputs_on_disk)):
         raise ValueError(f"-o {out} would overwrite an input; choose another file")
-    if out is not None:
-        outputs.require_replaceable(out, outputs.PREDICTIONS)
     arrays = read_npz(source, options.max_bytes)
     model = model_from(source, arrays, {})
     if isinstance(model, Baseline):
@@ -64,11 +62,13 @@ def run(options: argparse.Namespace) -> None:
     else:
         kind = type(model).__name__
         raise ValueError(f"{source} holds a {kind}; predict needs state values or a regressor")
+    predictions = _as_csv(columns)
     if out is None:
-        sys.stdout.write(_as_csv(columns).decode())
+        sys.stdout.write(predictions.decode())
     else:
+        outputs.require_replaceable(out, outputs.predictions_like(predictions))
         with atomic_write(out) as stream:
-            stream.write(_as_csv(columns))
+            stream.write(predictions)
 
 
 def _as_csv(columns: Mapping[str, Array]) -> bytes:

@@ -65,7 +65,8 @@ def _print_learning(summaries: list[dict[str, Any]]) -> None:
 
 
 def _print_run(log: RunLog, summary: Mapping[str, Any]) -> None:
-    print(printable(f"{log.name}: {summary['rows']} rows in {log.file}"))
+    files = ", ".join(map(str, log.joined_files or [log.file]))
+    print(printable(f"{log.name}: {summary['rows']} rows in {files}"))
     if log.settings:
         given = {name: value for name, value in log.settings.items() if value is not None}
         print_wrapped(", ".join(f"{k}={shortened(v, _SETTING_WIDTH)}" for k, v in given.items()))

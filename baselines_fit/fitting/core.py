@@ -56,10 +56,6 @@ class Memory(Protocol):
         ...
 
 
-class _Identity:
-    """A logger tells models apart by this, which a copy shares, and notices when they are gone."""
-
-
 class Core(Generic[SomeLearner]):
     def __init__(
         self,
@@ -77,7 +73,6 @@ class Core(Generic[SomeLearner]):
         self.settings = {k: v for k, v in arguments.items() if k not in PROCESS_ARGUMENTS}
         self.settings["seed"] = options.seed
         self.rng = np.random.default_rng([options.seed, 1])
-        self.identity = _Identity()
         self.rendezvous: Rendezvous | None = None
         self.followers: list[Callable[[State], None]] = []  # Each is told of every new state.
         # A checkpoint restores what has changed since the first. It never changes the second,

@@ -215,7 +215,7 @@ class Fit:
         name = core.options.name
         destination = logger if core.options.logger is None else core.options.logger
         if isinstance(destination, TabularLogger):
-            destination.record_figures(name, entries, core.identity)
+            destination.record_figures(name, entries, core)
         else:
             for key, value in entries.items():
                 destination.record_tabular(f"{name}_{key}" if name else key, value)

@@ -132,11 +132,10 @@ class Model:
         return self._copied(pickled)
 
     def _copied(self, pickled: dict[str, Any]) -> "Model":
-        """A copy shares the logger, and writes to it as its original does."""
+        """A copy shares the logger."""
         pickled["arguments"]["logger"] = self._core.options.logger
         twin = object.__new__(type(self))
         twin.__setstate__(pickled)
-        core_of(twin).identity = self._core.identity
         return twin
 
 

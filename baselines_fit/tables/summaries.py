@@ -1,57 +1,96 @@
-"""Finds the rows that a spreadsheet adds to sum up the others, such as a last row "Total"."""
+"""Finds the rows that a spreadsheet adds to sum up the others, such as a last row "Total".
+
+Their numbers must show it, since a label may be a name or a category, or be in any language.
+"""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from ..checks import Array
 
-_TOTAL = re.compile(r"(grand |sub-?)?totals?|sum", re.IGNORECASE)
-# These may be names or categories too, so their numbers must bear them out.
-_OTHER = re.compile(
-    r".+ (total|average)|average|avg|mean|median|min(imum)?|max(imum)?|count|st(d|d ?dev|dev)|sd",
-    re.IGNORECASE,
+_TOTAL = re.compile(r"\b((sub)?totals?|sum)\b", re.IGNORECASE)
+_STATISTIC = re.compile(
+    r"\W*(average|avg|mean|median|min(imum)?|max(imum)?|count|st(d|d ?dev|dev))\W*", re.IGNORECASE
 )
 _ROUNDING = 0.005  # A sheet may be saved with its numbers rounded, as they are shown.
+_LAST_ROWS = 8  # Summaries and notes lie among so many.
 _FEWEST_ROWS = 3
-_MOST_SUMMARIES = 1000
+_SUM = 0  # This is the sum's place among the statistics.
+
+
+class _Match(NamedTuple):
+    """How a row's numbers compare with the statistics of the data."""
+
+    is_total: bool  # It has a sum that no datum could be, and mostly other statistics.
+    is_statistic: bool  # All its numbers are one and the same statistic.
+    is_beyond: bool  # It has a number far above or below all the data.
 
 
 def summary_rows(columns: Sequence[Array]) -> list[int]:
-    """Return the rows that have a summary's label, and a last one that holds the others' sums."""
+    """Return the summaries below the data, a total above them, and any subtotals among them."""
     rows = len(columns[0]) if columns else 0
-    certain, labelled = _labelled(columns)
-    is_data = np.ones(rows, bool)
-    is_data[[*certain, *labelled]] = False
-    if is_data.sum() <= _FEWEST_ROWS:
-        return sorted(certain)
+    if rows <= _FEWEST_ROWS:
+        return []
+    texts = [column for column in columns if column.dtype == object]
     numbers = list(map(_numbers, columns))
-    last = int(np.flatnonzero(is_data)[-1])
+    is_data = np.ones(rows, bool)
     with np.errstate(all="ignore"):
-        if _holds_sums(last, numbers, is_data):
-            is_data[last] = False
-            certain.add(last)
-        return sorted(certain | _borne_out(numbers, is_data, sorted(labelled)))
+        start = 0
+        for row in _labelled(texts, _TOTAL):
+            if _is_beyond(numbers, row, slice(max(start, row - _LAST_ROWS), row)):
+                is_data[row] = not _match(numbers, row, np.arange(start, row)).is_total
+                start = start if is_data[row] else row + 1
+        for first in range(max(rows - _LAST_ROWS, _FEWEST_ROWS), rows):
+            if found := _last_summaries(numbers, texts, is_data, first):
+                is_data[found] = False
+                break
+        if _is_beyond(numbers, 0, slice(1, _LAST_ROWS)):
+            is_data[0] = not _match(numbers, 0, np.flatnonzero(is_data)[1:]).is_total
+    return np.flatnonzero(~is_data).tolist()
 
 
-def _labelled(columns: Sequence[Array]) -> tuple[set[int], set[int]]:
-    """Return the rows with a total's label, and those with a label that may be a summary's."""
-    certain: set[int] = set()
-    possible: set[int] = set()
-    for column in (each for each in columns if each.dtype == object):
-        texts = {row: cell for row, cell in enumerate(column) if isinstance(cell, str)}
-        counts = Counter(texts.values())
-        for row, text in texts.items():
-            label = text.strip(" :")
-            # A label that recurs among other words is a category.
-            if _TOTAL.fullmatch(label) and counts[text] == 1 and row > len(column) // 2:
-                certain.add(row)
-            elif _TOTAL.fullmatch(label) or _OTHER.fullmatch(label):
-                possible.add(row)
-    return certain, possible - certain
+def _last_summaries(
+    numbers: list[Array], texts: list[Array], is_data: Array, first: int
+) -> list[int]:
+    """Return the rows from ``first`` on if they all sum up the data above, or are notes."""
+    labels = [column[first:] for column in texts]
+    totals, named = (
+        first + np.array(_labelled(labels, each), int) for each in (_TOTAL, _STATISTIC)
+    )
+    later = range(first, len(is_data))
+    # This spares a long log the statistics.
+    if not (len(totals) or len(named) or any(_is_beyond(numbers, r, slice(first)) for r in later)):
+        return []
+    data = np.flatnonzero(is_data[:first])
+    has_proof = False
+    for row in later:
+        if not any(np.isfinite(column[row]) for column in numbers):
+            if row == first:
+                return []
+            continue
+        match = _match(numbers, row, data)
+        is_new_label = all(
+            cell not in column[data] for column in texts if isinstance(cell := column[row], str)
+        )
+        is_labelled = is_new_label and (row in named or row in totals)
+        if (
+            match.is_total
+            or (is_labelled and match.is_statistic)
+            or (row in totals and match.is_beyond)
+        ):
+            has_proof = True
+        elif not match.is_statistic or not any(isinstance(column[row], str) for column in texts):
+            return []
+    return list(later) if has_proof else []
+
+
+def _labelled(texts: list[Array], label: re.Pattern[str]) -> list[int]:
+    find = label.search if label is _TOTAL else label.fullmatch
+    cells = (pair for column in texts for pair in enumerate(column))
+    return sorted({row for row, cell in cells if isinstance(cell, str) and find(cell)})
 
 
 def _numbers(column: Array) -> Array:
@@ -60,46 +99,29 @@ def _numbers(column: Array) -> Array:
     return np.array([np.nan if isinstance(cell, str) else cell for cell in column], np.float64)
 
 
-def _is_sum(cells: Array, values: Array) -> Array:
-    return np.abs(cells - values.sum()) <= _ROUNDING * np.linalg.norm(values)
+def _is_beyond(numbers: list[Array], row: int, data: slice | Array) -> bool:
+    """A doubling series has sums of twice its greatest number, so a total must be more."""
+    sizes = ((abs(each[row]), np.fmax.reduce(np.abs(each[data]), initial=0)) for each in numbers)
+    return any(own > 2.05 * greatest > 0 for own, greatest in sizes)
 
 
-def _holds_sums(row: int, numbers: list[Array], is_data: Array) -> bool:
-    """Say whether a row has the sums of the data above it, whatever its label."""
-    telling = 0
+def _match(numbers: list[Array], row: int, data: Array) -> _Match:
+    matches = []
+    sums = []
     for column in (each for each in numbers if np.isfinite(each[row])):
-        above = column[:row][is_data[:row] & np.isfinite(column[:row])]
-        if not _is_sum(column[row], above):
-            return False
-        telling += int(np.count_nonzero(above) >= _FEWEST_ROWS)
-    return telling >= 2
-
-
-def _borne_out(numbers: list[Array], is_data: Array, rows: list[int]) -> set[int]:
-    """Return the rows in which all numbers are one statistic of the data, or of their block."""
-    # More than these are no summaries, but a category.
-    if not 0 < len(rows) <= _MOST_SUMMARIES:
-        return set()
-    matrix = np.column_stack(numbers).astype(np.float64)
-    data = np.ma.masked_invalid(matrix[is_data])
-    measures: Any = [
-        np.ma.mean,
-        np.ma.median,
-        np.ma.min,
-        np.ma.max,
-        np.ma.std,
-        np.ma.sum,
-        np.ma.count,
-    ]
-    of_all = [measure(data, axis=0) for measure in measures] + [data.std(axis=0, ddof=1)]
-    found = set()
-    for before, row in zip([-1, *rows], rows, strict=False):
-        block = np.ma.masked_invalid(matrix[before + 1 : row])
-        of_block = [block.sum(axis=0), block.mean(axis=0)] if len(block) > 1 else []
-        filled = np.isfinite(matrix[row])
-        for figures in (*of_all, *of_block):
-            distances = np.abs(np.ma.filled(figures, np.nan) - matrix[row])
-            is_near = distances <= _ROUNDING * (np.abs(matrix[row]) + of_all[-1].filled(0))
-            if filled.any() and is_near[filled].all():
-                found.add(row)
-    return found
+        cell, values = column[row], column[data][np.isfinite(column[data])]
+        if len(values) < 2:
+            continue
+        spreads = values.std(), values.std(ddof=1)
+        centres = values.mean(), np.median(values)
+        statistics = np.array(
+            [values.sum(), *centres, *spreads, values.min(), values.max(), len(values)]
+        )
+        tolerances = np.full(len(statistics), _ROUNDING * (abs(cell) + spreads[0]))
+        tolerances[_SUM] = _ROUNDING * np.linalg.norm(values) + 0.5 * float(cell).is_integer()
+        matches.append(np.abs(statistics - cell) <= tolerances)
+        sums.append(matches[-1][_SUM] and _is_beyond([column], row, data))
+    if not matches:
+        return _Match(False, False, False)
+    is_total = any(sums) and np.any(matches, axis=1).mean() > 0.5
+    return _Match(is_total, np.all(matches, axis=0).any(), _is_beyond(numbers, row, data))

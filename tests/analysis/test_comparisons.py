@@ -46,7 +46,7 @@ def test_runs_that_repeat_each_other_are_one_sample(name, tmp_path, capsys, draw
     for rate, copy in np.ndindex(2, 4):
         # With one seed, runs may still differ a little. Without any, only copies are known.
         returns = 10 * rate + np.arange(20) + (copy / 100 if name else 0)
-        write_run(tmp_path / f"{rate}-{copy}", returns, rate=rate, **({name: 0} if name else {}))
+        write_run(tmp_path / f"{rate}-{copy}", returns, rate=rate, **({name: 0.0} if name else {}))
     report = shown(capsys, tmp_path, "--json")
     assert {each["verdict"] for each in report["comparisons"]} == {"too few seeds"}
     scores = report["groups"][0]["return"]

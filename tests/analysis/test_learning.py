@@ -6,6 +6,7 @@ import pytest
 from policy_gradient.test_masks import TAXI
 
 import baselines_fit as bf
+from analysis.test_comparisons import write_run
 from analysis.test_other_trainers import kinds_of_findings
 from analysis.test_show import shown
 from baselines_fit.analysis.learning import learning_of
@@ -19,17 +20,29 @@ def logged(form, episodes):
         return {"AverageReturn": batches.mean(1), "StdReturn": batches.std(1), "NumTrajs": 10}
     if form == "monitor":
         return {"r": episodes}
-    return {"rollout/ep_rew_mean": pd.Series(episodes).rolling(100, 1).mean().to_numpy()[9::10]}
+    if form == "means":
+        return {"AverageEpRet": batches.mean(1)}
+    averages = pd.Series(episodes).rolling(100, 1).mean().to_numpy()[3::4]
+    steps = 40 * np.arange(1, len(averages) + 1)
+    return {
+        "rollout/ep_rew_mean": averages,
+        "rollout/ep_len_mean": 10,
+        "time/total_timesteps": steps,
+    }
 
 
-@pytest.mark.parametrize("form", ["ours", "monitor", "moving average"])
+@pytest.mark.parametrize("form", ["ours", "monitor", "means", "moving average"])
 @pytest.mark.parametrize(
     ("verdict", "course"), [("never rose", [0, 0]), ("learned", [0, 2, 2]), ("fell", [0, 4, 0, 0])]
 )
-def test_simulated_runs_get_their_verdict(form, verdict, course):
-    levels = np.interp(np.linspace(0, len(course) - 1, 1000), range(len(course)), course)
+@pytest.mark.parametrize("count", [200, 1000])
+def test_simulated_runs_get_their_verdict(form, verdict, course, count):
+    if (form, verdict, count) == ("moving average", "fell", 200):
+        course = [*course, 0, 0, 0, 0]  # The average must have time to forget the peak.
+        count = 400
+    levels = np.interp(np.linspace(0, len(course) - 1, count), range(len(course)), course)
     verdicts = []
-    for noise in np.random.default_rng(0).normal(size=(100, 1000)):
+    for noise in np.random.default_rng(0).normal(size=(100, count)):
         frame = pd.DataFrame(logged(form, 1000 + levels + noise))
         verdicts.append(learning_of(RunLog("run", None, frame, {})).verdict)
     assert verdicts.count(verdict) >= 90
@@ -51,6 +64,12 @@ def test_real_runs(env, settings, verdict, tmp_path, capsys):
     assert learning["verdict"] == verdict
     assert kinds_of_findings(capsys, tmp_path) == ["no_learning"] * verdict.startswith("never")
     assert learning["message"].startswith(shown(capsys, tmp_path).splitlines()[0])
+
+
+@pytest.mark.parametrize(("finite", "kinds"), [(0, []), (12, ["no_returns"])])
+def test_returns_that_are_missing(finite, kinds, tmp_path, capsys):
+    write_run(tmp_path / "run", np.where(np.arange(100) < finite, np.arange(100), np.nan))
+    assert kinds_of_findings(capsys, tmp_path / "run") == kinds
 
 
 def test_a_run_with_nothing_to_learn_is_no_failure():

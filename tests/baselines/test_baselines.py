@@ -1,3 +1,5 @@
+import copy
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -227,7 +229,8 @@ def test_two_models_of_one_name_both_keep_their_figures(kind, tmp_path):
         return [{**step, "rewards": np.array([reward]), "returns": np.array([reward])}]
 
     with bf.TabularLogger(tmp_path) as log:
-        first, second = (kind((2, 2), logger=log) for _ in range(2))
+        first = kind((2, 2), logger=log)
+        second = copy.deepcopy(first)
         for models in ([first, second, first], [second, first], [second]):
             for model in models:
                 model.fit(paths(1.0 if model is first else 2.0))

@@ -87,19 +87,20 @@ def test_a_run_that_never_updated_has_failed(tmp_path, capsys):
 
 
 def test_a_run_outlives_the_reader_of_its_warnings(tmp_path):
-    command = training("CartPole-v1", tmp_path, "--env-arg", "render_mode=odd")
+    command = training("environments:Grumbling-v0", tmp_path)
     unread, stream = os.pipe()
     os.close(unread)
-    subprocess.run([sys.executable, "-m", "baselines_fit", *command], stderr=stream, stdout=stream)
+    program = [sys.executable, "-m", "baselines_fit", *command]
+    subprocess.run(program, stderr=stream, stdout=stream, cwd=ROOT / "tests")
     os.close(stream)
     assert (tmp_path / "policy.npz").exists()
 
 
 @pytest.mark.parametrize("flags", [["--envs", "8"], ["--workers", "2"], ["--seeds", "0-1"]])
 def test_gymnasiums_warning_is_said_once_as_plain_text(flags, tmp_path, capfd):
-    assert main(training("CartPole-v1", tmp_path, "--env-arg", "render_mode=odd", *flags)) == 0
+    assert main(training("environments:Grumbling-v0", tmp_path, *flags)) == 0
     (line,) = capfd.readouterr().err.splitlines()
-    assert line.startswith("baselines-fit: warning: The environment is being initialised with")
+    assert line == "baselines-fit: warning: It grumbles"
 
 
 def test_a_disabled_compiler_is_named(tmp_path):
@@ -165,7 +166,7 @@ def test_a_tables_predictions_are_replaced_but_not_a_table_that_has_them(tmp_pat
     assert main(["fit", str(table), "--out", run, "--epochs", "1", *targets]) == 0
     command = ["predict", run, str(table), "-o", str(out)]
     assert main(command) == main(command) == 0
-    out.write_text("a,y_mean,y_std\n1,2,3\n")
+    out.write_text("y_mean,y_std\n2,3\n")
     assert main(command) == 2
     table.write_text("a,y\n,1\n")
     assert main(command[:3]) == 2

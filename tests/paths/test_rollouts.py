@@ -204,6 +204,13 @@ def test_every_jump_splits_though_timeouts_mark_only_some(noise, tmp_path):
     assert lengths_in(tmp_path / "d.npz") == [50, 50, 30, 50]
 
 
+def test_rounding_is_no_jump(tmp_path):
+    arrays = walks([50, 50], [])
+    arrays["next_observations"][::3] += 1e-7
+    np.savez(tmp_path / "d.npz", **arrays)
+    assert lengths_in(tmp_path / "d.npz") == [50, 50]
+
+
 def test_shuffled_steps_are_not_whole_episodes(tmp_path):
     order = np.random.default_rng(0).permutation(100)
     np.savez(tmp_path / "d.npz", **{k: a[order] for k, a in walks([50, 50], [0]).items()})
@@ -221,7 +228,7 @@ def test_terminals_alone_need_the_time_limit_if_it_ended_episodes(
 ):
     arrays = walks(lengths, terminated)
     del arrays["next_observations"]
-    np.savez(file := tmp_path / "d.npz", **arrays)
+    np.savez(file := tmp_path / "d.npz", **arrays, timeouts=np.zeros(sum(lengths), bool))
     command = ["fit", str(file), "--out", str(tmp_path / "run"), "--epochs", "1"]
     assert main(command) == 2
     assert "--time-limit" in capsys.readouterr().err

@@ -9,6 +9,7 @@ from .keys import flags
 _D4RL_KEYS = ("terminals", "timeouts", "next_observations")
 _USUAL_TIME_LIMIT = 1000  # Few tasks allow more, so a longer path is probably several episodes.
 _RESET_FACTOR = 5  # A reset moves at least so many times as far as a step, or as noise.
+_ROUNDING = 1e-6
 _MOST_NOISE = 0.5  # In standard deviations. Two unrelated observations are 1.4 apart.
 _MOST_CHECKED_VALUES = 2**22
 
@@ -32,12 +33,12 @@ def from_d4rl(arrays: dict[str, Array], rows: int, time_limit: int | None) -> di
             )
         checks.numeric("'next_observations'", next_observations)
         jumps = _jumps(observations, next_observations)
-    elif "timeouts" not in arrays and time_limit is None:
+    elif not timeouts.any() and time_limit is None:
         _require_whole_episodes(observations, terminals)
+    elif not timeouts.any():
+        timeouts = _steps_taken(terminals) % time_limit == 0
 
     ends = terminals | timeouts | jumps
-    if time_limit is not None:
-        ends |= _steps_taken(ends) % time_limit == 0
     last_rows = np.flatnonzero(ends | (np.arange(rows) == rows - 1))
     iteration = arrays.get("iteration", np.zeros(len(last_rows), np.int64))
     if iteration.shape[:1] == (rows,):
@@ -107,10 +108,14 @@ def _jumps(observations: Array, next_observations: Array) -> Array:
     coarser = min(observations.dtype, next_observations.dtype, key=lambda dtype: dtype.itemsize)
     reached = next_observations[:-1].astype(coarser, copy=False)
     following = observations[1:].astype(coarser, copy=False)
-    same = (reached == following) | (np.isnan(reached) & np.isnan(following))
+    same = reached == following
+    if coarser.kind == "f":
+        typical = np.abs(np.nan_to_num(observations[:1000], posinf=0, neginf=0)).sum(dtype=float)
+        least = _ROUNDING * typical / max(observations[:1000].size, 1)
+        same[~same] = np.isclose(reached[~same], following[~same], _ROUNDING, least, equal_nan=True)
     jumps = np.zeros(len(observations), bool)
     jumps[:-1] = ~same.all(axis=tuple(range(1, same.ndim)))
-    if 2 * jumps.sum() > len(jumps):  # The two were noised or rounded apart, or are shuffled.
+    if 2 * jumps.sum() > len(jumps):  # The two were noised apart, or are shuffled.
         with np.errstate(all="ignore"):
             stds = np.nanstd(observations, axis=0, dtype=np.float64)
             errors = np.subtract(reached, following, dtype=np.float32) / stds.astype(np.float32)

@@ -28,7 +28,8 @@ def read_rollouts(
             ``observations``, ``rewards``, and ``terminals``, ``timeouts`` or both. With the extra
             "offline" it may also be one of D4RL's .hdf5 files, or a Minari data set: its folder,
             or its id if it has been downloaded.
-        time_limit: The most steps in an episode, at which D4RL's arrays are split too.
+        time_limit: The most steps in an episode, which splits D4RL's arrays if nothing else
+            marks their time-outs.
         max_bytes: A file that declares more data than this is refused before any is read.
 
     Returns:
