@@ -231,7 +231,9 @@ def _held_back(run: RunLog) -> Iterator[Finding]:
 def _variance(run: RunLog) -> Iterator[Finding]:
     if run.variance_key is not None and not _has_action_values(run):
         target_std = _first_ending_in(run, "TargetStd")
-        yield from _undefined_variance(run, run.variance_key, target_std)
+        learning = learning_of(run)
+        if learning is None or learning.verdict != "learned":  # Sparse rewards begin all equal.
+            yield from _undefined_variance(run, run.variance_key, target_std)
         yield from _negative_variance(run, run.variance_key, target_std)
 
 

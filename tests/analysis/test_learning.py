@@ -7,7 +7,7 @@ from policy_gradient.test_masks import TAXI
 
 import baselines_fit as bf
 from analysis.test_comparisons import write_run
-from analysis.test_other_trainers import kinds_of_findings
+from analysis.test_other_trainers import kinds_of_findings, write_table
 from analysis.test_show import shown
 from baselines_fit.analysis.learning import learning_of
 from baselines_fit.analysis.run_log import RunLog
@@ -82,3 +82,11 @@ def test_a_run_with_nothing_to_learn_is_no_failure():
     assert verdict(env="CartPole-v1") == verdict(start_from="other") == "began well"
     assert verdict(env="Hopper-v5") == "never rose"
     assert verdict(command="fit") is None
+
+
+@pytest.mark.parametrize(("slope", "is_found"), [(1, False), (0, True)])
+def test_equal_returns_matter_only_if_the_run_did_not_learn(slope, is_found, tmp_path, capsys):
+    rows = np.arange(20)
+    columns = {"AverageReturn": slope * rows, "vf_TargetStd": rows}
+    run = write_table(tmp_path / "run", {**columns, "ExplainedVariance": [np.nan] + [0.5] * 19})
+    assert ("undefined_variance" in kinds_of_findings(capsys, run)) == is_found
