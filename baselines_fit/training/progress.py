@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 
 class _CompileNotice(logging.Handler):
@@ -44,8 +44,7 @@ def progress_bar(
         console=Console(stderr=True),
         transient=True,
         auto_refresh=auto_refresh,
-        disable=not sys.stderr.isatty(),
     )
-    with _compile_notice(), bar:
+    with _compile_notice(), bar if sys.stderr.isatty() else nullcontext():
         task = bar.add_task("Iterations", total=total)
         yield lambda done: bar.update(task, completed=done, refresh=not auto_refresh)

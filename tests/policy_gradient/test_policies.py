@@ -188,7 +188,9 @@ def test_the_commands_use_the_runs_environment(run, tmp_path, capsys):
 
 def test_a_video_has_the_episodes_frames(run, tmp_path):
     code = """
-import sys, imageio_ffmpeg
+import sys, warnings
+warnings.filterwarnings("ignore", ".*pkg_resources")
+import imageio_ffmpeg
 from baselines_fit.cli.main import main
 assert main(["evaluate", sys.argv[1], "--episodes", "1", "--video", sys.argv[2]]) == 0
 print(imageio_ffmpeg.count_frames_and_secs(sys.argv[2])[0])
