@@ -13,12 +13,31 @@ from statistics import fmean, median, stdev
 from typing import Any
 
 ALL_CORES = sorted(os.sched_getaffinity(0))
+_CPU = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+HELD_TO_AVX2 = "--avx2" in sys.argv
+
+# These must be set before NumPy, Numba or a peer is imported.
+if HELD_TO_AVX2:
+    os.environ |= {
+        "NUMBA_CPU_NAME": "znver3" if "AuthenticAMD" in _CPU else "skylake",
+        "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+bmi,+bmi2,+f16c,+popcnt,+sse4.2",
+        "OPENBLAS_CORETYPE": "Haswell",
+        "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
+        "ATEN_CPU_CAPABILITY": "avx2",
+        "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+        "ONEDNN_MAX_CPU_ISA": "AVX2",
+    }
+elif " avx512f " in _CPU:
+    # Were OpenBLAS to take AVX2 here, the matrix rate would flatter us.
+    os.environ["OPENBLAS_CORETYPE"] = "SkylakeX"
 
 
 def use_one_core() -> None:
     """Call before NumPy or a peer is imported, so that each sizes its thread pools to one."""
     os.sched_setaffinity(0, ALL_CORES[-1:])
     os.environ["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
+    if HELD_TO_AVX2:
+        os.environ["XLA_FLAGS"] = "--xla_cpu_max_isa=AVX2 " + os.environ["XLA_FLAGS"]
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -26,15 +45,16 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     result.add_argument(
         "--out", type=Path, default=Path("runs/experiments"), help="for plots and results"
     )
+    result.add_argument("--avx2", action="store_true", help="hold every library to AVX2")
     return result
 
 
 def cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
+    lines = _CPU.splitlines()
     fields = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
     flags = fields.get("flags", "").split()
     unit = "AVX-512" if "avx512f" in flags else "AVX2" if "avx2" in flags else platform.machine()
+    unit = "held to AVX2" if HELD_TO_AVX2 else unit
     return f"{fields.get('model name', platform.processor())} ({unit}, {len(ALL_CORES)} cores)"
 
 

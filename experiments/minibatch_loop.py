@@ -17,6 +17,7 @@ from baselines_fit.batch import Batch
 from baselines_fit.engines.base import ADAM_BETAS, AdamState, Minibatches
 from baselines_fit.engines.losses import NegativeLogLikelihood
 from baselines_fit.fitting.model import core_of
+from baselines_fit.parallel.group import ALONE
 
 ROWS, BATCH, EPOCHS, RATE = 1_024_000, 512, 5, 1e-2
 STEPS = EPOCHS * ROWS // BATCH
@@ -77,7 +78,7 @@ class Task:
                 yield Minibatches(rows, edges, schedule)
 
         def loop() -> None:
-            state = engine.descend(start, pieces(), NegativeLogLikelihood(), np.inf, None, 1)
+            state = engine.descend(start, pieces(), NegativeLogLikelihood(), np.inf, ALONE, 1)
             model.set_param_values(state.params)
 
         time = seconds(loop)

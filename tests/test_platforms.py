@@ -138,9 +138,7 @@ def test_a_constant_from_another_folder_is_not_kept_when_it_changes(copy):
 
 @pytest.mark.slow
 def test_the_engines_kernels_are_named_after_the_constants_that_they_bake_in(copy):
-    code = (
-        "from baselines_fit.engines.fused.kernels import *; print(adam_steps.py_func.__qualname__)"
-    )
+    code = "from baselines_fit.engines.fused.steps import *; print(adam_steps.py_func.__qualname__)"
     names = [in_copy(copy, code)]
     for file in ("engines/base.py", "networks/gaussian.py", "cli/main.py"):
         with (copy / file).open("a") as source:

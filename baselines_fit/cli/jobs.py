@@ -12,6 +12,7 @@ from multiprocessing.connection import wait
 from typing import Any, NamedTuple
 
 from ..errors import NonFiniteWarning, NotDoneError, is_from_users_code, warn
+from ..parallel.threads import available_threads
 from ..policy_gradient.train import train
 from ..training.checkpoints import steps_in
 from ..training.progress import progress_bar
@@ -41,6 +42,7 @@ def run_all(jobs: Mapping[str, Job], at_once: int) -> dict[str, Message]:
     waiting = list(jobs)
     running: dict[Any, tuple[str, Any]] = {}  # It maps each pipe to its job's name and process.
     outcomes: dict[str, Message] = {}
+    threads = max(1, available_threads() // min(at_once, len(jobs)))
     total = sum(job.iterations for job in jobs.values())
     # A bar that refreshed itself would need a thread, and a process with threads must not fork.
     with progress_bar(total, shown=True, auto_refresh=False) as advance:
@@ -48,7 +50,7 @@ def run_all(jobs: Mapping[str, Job], at_once: int) -> dict[str, Message]:
             while waiting or running:
                 while waiting and len(running) < at_once:
                     name = waiting.pop(0)
-                    pipe, process = _started(jobs[name].arguments)
+                    pipe, process = _started(jobs[name].arguments, threads)
                     running[pipe] = (name, process)
                 wait(list(running), _POLL_SECONDS)
                 for pipe, (name, process) in list(running.items()):
@@ -66,10 +68,10 @@ def run_all(jobs: Mapping[str, Job], at_once: int) -> dict[str, Message]:
     return {name: outcomes[name] for name in jobs}
 
 
-def _started(arguments: Mapping[str, Any]) -> tuple[Any, Any]:
+def _started(arguments: Mapping[str, Any], threads: int) -> tuple[Any, Any]:
     receiver, sender = multiprocessing.Pipe(duplex=False)
     with sender:
-        process = multiprocessing.Process(target=_train_one, args=(arguments, sender))
+        process = multiprocessing.Process(target=_train_one, args=(arguments, threads, sender))
         process.start()
     return receiver, process
 
@@ -102,7 +104,8 @@ def _outcome(name: str, pipe: Any, process: Any) -> Message | None:
     return outcome
 
 
-def _train_one(arguments: Mapping[str, Any], pipe: Any) -> None:
+def _train_one(arguments: Mapping[str, Any], threads: int, pipe: Any) -> None:
+    os.environ["OMP_NUM_THREADS"] = str(threads)  # The other jobs have the other cores.
     # Ctrl-C reaches all processes of a terminal; the parent answers it for them.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

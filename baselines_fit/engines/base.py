@@ -11,6 +11,7 @@ from ..batch import Batch
 from ..checks import Array
 from ..networks.categorical import MASKED, masked
 from ..networks.network import Network
+from ..parallel.group import Group
 from ..stats.normalization import Normalization, identity, normalize_into
 from .inputs import Inputs, RawImages
 from .losses import Loss
@@ -63,12 +64,10 @@ class AdamState(NamedTuple):
 
 # A predictor takes raw rows, and whether to give all the outputs or only the means.
 Predictor = Callable[[Array, bool], Prediction]
-# A reduction adds a gradient up across the ranks of a group.
-Reduce = Callable[[Array], Array]
 
 
 class Engine(ABC):
-    """The arithmetic of one network. It keeps no parameters, and knows nothing of groups or logs.
+    """The arithmetic of one network. It keeps no parameters, and knows nothing of logs.
 
     A subclass gives `forward` and `backward`. It may override the other methods with faster ones
     that use ``threads``. A batch has its normalised rows as the column ``inputs``.
@@ -137,7 +136,7 @@ class Engine(ABC):
         pieces: Iterable[Minibatches],
         loss: Loss,
         max_norm: float,
-        reduce: Reduce | None,
+        group: Group,
         threads: int,
     ) -> AdamState:
         """Take Adam's steps on a copy of the state. Each gradient is reduced, and then clipped."""
@@ -153,7 +152,7 @@ class Engine(ABC):
                 else:
                     sums = self.sums(state.params, rows, loss, threads, with_gradient=True)
                     gradient = sums.gradient.astype(self.dtype)
-                adam_update(*state, reduce(gradient) if reduce else gradient, numbers, max_norm)
+                adam_update(*state, group.allreduce(gradient), numbers, max_norm)
         return state
 
     def predictor(

@@ -67,8 +67,7 @@ def descend(
 
     engine = context.watcher(engine) if context.watcher else engine
     start = AdamState(state["params"], state[FIRST_MOMENT], state[SECOND_MOMENT])
-    reduce = group.allreduce if group.size > 1 else None
-    result = engine.descend(start, pieces(), loss, max_norm, reduce, context.threads)
+    result = engine.descend(start, pieces(), loss, max_norm, group, context.threads)
     entries = dict(zip(("params", FIRST_MOMENT, SECOND_MOMENT), result, strict=True))
     return {**state, **entries, STEPS: np.asarray(state[STEPS] + epochs * steps)}
 

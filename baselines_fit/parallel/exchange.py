@@ -14,7 +14,7 @@ from .waiting import failure_message
 
 
 @lru_cache(maxsize=256)
-def _signature(adds: bool, shape: tuple[int, ...], dtype: np.dtype) -> int:
+def signature_of(adds: bool, shape: tuple[int, ...], dtype: np.dtype) -> int:
     """Return a checksum of a call, by which ranks can tell that they made the same one."""
     return zlib.crc32(f"{adds} {shape} {dtype.str}".encode())
 
@@ -47,7 +47,7 @@ class Exchange(ABC):
         if self.broken is not None:
             raise WorkerError(self.broken)
         try:
-            signature = _signature(adds, array.shape, array.dtype)
+            signature = signature_of(adds, array.shape, array.dtype)
             return self._exchange(array.ravel(), adds, signature).reshape(array.shape)
         except BaseException as error:
             self.abandon(error)

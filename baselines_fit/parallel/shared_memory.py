@@ -5,26 +5,35 @@ between two sets of slots; a rank can be at most one round ahead, so one barrier
 """
 
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import checks
 from ..checks import Array
 from ..errors import WorkerError
-from .exchange import Exchange
+from .exchange import Exchange, signature_of
 from .segment import Segment, fence
 from .waiting import out_of_step, timed_out, wait_until
 
 SLOT_BYTES = 2**20  # A longer array takes several rounds. Pages that are never used cost nothing.
 
 # Each rank has a header of int64 words. These are its length, and where its fields begin.
-_HEADER_WORDS = 128
-_ROUNDS = 0
-_SIGNATURES = 1  # There is one for even rounds and one for odd rounds.
+HEADER_WORDS = 128
+ROUNDS = 0
+SIGNATURES = 1  # There is one for even rounds and one for odd rounds.
 _PID = 3
 _MESSAGE_LENGTH = 4
 _MESSAGE = 5  # The message may fill the rest of the header.
+
+
+class Mailbox(NamedTuple):
+    """What compiled code needs to add up one kind of vector, in rounds like `allreduce`'s."""
+
+    words: Array  # These are all ranks' headers.
+    slots: Array  # Its axes are the round's parity, the rank and the vector's.
+    rank: int
+    signature: int
 
 
 class Rendezvous:
@@ -33,10 +42,10 @@ class Rendezvous:
     def __init__(self, size: int, timeout: float) -> None:
         self.size = size
         self.timeout = checks.number("timeout", timeout, closed="]")
-        self.segment = Segment.create(size * (8 * _HEADER_WORDS + 2 * SLOT_BYTES))
+        self.segment = Segment.create(size * (8 * HEADER_WORDS + 2 * SLOT_BYTES))
 
     def _header(self, rank: int) -> Array:
-        return self.segment.array(8 * _HEADER_WORDS * rank, (_HEADER_WORDS,), np.int64)
+        return self.segment.array(8 * HEADER_WORDS * rank, (HEADER_WORDS,), np.int64)
 
     def post(self, rank: int, message: str) -> None:
         """Say why a rank will not come again, unless that has been said."""
@@ -64,32 +73,54 @@ class SharedMemoryGroup(Exchange):
         self.rank = rank
         self.size = rendezvous.size
         self._rendezvous = rendezvous
-        self._words = rendezvous.segment.words(self.size * _HEADER_WORDS)
+        self._words = rendezvous.segment.words(self.size * HEADER_WORDS)
         # These say where this rank's header, and each of the others, begins among the words.
-        self._own = rank * _HEADER_WORDS
-        self._others = [other * _HEADER_WORDS for other in range(self.size) if other != rank]
+        self._own = rank * HEADER_WORDS
+        self._others = [other * HEADER_WORDS for other in range(self.size) if other != rank]
         self._slots: dict[Any, Array] = {}
         if not rendezvous.segment.claim(rank):
             raise ValueError(f"rank {rank} is taken by process {self._words[self._own + _PID]}")
         self._words[self._own + _PID] = os.getpid()
 
+    def mailbox(self, vector: Array) -> Mailbox | None:
+        """Return the way to add up vectors like this one in compiled code, if one round does it."""
+        if self.broken is not None or self.size == 1 or vector.nbytes > SLOT_BYTES:
+            return None
+        words = self._rendezvous.segment.array(0, (self.size * HEADER_WORDS,), np.int64)
+        signature = signature_of(True, vector.shape, vector.dtype)
+        return Mailbox(words, self._slots_for(vector.dtype), self.rank, signature)
+
+    def wait_for_others(self) -> None:
+        """Wait for the ranks to reach the round that compiled code has posted."""
+        try:
+            self._wait(self._words[self._own + ROUNDS])
+        except BaseException as error:
+            self.abandon(error)
+            raise
+
+    def _slots_for(self, dtype: np.dtype) -> Array:
+        if dtype not in self._slots:
+            shape = (2, self.size, SLOT_BYTES // dtype.itemsize)
+            offset = 8 * HEADER_WORDS * self.size
+            self._slots[dtype] = self._rendezvous.segment.array(offset, shape, dtype)
+        return self._slots[dtype]
+
     def _exchange(self, vector: Array, adds: bool, signature: int) -> Array:
-        if vector.dtype not in self._slots:
-            shape = (2, self.size, SLOT_BYTES // vector.itemsize)
-            offset = 8 * _HEADER_WORDS * self.size
-            self._slots[vector.dtype] = self._rendezvous.segment.array(offset, shape, vector.dtype)
-        slot_sets = self._slots[vector.dtype]
+        slot_sets = self._slots_for(vector.dtype)
         slot_length = slot_sets.shape[2]
         result = np.empty_like(vector)
         # An empty vector takes a round too, so that ranks out of step are found.
         for start in range(0, max(len(vector), 1), slot_length):
             part = vector[start : start + slot_length]
             out = result[start : start + slot_length]
-            turn = self._words[self._own + _ROUNDS] + 1
+            turn = self._words[self._own + ROUNDS] + 1
             slots = slot_sets[turn % 2, :, : len(part)]
             if adds or self.rank == 0:
                 slots[self.rank] = part
-            self._barrier(turn, signature)
+            self._words[self._own + SIGNATURES + turn % 2] = signature
+            fence()  # The slot and the signature must be visible before the counter is.
+            self._words[self._own + ROUNDS] = turn
+            self._wait(turn)
             if adds and self.size > 1:
                 np.add(slots[0], slots[1], out)
                 for rank in range(2, self.size):
@@ -98,29 +129,26 @@ class SharedMemoryGroup(Exchange):
                 out[:] = slots[0]
         return result
 
-    def _barrier(self, turn: int, signature: int) -> None:
+    def _wait(self, turn: int) -> None:
         """Wait until every rank has written its slot for this round, in the same call as ours."""
         words = self._words
-        signature_word = _SIGNATURES + turn % 2
-        words[self._own + signature_word] = signature
-        fence()  # The slot and the signature must be visible before the counter is.
-        words[self._own + _ROUNDS] = turn
+        signature_word = SIGNATURES + turn % 2
         for other in self._others:
-            if words[other + _ROUNDS] < turn:
+            if words[other + ROUNDS] < turn:
                 wait_until(
-                    lambda other=other: words[other + _ROUNDS] >= turn,  # type: ignore[misc]
+                    lambda other=other: words[other + ROUNDS] >= turn,  # type: ignore[misc]
                     lambda waited: self._check(turn, waited),
                 )
         fence()  # The others' signatures and slots must be read after their counters.
         for other in self._others:
-            if words[other + signature_word] != signature:
-                raise out_of_step(self.rank, other // _HEADER_WORDS)
+            if words[other + signature_word] != words[self._own + signature_word]:
+                raise out_of_step(self.rank, other // HEADER_WORDS)
 
     def _check(self, turn: int, waited: float) -> None:
         """Raise WorkerError if an awaited rank is gone, or has stayed away past the time-out."""
 
         def is_late(rank: int) -> bool:
-            return bool(self._words[rank * _HEADER_WORDS + _ROUNDS] < turn)
+            return bool(self._words[rank * HEADER_WORDS + ROUNDS] < turn)
 
         late = list(filter(is_late, range(self.size)))
         for rank in late:

@@ -1,9 +1,12 @@
 """The threads on which the fused engine works."""
 
+import contextvars
 import os
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
 
 
 def available_threads() -> int:
@@ -35,16 +38,35 @@ def run_tasks(make_worker: Callable[[], Callable[[int], Any]], tasks: int, threa
         except BaseException as error:
             errors.append(error)
 
-    helpers = []
-    for _ in range(min(threads, tasks) - 1):
-        helper = threading.Thread(target=work, daemon=True)
-        try:
-            helper.start()
-        except RuntimeError:  # At the system's thread limit, fewer threads give the same result.
-            break
-        helpers.append(helper)
+    helpers = started([work] * (min(threads, tasks) - 1))
     work()
     for helper in helpers:
         helper.join()
     if errors:
         raise errors[0]
+
+
+def mapped(function: Callable[[Any], Result], items: Sequence[Any], threads: int) -> list[Result]:
+    """Return the function's result for each item, from up to so many threads."""
+    results: dict[int, Result] = {}
+
+    def compute(number: int) -> None:
+        results[number] = function(items[number])
+
+    run_tasks(lambda: compute, len(items), threads)
+    return [results[number] for number in range(len(items))]
+
+
+def started(functions: Iterable[Callable[[], Any]]) -> list[threading.Thread]:
+    """Start a thread for each, in the caller's context, which holds NumPy's `errstate`."""
+    threads = []
+    for function in functions:
+        thread = threading.Thread(
+            target=contextvars.copy_context().run, args=[function], daemon=True
+        )
+        try:
+            thread.start()
+        except RuntimeError:  # At the system's thread limit, fewer threads give the same result.
+            break
+        threads.append(thread)
+    return threads

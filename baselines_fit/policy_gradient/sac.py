@@ -12,7 +12,7 @@ from ..baselines.q_critic.learner import ACTION_RANGE, MINIBATCH_ROWS, annealed
 from ..baselines.q_critic.twins import Twins
 from ..batch import Batch
 from ..checks import Array
-from ..engines.losses import Loss
+from ..engines.soft_value import SoftValue
 from ..fitting.learner import Step
 from ..fitting.standardizing import initial_statistics, standardized
 from ..networks.network import Network
@@ -36,25 +36,6 @@ _LEAST_RATE_SHARE = 0.4
 _MEASURED_ROWS = 128
 _CRITIC = "critic."
 _OF_VALUES = ("params", "pessimism", "y_mean", "y_std")
-
-
-@dataclass(frozen=True)
-class SoftValue(Loss):
-    """-Q(s, a) - α × entropy, where the batch's ``noise`` draws a, and Q is standardised."""
-
-    distribution: SquashedGaussian
-    twins: Twins
-    critic: State
-    alpha: float
-
-    def __call__(self, outputs: Array, batch: Batch) -> tuple[Array, Array]:
-        noise, scale = batch["noise"], self.critic["action_scale"]
-        actions, entropy = self.distribution.draw(outputs, noise)
-        inputs = np.concatenate([batch["inputs"], scale * actions], axis=1)
-        values, gradients = self.twins.values_and_gradients(self.critic, inputs)
-        of_actions = -scale * gradients[:, -len(scale) :]
-        gradient = self.distribution.draw_gradient(outputs, noise, actions, of_actions, -self.alpha)
-        return -values - self.alpha * entropy, gradient
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,7 +136,10 @@ class SAC(PolicyLearner):
         noise = context.rng.standard_normal((len(batch), self.network.outputs), np.float32)
         rows = Batch({"inputs": inputs, "noise": noise})
         alpha = math.exp(state["log_alpha"])
-        loss = SoftValue(self.distribution, self.twins, under(_CRITIC, state), alpha)
+        critic = under(_CRITIC, state)
+        loss = SoftValue(
+            self.distribution, self.twins.cautious(critic), critic["action_scale"], alpha
+        )
         steps = math.ceil(context.counts.sum() / MINIBATCH_ROWS)
         rate = annealed(self.learning_rate, state) * self._rate_share
         moved = descend(self.engine, loss, state, rows, Schedule(steps, 1, rate, rate), context)
@@ -177,10 +161,10 @@ class SAC(PolicyLearner):
 
     def _measure(self, state: State, loss: SoftValue, rows: Batch, context: Context) -> Array:
         """Return the group's mean loss, and its mean entropy for one part of an action."""
-        outputs, _ = self.engine.forward(state["params"], rows["inputs"])
+        outputs = self.engine.outputs(state["params"], rows["inputs"], 1)
         actions, entropy = self.distribution.draw(outputs, rows["noise"])
-        inputs = np.concatenate([rows["inputs"], loss.critic["action_scale"] * actions], axis=1)
-        losses = -self.twins.values(loss.critic, inputs, 1) - loss.alpha * entropy
+        inputs = np.concatenate([rows["inputs"], loss.action_scale * actions], axis=1)
+        losses = -self.twins.values(under(_CRITIC, state), inputs, 1) - loss.alpha * entropy
         own = [losses.sum(), entropy.sum() / self.network.outputs, len(rows)]
         totals = context.group.allreduce(np.array(own, np.float64))
         return totals[:2] / totals[2]

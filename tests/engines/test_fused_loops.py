@@ -15,6 +15,7 @@ from baselines_fit.engines.choice import build_engine
 from baselines_fit.engines.losses import NegativeLogLikelihood, Surrogate
 from baselines_fit.networks.layers import NONLINEARITIES, mlp
 from baselines_fit.networks.network import Network
+from baselines_fit.parallel.group import ALONE
 from baselines_fit.stats.normalization import identity
 from engines import problems
 from engines.problems import TWO_LAYERS, compare_loops, convolutional, dense
@@ -114,7 +115,7 @@ def test_adams_loop_takes_the_open_engines_steps(case):
     shuffled = batch.select(np.random.default_rng(0).permutation(len(batch)))
     edges = len(batch) * np.array([0, 5, 7, 10]) // 10
     steps = [Minibatches(shuffled, edges, np.tile([40, 1e-3, 0.1], (3, 1)))]
-    arguments = (AdamState(params, zeros, zeros), steps, case.losses()[-1], 0.05, None, 1)
+    arguments = (AdamState(params, zeros, zeros), steps, case.losses()[-1], 0.05, ALONE, 1)
     fused = case.engine().descend(*arguments)
     opened = Engine.descend(case.engine(), *arguments)
     for ours, theirs, start in zip(fused, opened, arguments[0], strict=True):
@@ -206,6 +207,7 @@ def test_the_block_shape_of_avx512(tmp_path):
 MLP_ONLY = """
 import numpy as np
 import baselines_fit as bf
+from baselines_fit.parallel.group import ALONE
 from baselines_fit.engines.fused import convolution
 model = bf.GaussianMLPRegressor(2, 1, optimizer=bf.AdamOptimizer())
 model.fit(np.eye(2), np.ones(2))

@@ -225,3 +225,12 @@ def test_the_pytorch_example(tmp_path):
     assert returns.iloc[0] < -900
     assert returns.iloc[-2:].mean() > -500
     assert findings(tmp_path) == {}
+
+
+def test_a_second_core_changes_no_bit(monkeypatch):
+    runs = []
+    for threads in (1, 2):
+        monkeypatch.setattr("baselines_fit.fitting.core.available_threads", lambda n=threads: n)
+        runs.append(bf.train("Pendulum-v1", algo="sac", iterations=1, steps=700, seed=0))
+    assert_same_state(runs[0].policy, runs[1].policy)
+    assert_same_state(runs[0].baseline, runs[1].baseline)

@@ -106,7 +106,7 @@ class QLearner(Learner):
         rows = Batch({"inputs": self.inputs(state, observations, actions)})
         parts = [np.zeros((0, len(self.action_unit)))]
         for chunk in rows.chunks(self.twins.engine.chunk_rows):
-            _, gradients = self.twins.values_and_gradients(state, chunk["inputs"])
+            _, gradients = self.twins.cautious(state).with_gradients(chunk["inputs"])
             parts.append(gradients[:, self.observed :])
         return np.concatenate(parts) * (state["y_std"] * ACTION_RANGE / self.action_unit)
 
@@ -167,7 +167,10 @@ class QLearner(Learner):
         measured = rows.select(slice(_MEASURED_ROWS))
         shared_error, before = self._measure(state, measured, group)
         state = scaling.with_values_shifted(state, self.twins.network, shared_error)
-        moved = for_each_twin(state, partial(self._descended, rows, steps, context))
+        # The networks take a thread each, unless their exchanges must come in order.
+        at_once = min(threads, 2) if group.size == 1 else 1
+        halved = context._replace(threads=threads // at_once)
+        moved = for_each_twin(state, partial(self._descended, rows, steps, halved), at_once)
         _, after = self._measure(moved, measured, group)
         return Step(moved, before, after, evaluations=2 * steps)
 

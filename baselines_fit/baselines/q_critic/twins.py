@@ -9,21 +9,21 @@ import numpy as np
 from ...checks import Array
 from ...engines.base import Engine
 from ...engines.choice import build_engine
+from ...engines.soft_value import CautiousValue
 from ...networks.network import Network
 from ...networks.towers import normed_mlp
 from ...optimizers.context import State
 from ...optimizers.descent import FIRST_MOMENT, SECOND_MOMENT
+from ...parallel.threads import mapped
 
 _OWN_ENTRIES = ("params", FIRST_MOMENT, SECOND_MOMENT)  # These have a row for each network.
 _FIRST_BIAS_STD = 0.3
+_THREAD_FLOP = 5e7  # With less to do, a thread does not earn its start.
 
 
 @dataclass(frozen=True)
 class Twins:
-    """Q = (Q₁ + Q₂) / 2 - pessimism × |Q₁ - Q₂| / 2, which at a pessimism of 1 is the smaller.
-
-    Inputs are standardised observations and then actions, and values are standardised too.
-    """
+    """Inputs are standardised observations and then actions, and values are standardised too."""
 
     inputs: int
     hidden_sizes: tuple[int, ...]
@@ -47,30 +47,20 @@ class Twins:
                 biases[:] = rng.normal(0, _FIRST_BIAS_STD, biases.shape)
         return params
 
+    def cautious(self, state: State) -> CautiousValue:
+        return CautiousValue(self.engine, state["params"], float(state["pessimism"]))
+
     def values(self, state: State, inputs: Array, threads: int) -> Array:
-        first, second = (self.engine.outputs(p, inputs, threads)[:, 0] for p in state["params"])
-        share = _share_of_first(state, first, second)
-        return (share * first + (1 - share) * second).astype(np.float64)
+        def outputs(params: Array) -> Array:
+            return self.engine.outputs(params, inputs, -(-threads // 2))[:, 0]
 
-    def values_and_gradients(self, state: State, inputs: Array) -> tuple[Array, Array]:
-        """Return the values of a few rows, and their gradients in the inputs."""
-        engine = self.engine
-        (first, first_tape), (second, second_tape) = (
-            engine.forward(params, inputs) for params in state["params"]
-        )
-        share = _share_of_first(state, first, second)
-        gradients = engine.backward(first_tape, share, params=False, inputs=True).inputs
-        gradients += engine.backward(second_tape, 1 - share, params=False, inputs=True).inputs
-        return (share * first + (1 - share) * second)[:, 0], gradients
+        is_long = 2 * self.network.size * len(inputs) >= _THREAD_FLOP
+        both = mapped(outputs, list(state["params"]), threads if is_long else 1)
+        return self.cautious(state).of(*both).astype(np.float64)
 
 
-def _share_of_first(state: State, first: Array, second: Array) -> Array:
-    return 0.5 + 0.5 * float(state["pessimism"]) * np.sign(second - first)
-
-
-def for_each_twin(state: State, change: Callable[[State], State]) -> State:
+def for_each_twin(state: State, change: Callable[[State], State], threads: int = 1) -> State:
     """Change the state of each network. What they share must change alike."""
-    first, second = (
-        change({**state, **{name: state[name][twin] for name in _OWN_ENTRIES}}) for twin in (0, 1)
-    )
+    own = [{**state, **{name: state[name][twin] for name in _OWN_ENTRIES}} for twin in (0, 1)]
+    first, second = mapped(change, own, threads)
     return {**first, **{name: np.stack([first[name], second[name]]) for name in _OWN_ENTRIES}}

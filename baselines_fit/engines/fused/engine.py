@@ -3,35 +3,41 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ...batch import Batch
 from ...checks import Array, frozen
-from ...jit import compiled_for
+from ...networks.layers import Dense
 from ...networks.network import Network
+from ...parallel.group import Group
 from ...parallel.threads import run_tasks
 from ...stats.normalization import Normalization
 from ..aligned import aligned_zeros
-from ..base import AdamState, Engine, Gradients, Minibatches, Predictor, Reduce, Sums
+from ..base import AdamState, Engine, Gradients, Minibatches, Predictor, Sums
 from ..inputs import Inputs, RawImages
 from ..losses import Loss, NegativeLogLikelihood, Surrogate
-from . import kernels
+from ..soft_value import SoftValue
+from . import kernels, team
 from .images import Images, images_of
 from .layout import Layout
 from .outputs import SCRATCH_SIZE, LossSettings
+from .pathwise import Critics, room_for
 from .plan import TILE
 from .prediction import CHUNKS_PER_THREAD, make_predictor
 from .prefetch import QUEUE_SIZE
+from .stepping import CALL_FLOP, take_steps, team_size
+from .steps import Steps
 from .tapes import backward_rows, forward_rows
 
 _CHUNK_FLOP = 4e7  # This takes about half a millisecond, which hides the cost of a call.
-_CALL_FLOP = 2e9  # A kernel returns to Python this often, so that Ctrl-C is heard.
 _MAX_PARTIAL_SUMS = 2**22  # The totals of all chunks together hold at most this many values.
 _MAX_CHUNKS = 256
 _MAX_TAPE_VALUES = 2**22
+_PATHWISE = LossSettings(
+    False, 0.0, math.inf, 0.0
+)  # It reads its noise as another loss its targets.
 _UNSHUFFLED = frozen(np.zeros(0, np.int64))
 
 
@@ -90,7 +96,7 @@ class FusedEngine(Engine):
     ) -> Predictor:
         limit = min(clip or math.inf, self.input_limit)
         chunk = 3 * self._fused_rows  # A forward pass alone is a third of the work.
-        return make_predictor(self.layout, self._pack(params), constants, limit, chunk, threads)
+        return make_predictor(self.layout, self.pack(params), constants, limit, chunk, threads)
 
     def sums(
         self, params: Array, batch: Batch, loss: Loss, threads: int, *, with_gradient: bool
@@ -98,15 +104,15 @@ class FusedEngine(Engine):
         if (settings := _settings_of(loss)) is None:
             return super().sums(params, batch, loss, threads, with_gradient=with_gradient)
         width = 2 + self.layout.header.size if with_gradient else 2
-        packed = self._pack(params, with_transposes=True)
+        packed = self.pack(params, with_transposes=True)
         totals = self._add_up(kernels.add_sums, packed, batch, settings, width, threads)
         gradient = totals[2:][self.layout.trainable_positions] if with_gradient else None
         return Sums(loss=totals[0], kl=totals[1], gradient=gradient)
 
     def fisher_product(self, params: Array, batch: Batch, vector: Array, threads: int) -> Array:
-        packed = self._pack(params, with_transposes=True)
+        packed = self.pack(params, with_transposes=True)
         width = self.layout.header.size
-        direction = self._pack(vector)
+        direction = self.pack(vector)
         totals = self._add_up(kernels.add_fisher_product, packed, batch, direction, width, threads)
         return totals[self.layout.trainable_positions]
 
@@ -116,56 +122,100 @@ class FusedEngine(Engine):
         pieces: Iterable[Minibatches],
         loss: Loss,
         max_norm: float,
-        reduce: Reduce | None,
+        group: Group,
         threads: int,
     ) -> AdamState:
         """Adam works on packed vectors here. Padding has no gradient, so it stays 0."""
-        if (settings := _settings_of(loss)) is None:
-            return super().descend(start, pieces, loss, max_norm, reduce, threads)
+        critics = self._critics_of(loss)
+        if (settings := _PATHWISE if critics else _settings_of(loss)) is None:
+            return super().descend(start, pieces, loss, max_norm, group, threads)
         layout = self.layout
-        packed = self._pack(start.params, with_transposes=True)
-        first, second = (self._pack(moment)[: layout.header.trainable] for moment in start[1:])
+        packed = self.pack(start.params, with_transposes=True)
+        first, second = (self.pack(moment)[: layout.header.trainable] for moment in start[1:])
         for batch, edges, schedule in pieces:
-            operands, images = self._operands(packed, batch, settings)
-            plan = (operands, images, frozen(edges), frozen(schedule))
-            arguments = (*plan, first, second, settings, max_norm)
-            sizes = np.diff(edges)
-            largest = int(sizes.max())
-            # A minibatch with enough work for two threads is added up in chunks.
-            chunked = largest >= 2 * CHUNKS_PER_THREAD * self._fused_rows
-            if reduce is None and not chunked:
-                steps_per_call = math.ceil(_CALL_FLOP / layout.row_flop / max(largest, TILE))
-                for step in range(0, len(sizes), steps_per_call):
-                    stop = min(step + steps_per_call, len(sizes))
-                    kernels.adam_steps(*arguments, 2 * step, 2 * stop)
-                continue
-            # With a call for each step, finding the arguments' types each time would be too slow.
-            half_steps = partial(compiled_for(kernels.adam_steps, *arguments, 0, 0), *arguments)
-            gradient = operands.gradient
-            for step, size in enumerate(sizes.tolist()):
-                # One call makes the update of the step before, and finds this step's gradient.
-                half_steps(max(0, 2 * step - 1), 2 * step if chunked else 2 * step + 1)
-                if size == 0:
-                    gradient[:] = 0
-                elif chunked:
-                    rows = batch.select(slice(edges[step], edges[step + 1]))
-                    width = 2 + len(gradient)
-                    totals = self._add_up(kernels.add_sums, packed, rows, settings, width, threads)
-                    gradient[:] = totals[2:]
-                if reduce is not None:
-                    gradient[:] = reduce(gradient)
-            half_steps(2 * len(sizes) - 1, 2 * len(sizes))
+            plan = frozen(edges), frozen(schedule), first, second, max_norm
+            steps = Steps(*plan, np.zeros(1), team.new_board(), team.YIELD_ADDRESS)
+            self._take_steps(packed, batch, steps, settings, critics, group, threads)
         trainable = layout.trainable_positions
-        return AdamState(packed[layout.positions], first[trainable], second[trainable])
+        return AdamState(
+            packed.take(layout.positions), first.take(trainable), second.take(trainable)
+        )
 
-    def _pack(self, flat: Array, with_transposes: bool = False) -> Array:
+    def _take_steps(
+        self,
+        packed: Array,
+        batch: Batch,
+        steps: Steps,
+        settings: LossSettings,
+        critics: Critics | None,
+        group: Group,
+        threads: int,
+    ) -> None:
+        size, sizes = self.layout.header.size, np.diff(steps.edges)
+        largest, row_flop = int(sizes.max()), self.layout.row_flop
+        if critics is not None:
+            batch = Batch(
+                {"inputs": batch.columns["inputs"], "targets": batch.columns["noise"]}, batch.index
+            )
+            row_flop += 4 * critics.packed.shape[1]
+
+        def added_in_chunks(step: int) -> Array:
+            rows = batch.select(slice(*steps.edges[step : step + 2]))
+            return self._add_up(kernels.add_sums, packed, rows, settings, 2 + size, threads)[2:]
+
+        is_chunked = critics is None and largest >= 2 * CHUNKS_PER_THREAD * self._fused_rows
+        # Convolutions add to the gradient several times in a tile, so a team would round otherwise.
+        is_alone = is_chunked or self.layout.stem is not None
+        count = 1 if is_alone else team_size(sizes, row_flop, size, threads)
+        gradients = aligned_zeros(
+            size * (math.ceil(largest / TILE) if count > 1 else 1), self.dtype
+        )
+        members = []
+        for _ in range(count):
+            operands, images = self._operands(packed, batch, settings, gradients)
+            own = critics and critics._replace(
+                work=self._like(critics.work), room=self._like(critics.room)
+            )
+            members.append((operands, images, own, settings))
+        step_flop = row_flop * max(largest, TILE)
+        differentiate = added_in_chunks if is_chunked else None
+        take_steps(members, steps, gradients[:size], group, step_flop, differentiate)
+
+    def _critics_of(self, loss: Loss) -> Critics | None:
+        """Return the critics of a `SoftValue` as the loop takes them, if it can."""
+        if type(loss) is not SoftValue or self.layout.stem or self.network.std_kind != "shared":
+            return None
+        engine, actions = loss.value.engine, self.network.outputs
+        if not isinstance(engine, FusedEngine) or engine.dtype != self.dtype:
+            return None
+        first, *others = engine.network.mean
+        shapes = (engine.network.inputs, engine.network.outputs, loss.action_scale.shape)
+        if shapes != (self.network.inputs + actions, 1, (actions,)):
+            raise ValueError(
+                f"the critics' inputs, outputs and scale do not fit the policy: {shapes}"
+            )
+        if not (isinstance(first, Dense) and others):
+            return None
+        packed = aligned_zeros(2 * engine.layout.packed_size, self.dtype).reshape(2, -1)
+        for params, own in zip(loss.value.params, packed, strict=True):
+            own[:] = engine.pack(params, with_transposes=True)
+        work, room = (
+            np.empty(n, self.dtype) for n in (engine.layout.header.workspace, room_for(actions))
+        )
+        scale = loss.action_scale.astype(self.dtype)
+        numbers = float(loss.value.pessimism), float(loss.alpha)
+        return Critics(engine.layout.plan, packed, work, room, scale, *numbers)
+
+    def _like(self, vector: Array) -> Array:
+        return aligned_zeros(len(vector), self.dtype)
+
+    def pack(self, flat: Array, with_transposes: bool = False) -> Array:
         """Pack parameters, or any prefix of them. A backward pass needs the transposes."""
         layout = self.layout
         packed = aligned_zeros(layout.packed_size, self.dtype)
-        packed[layout.positions[: len(flat)]] = flat
-        packed[layout.header.ones] = 1
-        if with_transposes:
-            kernels.refresh_transposes(layout.plan, packed)
+        flat = frozen(np.ascontiguousarray(flat, self.dtype))
+        transposes = layout.header.inner_transposes if with_transposes else 0
+        kernels.pack(layout.plan, layout.runs, flat, packed, transposes)
         return packed
 
     def _readable(self, inputs: Inputs) -> tuple[Array, Images | None]:
@@ -178,7 +228,7 @@ class FusedEngine(Engine):
         return self._no_rows, images_of(self.layout.stem.plan, inputs)
 
     def _operands(
-        self, packed: Array, batch: Batch, argument: LossSettings | Array
+        self, packed: Array, batch: Batch, argument: LossSettings | Array, gradient: Array
     ) -> tuple[kernels.Operands, Images | None]:
         """Columns become read-only matrices, so that one compilation serves every batch."""
         is_in_order = isinstance(batch.index, range)
@@ -209,7 +259,7 @@ class FusedEngine(Engine):
             old_outputs=given["old_outputs"],
             order=_UNSHUFFLED if is_in_order else frozen(batch.index[:]),
             work=aligned_zeros(workspaces * header.workspace, self.dtype),
-            gradient=aligned_zeros(header.size, self.dtype),
+            gradient=gradient,
             queue=np.zeros(QUEUE_SIZE, np.int64),
             indices=np.zeros(TILE, np.int64),
             scratch=np.zeros(SCRATCH_SIZE),
@@ -231,11 +281,12 @@ class FusedEngine(Engine):
         totals = np.zeros((chunks, width))
         threads = min(threads, chunks // CHUNKS_PER_THREAD)
         # Threads take a chunk at a time, to stay level. One thread alone saves the calls.
-        chunks_per_call = math.ceil(_CALL_FLOP / self.layout.row_flop / chunk) if threads < 2 else 1
+        chunks_per_call = math.ceil(CALL_FLOP / self.layout.row_flop / chunk) if threads < 2 else 1
         rows_per_call = chunks_per_call * chunk
 
         def make_worker() -> Callable[[int], None]:
-            operands = self._operands(packed, batch, argument)
+            gradient = aligned_zeros(self.layout.header.size, self.dtype)
+            operands = self._operands(packed, batch, argument, gradient)
 
             def add_chunks(number: int) -> None:
                 start = number * rows_per_call

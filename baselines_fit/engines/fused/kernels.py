@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from ...checks import Array
 from ...jit import device, kernel
-from .adam import update
 from .images import Images
 from .memory import Memory, header_of, transpose_weights
 from .outputs import LossSettings, Targets
@@ -37,7 +36,7 @@ class Operands(NamedTuple):
 
 
 @device
-def _pointers(given: Operands) -> tuple[Memory, Source]:
+def pointers(given: Operands) -> tuple[Memory, Source]:
     memory = Memory(
         plan=at(given.plan, 0),
         packed=at(given.packed, 0),
@@ -65,8 +64,14 @@ def _pointers(given: Operands) -> tuple[Memory, Source]:
 
 
 @kernel
-def refresh_transposes(plan: Array, packed: Array) -> None:
-    transpose_weights(at(plan, 0), at(packed, 0), header_of(at(plan, 0)).inner_transposes)
+def pack(plan: Array, runs: Array, flat: Array, packed: Array, transposes: int) -> None:
+    """Copy parameters, or a prefix of them, to their places, and make so many transposes."""
+    for run in range(len(runs) - 1):
+        source, target = at(flat, runs[run, 0]), at(packed, runs[run, 1])
+        for i in range(min(runs[run + 1, 0], len(flat)) - runs[run, 0]):
+            target[i] = source[i]
+    packed[header_of(at(plan, 0)).ones] = 1
+    transpose_weights(at(plan, 0), at(packed, 0), transposes)
 
 
 @kernel
@@ -83,12 +88,12 @@ def add_sums(
 
     It has a row for each ``chunk`` of positions, which is a whole number of spans.
     """
-    memory, source = _pointers(operands)
+    memory, source = pointers(operands)
     gradient_size = totals.shape[1] - 2
     for span_start in range(start, stop, SPAN):
         span_stop = min(span_start + SPAN, stop)
         loss, kl = loss_sums(
-            memory, source, images, span_start, span_stop, settings, gradient_size > 0
+            memory, source, images, None, span_start, span_stop, settings, gradient_size > 0
         )
         total = at(totals, span_start // chunk * totals.shape[1])
         total[0] += loss
@@ -108,41 +113,10 @@ def add_fisher_product(
     totals: Array,
 ) -> None:
     """Add to each chunk's row of ``totals`` its Fisher matrices times ``direction``, packed."""
-    memory, source = _pointers(operands)
+    memory, source = pointers(operands)
     for span_start in range(start, stop, SPAN):
         span_stop = min(span_start + SPAN, stop)
         fisher_sums(memory, source, images, span_start, span_stop, at(direction, 0))
         total = at(totals, span_start // chunk * totals.shape[1])
         for i in range(totals.shape[1]):
             total[i] += memory.gradient[i]
-
-
-@kernel
-def adam_steps(
-    operands: Operands,
-    images: Images | None,
-    edges: Array,
-    schedule: Array,
-    first_moment: Array,
-    second_moment: Array,
-    settings: LossSettings,
-    max_norm: float,
-    start: int,
-    stop: int,
-) -> None:
-    """Take half-steps ``start`` to ``stop``. Number 2k differentiates step k, and 2k + 1 updates.
-
-    A group reduces the gradient in between.
-    """
-    memory, source = _pointers(operands)
-    packed, gradient = memory.packed, memory.gradient
-    for half_step in range(start, stop):
-        step = half_step // 2
-        differentiate = half_step % 2 == 0
-        if differentiate:
-            # Given the literal True, Numba would compile `loss_sums` a second time.
-            loss_sums(memory, source, images, edges[step], edges[step + 1], settings, differentiate)
-        else:
-            numbers = at(schedule, 3 * step)
-            update(packed, first_moment, second_moment, gradient, numbers, max_norm, source.scratch)
-            transpose_weights(memory.plan, packed, header_of(memory.plan).inner_transposes)

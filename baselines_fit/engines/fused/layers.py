@@ -41,12 +41,14 @@ from .vectors import Pointer, at
 KINDS = (Dense, RMSNorm)
 DENSE, RMS_NORM = range(len(KINDS))
 
-# Numba compiles a function again for each literal integer that it is given; these are not literals.
+# Numba compiles a function again for each literal that it is given; these are not literals.
 FIRST_LAYER: Any = np.int64(0)
 ONE: Any = np.int64(1)
 _TILE: Any = np.int64(TILE)
 STORING: Any = np.int64(STORE)
 ADDING: Any = np.int64(ADD)
+YES: Any = np.True_
+NO: Any = np.False_
 
 
 @device

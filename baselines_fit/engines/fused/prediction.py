@@ -15,12 +15,11 @@ from ..inputs import RawImages
 from .convolution import forward_stem
 from .gaussian import floored
 from .images import Images, images_of
-from .layers import FIRST_LAYER, forward
+from .layers import FIRST_LAYER, NO, forward
 from .layout import Layout
 from .memory import Memory, header_of, layer_of
 from .outputs import raw_output
 from .plan import NO_STD, TILE
-from .tiles import NO
 from .vectors import Pointer, at
 
 CHUNKS_PER_THREAD = 2  # With less to do, a thread does not earn its start.

@@ -11,11 +11,11 @@ from ...networks.network import MIN_LOG_STD
 from .convolution import image_gradients
 from .gaussian import floored
 from .images import Images
-from .layers import FIRST_LAYER
+from .layers import FIRST_LAYER, YES
 from .memory import Memory, header_of, layer_of, transpose_weights
 from .outputs import raw_output
 from .plan import TILE
-from .tiles import YES, backward_tile, forward_tile
+from .tiles import backward_tile, forward_tile
 from .vectors import Pointer, at
 
 

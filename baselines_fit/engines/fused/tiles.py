@@ -1,28 +1,23 @@
 """A run of rows, tile by tile: gather, forward pass, loss and backward pass.
 
 An MLP has None as its ``images``. Numba then drops each branch that tests for them, so the
-convolutions are compiled only for a network that has some.
+convolutions are compiled only for a network that has some. The same goes for ``critics``.
 """
 
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from ...jit import device
 from . import prefetch
 from .convolution import backward_stem, forward_stem, stem_tangents
 from .elementwise import copy_padded, total_of
 from .images import Images
-from .layers import FIRST_LAYER, backward, forward, tangents
+from .layers import FIRST_LAYER, NO, YES, backward, forward, tangents
 from .losses import fisher_metric, loss_and_kl
 from .memory import Memory, choice_edges_of, header_of, layer_of
 from .outputs import LossSettings, Targets, Tile, scratch_in
+from .pathwise import Critics, pathwise_gradient
 from .plan import TILE, VECTOR_STD
 from .vectors import Pointer, at
-
-# Given the literal True or False, Numba would compile a function a second time.
-YES: Any = np.True_
-NO: Any = np.False_
 
 
 class Source(NamedTuple):
@@ -115,20 +110,27 @@ def loss_sums(
     memory: Memory,
     source: Source,
     images: Images | None,
+    critics: Critics | None,
     start: int,
     stop: int,
     settings: LossSettings,
     with_gradient: bool,
 ) -> tuple[float, float]:
-    """Return the sums of the loss and the KL. If asked for, the gradient replaces the memory's."""
+    """Return the sums of the loss and the KL. If asked for, the gradient replaces the memory's.
+
+    With ``critics`` the loss is `SoftValue`, whose targets are the noise. It gives no sums.
+    """
     loss = 0.0
     kl = 0.0
     for position in range(start, stop, TILE):
         rows = min(TILE, stop - position)
         tile = _tile_at(memory, source, images, position, rows, with_gradient)
-        tile_loss, tile_kl = loss_and_kl(tile, source.targets, settings)
-        loss += tile_loss
-        kl += tile_kl
+        if critics is None:
+            tile_loss, tile_kl = loss_and_kl(tile, source.targets, settings)
+            loss += tile_loss
+            kl += tile_kl
+        else:
+            pathwise_gradient(memory, tile, source.targets.y, critics)
         if with_gradient:
             backward_tile(memory, images, rows, position == start, YES, NO)
     return loss, kl

@@ -1,0 +1,110 @@
+"""The gradient of `SoftValue` in a tile's outputs: draw actions, and go through both critics."""
+
+import math
+from typing import NamedTuple
+
+from ...checks import Array
+from ...jit import device
+from ...networks.network import MIN_LOG_STD
+from ...networks.squashed import LOG_STD_BOUNDS
+from .elementwise import copy_padded, tanh_in_place
+from .layers import FIRST_LAYER, NO, YES, backward, forward
+from .memory import Memory, header_of, layer_of
+from .outputs import Tile
+from .plan import TILE
+from .products import dot_rows
+from .vectors import Pointer, at, cast_like
+
+
+class Critics(NamedTuple):
+    """Two networks of one plan, whose first layer is a hidden one, and a thread's room for them."""
+
+    plan: Array
+    packed: Array  # It has a row for each network.
+    work: Array
+    room: Array  # It has `room_for` values.
+    action_scale: Array
+    pessimism: float
+    alpha: float
+
+
+def room_for(actions: int) -> int:
+    """The actions and their offsets from the mean, and each critic's slopes and values."""
+    return TILE * (4 * actions + 2)
+
+
+@device
+def _bounded(log_std: float) -> float:
+    """NaN stays NaN."""
+    low, high = LOG_STD_BOUNDS
+    return low if log_std < low else high if log_std > high else log_std
+
+
+@device
+def pathwise_gradient(actor: Memory, tile: Tile, noise: Pointer, critics: Critics) -> None:
+    """Replace the actor's outputs with the loss's gradient. As they lie, a part's rows adjoin."""
+    parts, rows = tile.header.outputs, tile.rows
+    size = parts * TILE
+    actions, offsets = at(critics.room, 0), at(critics.room, size)
+    slopes, values = at(critics.room, 2 * size), at(critics.room, 4 * size)
+    means, log_stds = tile.out, at(tile.out, size)
+    for part in range(parts):
+        for row in range(rows):
+            i = part * TILE + row
+            std = math.exp(cast_like(_bounded(log_stds[i]), means))
+            offsets[i] = std * noise[tile.indices[row] * parts + part]
+            actions[i] = means[i] + offsets[i]
+    tanh_in_place((actions, size))
+
+    _evaluate(actor, critics, rows, actions, slopes, values)
+
+    # A share of the first critic takes the place of its value.
+    for row in range(rows):
+        gap = values[TILE + row] - values[row]
+        sign = 1.0 if gap > 0 else -1.0 if gap < 0 else gap
+        values[row] = 0.5 + 0.5 * critics.pessimism * sign
+    for part in range(parts):
+        scale = critics.action_scale[part]
+        for row in range(rows):
+            i = part * TILE + row
+            slope = values[row] * slopes[i] + (1 - values[row]) * slopes[size + i]
+            of_mean = (
+                -scale * slope * (1 - actions[i] * actions[i]) + 2 * critics.alpha * actions[i]
+            )
+            of_log_std = of_mean * offsets[i] - critics.alpha
+            # A log std beyond its bounds has no effect, but descent must be able to bring it back.
+            is_pushed_out = (log_stds[i] - _bounded(log_stds[i])) * of_log_std < 0
+            means[i] = of_mean
+            log_stds[i] = 0 if is_pushed_out or log_stds[i] < MIN_LOG_STD else of_log_std
+
+
+@device
+def _evaluate(
+    actor: Memory, critics: Critics, rows: int, actions: Pointer, slopes: Pointer, values: Pointer
+) -> None:
+    """Write each critic's values, and their slopes in the actions that it is given."""
+    plan, work = at(critics.plan, 0), at(critics.work, 0)
+    header, first = header_of(plan), layer_of(plan, FIRST_LAYER)
+    parts = len(critics.action_scale)
+    observed = header.inputs - parts
+    actor_stride = layer_of(actor.plan, FIRST_LAYER).in_stride
+    for row in range(rows):
+        inputs = at(work, row * first.in_stride)
+        copy_padded((inputs, at(actor.work, row * actor_stride), observed))
+        for part in range(parts):
+            inputs[observed + part] = critics.action_scale[part] * actions[part * TILE + row]
+
+    for twin in range(2):
+        packed = at(critics.packed, twin * critics.packed.shape[1])
+        memory = Memory(plan, packed, work, work, actor.queue)
+        forward(memory, rows)
+        for row in range(rows):
+            values[twin * TILE + row] = work[header.out + row]
+            work[header.out + row] = 1
+        backward(memory, rows, YES, NO, NO)
+        # Only the actions' rows of the first weights are needed, of perhaps hundreds.
+        delta, no_bias = at(work, first.target), at(packed, header.zeros)
+        for part in range(parts):
+            out = at(slopes, (twin * parts + part) * TILE)
+            weights = at(packed, first.weights + (observed + part) * first.out_stride)
+            dot_rows((out, delta, first.out_stride, weights, no_bias, rows, first.outputs))

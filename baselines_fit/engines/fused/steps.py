@@ -1,0 +1,125 @@
+"""Adam's whole loop, compiled: for one thread or a team, in one process or a group.
+
+A step has the stages below, and a *position* is step × `STAGES` + stage. A team takes a tile each
+and adds their gradients in order, which gives the bits that one thread gets by adding as it goes.
+"""
+
+from typing import NamedTuple
+
+from ...checks import Array
+from ...jit import device, kernel
+from ...parallel.shared_memory import Mailbox
+from . import exchange, team
+from .adam import gradient_factor, update
+from .images import Images
+from .kernels import Operands, pointers
+from .layers import YES
+from .memory import Memory, header_of, transpose_weights
+from .outputs import LossSettings
+from .pathwise import Critics
+from .plan import TILE
+from .tiles import loss_sums
+from .vectors import at
+
+STAGES = 6
+DIFFERENTIATE, ADD_UP, POST, COLLECT, UPDATE, TRANSPOSE = range(STAGES)
+_SLICE = 2**15  # A task adds up or updates so many parameters.
+
+
+class Steps(NamedTuple):
+    """What a team shares, besides the network, the batch and a gradient for each tile."""
+
+    edges: Array
+    schedule: Array
+    first_moment: Array
+    second_moment: Array
+    max_norm: float
+    factor: Array  # It holds the present step's `gradient_factor`.
+    board: Array
+    yield_address: int
+
+
+@device
+def _tasks_in(stage: int, tiles: int, trainable: int) -> int:
+    if stage == DIFFERENTIATE:
+        return tiles
+    if stage == UPDATE or (stage == ADD_UP and tiles > 1):
+        return -(-trainable // _SLICE)
+    return 0
+
+
+@kernel
+def adam_steps(
+    operands: Operands,
+    images: Images | None,
+    critics: Critics | None,
+    settings: LossSettings,
+    steps: Steps,
+    mailbox: Mailbox,
+    start: int,
+    stop: int,
+) -> int:
+    """Lead from position ``start`` to ``stop``, and return the position that was reached.
+
+    That is earlier if a rank is late. With a negative ``start``, help until dismissed instead.
+    """
+    memory, source = pointers(operands)
+    board, gradient = at(steps.board, 0), memory.gradient
+    header = header_of(memory.plan)
+    is_shared = len(operands.gradient) > header.size
+    is_in_group = len(mailbox.words) > 0
+    position = start
+    while True:
+        task = team.claim(board)
+        if task == team.NO_TASK and (start < 0 or not team.is_finished(board)):
+            if team.is_dismissed(board):
+                return position
+            team.lend_core(steps.yield_address)
+            continue
+        if task == team.NO_TASK and position == stop:
+            return position
+
+        subject = position if task == team.NO_TASK else board[team.SUBJECT]
+        step, stage = subject // STAGES, subject % STAGES
+        first, last = steps.edges[step], steps.edges[step + 1]
+        tiles = -(-(last - first) // TILE) if is_shared else min(last - first, 1)
+        numbers = at(steps.schedule, 3 * step)
+        if task == team.NO_TASK:  # The leader does what cannot be shared, and offers the rest.
+            if stage == DIFFERENTIATE and tiles == 0:
+                for i in range(header.size):
+                    gradient[i] = 0
+            elif stage == POST and is_in_group:
+                exchange.post(mailbox, gradient, header.size)
+            elif stage == COLLECT and is_in_group:
+                if not exchange.collect(mailbox, gradient, header.size, steps.yield_address):
+                    return position
+            elif stage == UPDATE:
+                limit, scratch = steps.max_norm, source.scratch
+                steps.factor[0] = gradient_factor(
+                    gradient, header.trainable, numbers, limit, scratch
+                )
+            elif stage == TRANSPOSE:
+                transpose_weights(memory.plan, memory.packed, header.inner_transposes)
+            team.offer(board, position, _tasks_in(stage, tiles, header.trainable))
+            position += 1
+            continue
+
+        offset = task * _SLICE
+        count = min(_SLICE, header.trainable - offset)
+        total = at(gradient, offset)
+        if stage == DIFFERENTIATE:
+            first += task * TILE
+            last = min(first + TILE, last) if is_shared else last
+            own = at(gradient, task * header.size)
+            part = Memory(memory.plan, memory.packed, memory.work, own, memory.queue)
+            loss_sums(part, source, images, critics, first, last, settings, YES)
+        elif stage == ADD_UP:
+            for tile in range(1, tiles):
+                other = at(total, tile * header.size)
+                for i in range(count):
+                    total[i] += other[i]
+        else:
+            moments = at(steps.first_moment, offset), at(steps.second_moment, offset)
+            params = at(memory.packed, offset)
+            update(params, moments[0], moments[1], total, count, numbers, steps.factor[0])
+        team.finish(board)
