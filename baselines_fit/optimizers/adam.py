@@ -18,7 +18,7 @@ _MAX_HALVINGS = 20
 # Once a point lies inside the trust region, this many more halvings move it towards the edge.
 _REFINEMENTS = 3
 # Epochs are run together up to this many rows, since each return to Python costs several steps.
-_ROWS_TOGETHER = 2**14
+_ROWS_TOGETHER = 2**17
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ from .memory import MIN_FIT_ROWS, Memory
 from .paths import read_paths
 from .sampling import LogProb
 from .scaling import has_seen_signal
-from .transitions import Given, advantages_of, distinct_observations, no_transitions, screened
+from .transitions import Given, advantages_of, no_transitions, other_observations, screened
 
 
 class Critic(Baseline):
@@ -267,8 +267,9 @@ class Critic(Baseline):
     def _evaluate(self, state: State, steps: Batch) -> tuple[Array, Array]:
         """The steps' values and advantages, with a column for each head."""
         learner = self._core.learner
-        observations, successors = distinct_observations(steps)
-        values = learner.predictor(state, self._core.threads)(observations, False).outputs
+        others, successors = other_observations(steps)
+        predict = learner.predictor(state, self._core.threads)
+        values = np.vstack([predict(xs, False).outputs for xs in (steps["observations"], others)])
         advantages = advantages_of(steps, values, successors, learner.discounts, learner.gae_lambda)
         return values[: len(steps)], advantages
 

@@ -21,7 +21,7 @@ from ...stats.moments import moments_of
 from ...stats.normalization import constants_of
 from ..rewards import clipped, spread_of
 from . import scaling
-from .transitions import advantages_of, distinct_observations
+from .transitions import advantages_of, other_observations
 
 LEARNING_RATE = 3e-3  # It falls to 0 across the sweeps.
 SWEEPS = 4
@@ -62,7 +62,8 @@ class CriticLearner(Learner):
         return self.engine.predictor(state["params"], constants_of(state), INPUT_CLIP, threads)
 
     def begin(self, state: State, batch: Batch, context: Context) -> State:
-        new = batch.select(np.flatnonzero(batch["new"]))
+        # Selecting copies, and a simulator's batch may have a hundred megabytes.
+        new = batch if batch["new"].all() else batch.select(np.flatnonzero(batch["new"]))
         state = with_inputs_seen(state, self.network, new["observations"], context)
         spread = spread_of(new["rewards"], context.group)
         terminates = bool(context.group.allreduce(int(new["terminated"].any())))
@@ -70,14 +71,16 @@ class CriticLearner(Learner):
 
     def train(self, state: State, batch: Batch, context: Context) -> Step:
         steps = batch.with_columns(rewards=clipped(state, batch["rewards"]))
-        observations, successors = distinct_observations(steps)
-        inputs = standardized(state, self.network, steps["observations"])
+        observations = steps["observations"]
+        others, successors = other_observations(steps)
+        inputs = standardized(state, self.network, observations)
         new = np.flatnonzero(steps["new"])
         new_rows = int(context.group.allreduce(len(new)))
 
         start = state
         for sweep in range(SWEEPS):
-            values = self.predictor(state, context.threads)(observations, False).outputs
+            predict = self.predictor(state, context.threads)
+            values = np.vstack([predict(xs, False).outputs for xs in (observations, others)])
             if sweep == 0:
                 values_before = values[new]
             advantages = advantages_of(steps, values, successors, self.discounts, self.gae_lambda)
@@ -89,7 +92,8 @@ class CriticLearner(Learner):
             state = self._sweep(state, rows, sweep, new_rows, context)
 
         # Both losses are against the last targets, and on the new rows alone.
-        values_after = self.predictor(state, context.threads)(observations[new], False).outputs
+        of_new = observations if len(new) == len(steps) else observations[new]
+        values_after = self.predictor(state, context.threads)(of_new, False).outputs
         errors = (np.stack([values_before, values_after]) - targets[new]) / state["y_std"]
         errors = context.group.allreduce(np.square(errors).sum(axis=(1, 2))) / new_rows
         loss_before, loss_after = self.network.outputs * HALF_LOG_2PI + errors / 2

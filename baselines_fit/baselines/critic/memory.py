@@ -17,7 +17,7 @@ from ...ring import Ring
 from ...storage.state_dicts import checked_state, prefixed, under
 from .resets import LastEnds
 from .sampling import LOG_PROBS, LogProb, is_same_form, log_probs_of, sampled
-from .transitions import SAMPLING, Given, distinct_observations, transitions
+from .transitions import SAMPLING, Given, other_observations, transitions
 
 MIN_FIT_ROWS = 256  # Smaller batches are gathered, since each fit goes over the whole memory.
 MAX_ROWS = 8192  # This is for the whole group.
@@ -126,12 +126,12 @@ class Memory(NamedTuple):
 
 def _stored(steps: Batch) -> State:
     """Return the steps with each observation only once."""
-    observations, successors = distinct_observations(steps)
+    others, successors = other_observations(steps)
     sampling = [name for name in steps.columns if name.startswith(SAMPLING)]
     return {
         "observations": steps["observations"],
         "leads_elsewhere": successors >= len(steps),
-        "other_observations": observations[len(steps) :],
+        "other_observations": others.astype(np.result_type(others, steps["observations"])),
         **{name: steps[name] for name in ("rewards", "terminated", "ends", *sampling)},
     }
 

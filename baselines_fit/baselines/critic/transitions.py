@@ -91,8 +91,10 @@ def screened(given: Given, propagates: bool) -> tuple[Array, Batch]:
     return spoiled, steps.select(np.flatnonzero(usable)).with_columns(ends=ends[usable])
 
 
-def distinct_observations(steps: Batch) -> tuple[Array, Array]:
-    """Return the rows' observations and then all others; and where each row's next one is there.
+def other_observations(steps: Batch) -> tuple[Array, Array]:
+    """Return the next observations that no row has, and the place of each row's next one.
+
+    Places count the rows' own observations, and then those others.
 
     Most steps lead to the following row, so this halves the work of computing values.
     """
@@ -101,13 +103,13 @@ def distinct_observations(steps: Batch) -> tuple[Array, Array]:
     elsewhere[:-1] = (following[:-1] != observations[1:]).any(axis=1)
     successors = np.arange(1, len(steps) + 1)
     successors[elsewhere] = len(steps) + np.arange(np.count_nonzero(elsewhere))
-    return np.concatenate([observations, following[elsewhere]]), successors
+    return following[elsewhere], successors
 
 
 def advantages_of(
     steps: Batch, values: Array, successors: Array, discounts: Array, gae_lambda: float
 ) -> Array:
-    """Return the steps' advantages, from the values of their `distinct_observations`."""
+    """Return the steps' advantages, from the values of their own and `other_observations`."""
     next_values = np.where(steps["terminated"][:, None], 0, values[successors])
     rewards, ends, ratios = steps["rewards"], steps["ends"], steps["ratios"]
     own = values[: len(steps)]

@@ -13,7 +13,7 @@ from ...networks.layers import Dense
 from ...networks.network import Network
 from ...parallel.group import Group
 from ...parallel.threads import run_tasks
-from ...stats.normalization import Normalization
+from ...stats.normalization import Normalization, identity
 from ..aligned import aligned_zeros
 from ..base import AdamState, Engine, Gradients, Minibatches, Predictor, Sums
 from ..inputs import Inputs, RawImages
@@ -25,7 +25,7 @@ from .layout import Layout
 from .outputs import SCRATCH_SIZE, LossSettings
 from .pathwise import Critics, room_for
 from .plan import TILE
-from .prediction import CHUNKS_PER_THREAD, make_predictor
+from .prediction import CHUNKS_PER_THREAD, constants_for, make_predictor, predict_rows
 from .prefetch import QUEUE_SIZE
 from .stepping import CALL_FLOP, take_steps, team_size
 from .steps import Steps
@@ -34,6 +34,7 @@ from .tapes import backward_rows, forward_rows
 _CHUNK_FLOP = 4e7  # This takes about half a millisecond, which hides the cost of a call.
 _MAX_PARTIAL_SUMS = 2**22  # The totals of all chunks together hold at most this many values.
 _MAX_CHUNKS = 256
+_FEW_ROWS = 2048
 _MAX_TAPE_VALUES = 2**22
 _PATHWISE = LossSettings(
     False, 0.0, math.inf, 0.0
@@ -50,6 +51,9 @@ class FusedEngine(Engine):
         spans = round(_CHUNK_FLOP / layout.row_flop / kernels.SPAN)
         self._fused_rows = kernels.SPAN * min(max(spans, 1), 4)
         self._no_rows = frozen(np.zeros((0, 0), dtype))
+        self._as_they_are = constants_for(
+            identity(network.inputs, network.outputs), self.input_limit
+        )
         self._tile_values = layout.header.workspace + layout.input_values
         self.chunk_rows = min(TILE * max(1, _MAX_TAPE_VALUES // self._tile_values), kernels.SPAN)
         self._tape_format = (layout.plan, layout.runs, layout.open_packed_size, self._tile_values)
@@ -98,13 +102,22 @@ class FusedEngine(Engine):
         chunk = 3 * self._fused_rows  # A forward pass alone is a third of the work.
         return make_predictor(self.layout, self.pack(params), constants, limit, chunk, threads)
 
+    def outputs(self, params: Array, inputs: Inputs, threads: int) -> Array:
+        """A few rows need no predictor, whose making would take longer than they do."""
+        if self.layout.stem is not None or len(inputs) > _FEW_ROWS:
+            return super().outputs(params, inputs, threads)
+        outputs = np.empty((len(inputs), self.network.width))
+        x, _ = self._readable(inputs)
+        predict_rows(self.layout.plan, self.pack(params), self._as_they_are, x, None, outputs)
+        return outputs.astype(self.dtype)
+
     def sums(
         self, params: Array, batch: Batch, loss: Loss, threads: int, *, with_gradient: bool
     ) -> Sums:
         if (settings := _settings_of(loss)) is None:
             return super().sums(params, batch, loss, threads, with_gradient=with_gradient)
         width = 2 + self.layout.header.size if with_gradient else 2
-        packed = self.pack(params, with_transposes=True)
+        packed = self.pack(params, with_transposes=with_gradient)
         totals = self._add_up(kernels.add_sums, packed, batch, settings, width, threads)
         gradient = totals[2:][self.layout.trainable_positions] if with_gradient else None
         return Sums(loss=totals[0], kl=totals[1], gradient=gradient)
@@ -136,10 +149,10 @@ class FusedEngine(Engine):
             plan = frozen(edges), frozen(schedule), first, second, max_norm
             steps = Steps(*plan, np.zeros(1), team.new_board(), team.YIELD_ADDRESS)
             self._take_steps(packed, batch, steps, settings, critics, group, threads)
-        trainable = layout.trainable_positions
-        return AdamState(
-            packed.take(layout.positions), first.take(trainable), second.take(trainable)
-        )
+        result = AdamState(*(np.empty(len(flat), self.dtype) for flat in start))
+        for vector, flat in zip((packed, first, second), result, strict=True):
+            kernels.unpack(layout.runs, vector, flat)
+        return result
 
     def _take_steps(
         self,
@@ -248,7 +261,7 @@ class FusedEngine(Engine):
             column = np.ascontiguousarray(columns[name], self.dtype)
             given[name] = frozen(column.reshape(len(columns["inputs"]), width))
         # A Fisher product needs room for the activations, their tangents and a partial product.
-        workspaces = 1 if isinstance(argument, LossSettings) else 3
+        work = header.workspace * (1 if isinstance(argument, LossSettings) else 3)
         operands = kernels.Operands(
             plan=self.layout.plan,
             packed=packed,
@@ -258,7 +271,7 @@ class FusedEngine(Engine):
             advantages=given["advantages"],
             old_outputs=given["old_outputs"],
             order=_UNSHUFFLED if is_in_order else frozen(batch.index[:]),
-            work=aligned_zeros(workspaces * header.workspace, self.dtype),
+            work=aligned_zeros(work if len(gradient) else header.forward_workspace, self.dtype),
             gradient=gradient,
             queue=np.zeros(QUEUE_SIZE, np.int64),
             indices=np.zeros(TILE, np.int64),
@@ -285,7 +298,7 @@ class FusedEngine(Engine):
         rows_per_call = chunks_per_call * chunk
 
         def make_worker() -> Callable[[int], None]:
-            gradient = aligned_zeros(self.layout.header.size, self.dtype)
+            gradient = aligned_zeros(self.layout.header.size if width > 2 else 0, self.dtype)
             operands = self._operands(packed, batch, argument, gradient)
 
             def add_chunks(number: int) -> None:

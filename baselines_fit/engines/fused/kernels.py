@@ -75,6 +75,14 @@ def pack(plan: Array, runs: Array, flat: Array, packed: Array, transposes: int) 
 
 
 @kernel
+def unpack(runs: Array, packed: Array, flat: Array) -> None:
+    for run in range(len(runs) - 1):
+        source, target = at(packed, runs[run, 1]), at(flat, runs[run, 0])
+        for i in range(min(runs[run + 1, 0], len(flat)) - runs[run, 0]):
+            target[i] = source[i]
+
+
+@kernel
 def add_sums(
     operands: Operands,
     images: Images | None,

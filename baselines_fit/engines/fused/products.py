@@ -19,12 +19,15 @@ from .vectors import (
     Pointer,
     Value,
     Vectors,
+    at,
     call_routine,
     cases,
     rolled_loop,
     vector_routine,
 )
 
+_PANEL_VALUES = 2**15
+_PANEL_COLUMNS = 32  # These are whole blocks on every CPU.
 _SEPARATE_SUMS = 4  # With one sum, each addition would wait for the one before.
 
 
@@ -172,8 +175,22 @@ def _product(
     epilogue: int,
     queue: Pointer,
 ) -> None:
-    matrices = (c, c_stride, a, a_row_stride, a_column_stride, b, b_stride)
-    _multiply((*matrices, bias, rows, columns, depth, epilogue, queue))
+    # Every strip of rows reads all of b. So a large one is taken in panels that stay in the cache.
+    panel = columns
+    if depth * columns > 2 * _PANEL_VALUES:
+        panel = _PANEL_COLUMNS * max(1, _PANEL_VALUES // (depth * _PANEL_COLUMNS))
+    for start in range(0, columns, panel):
+        matrices = (
+            at(c, start),
+            c_stride,
+            a,
+            a_row_stride,
+            a_column_stride,
+            at(b, start),
+            b_stride,
+        )
+        size = (rows, min(panel, columns - start), depth)
+        _multiply((*matrices, at(bias, start), *size, epilogue, queue))
 
 
 def product_address(dtype: np.dtype, indexed: bool) -> int:
