@@ -7,6 +7,7 @@ import platform
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, median, stdev
@@ -37,7 +38,9 @@ def use_one_core() -> None:
     os.sched_setaffinity(0, ALL_CORES[-1:])
     os.environ["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
     if HELD_TO_AVX2:
-        os.environ["XLA_FLAGS"] = "--xla_cpu_max_isa=AVX2 " + os.environ["XLA_FLAGS"]
+        # XLA's library YNNPACK ignores the limit. Without it, XLA multiplies as fast as OpenBLAS.
+        held = "--xla_cpu_max_isa=AVX2 --xla_cpu_experimental_ynn_fusion_type= "
+        os.environ["XLA_FLAGS"] = held + os.environ["XLA_FLAGS"]
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -70,12 +73,23 @@ def race(contestants: Mapping[str, Callable[[], float]], rounds: int) -> dict[st
     return {name: median(turn[name] for turn in times[1:]) for name in contestants}
 
 
-def matmul_rate() -> float:
-    """FLOP per second of NumPy on large float32 matrices."""
+@cache
+def _matrices() -> Any:
     import numpy as np
 
-    a, b, out = np.random.default_rng(0).random((3, 1536, 1536), np.float32)
-    return 2 * len(a) ** 3 / race({"": lambda: seconds(lambda: np.matmul(a, b, out))}, 7)[""]
+    return np.random.default_rng(0).random((3, 1024, 1024), np.float32)
+
+
+def seconds_per_flop() -> float:
+    """Of NumPy on large float32 matrices. It is quick enough to take a turn in a `race`."""
+    import numpy as np
+
+    a, b, out = _matrices()
+    return seconds(lambda: np.matmul(a, b, out)) / (2 * len(a) ** 3)
+
+
+def matmul_rate() -> float:
+    return 1 / race({"": seconds_per_flop}, 15)[""]
 
 
 def training_flop(sizes: Sequence[int]) -> int:

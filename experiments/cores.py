@@ -16,9 +16,9 @@ ONE, TWO = common.ALL_CORES[-1:], common.ALL_CORES[-2:]
 STEADY_STEPS = 20_000  # Before these, SAC replays more.
 
 
-def rate_of_one_core() -> float:
+def seconds_per_flop() -> float:
     with threadpool_limits(1):
-        return common.matmul_rate()
+        return median(common.seconds_per_flop() for _ in range(3))
 
 
 def sac_flop_per_step(observed: int, actions: int) -> int:
@@ -37,14 +37,14 @@ def sac() -> None:
     def change_cores(row, policy):
         cores = len(os.sched_getaffinity(0))
         if row["TotalSteps"] > STEADY_STEPS:
-            rows[cores].append(row)
+            rows[cores].append({**row, "flop": seconds_per_flop()})
         os.sched_setaffinity(0, ONE if cores > 1 else TWO)
 
     os.sched_setaffinity(0, TWO)
     bf.train("HalfCheetah-v5", algo="sac", total_steps=50_000, seed=0, callback=change_cores)
     one, two = (median(row["IterationTime"] for row in rows[cores]) for cores in (1, 2))
     update = median(row["qf_FitTime"] + row["policy_FitTime"] for row in rows[1])
-    share = 1000 * sac_flop_per_step(17, 6) / update / rate_of_one_core()
+    share = 1000 * sac_flop_per_step(17, 6) * median(row["flop"] for row in rows[1]) / update
     print(
         f"A step of SAC takes {one:.3f} ms on one core, of which its update is {update:.3f} ms, "
         f"at {share:.0%} of the matrix rate. Two cores are {one / two:.2f} times as fast."
@@ -62,10 +62,15 @@ def large_batch() -> None:
         os.sched_setaffinity(0, cores)
         return common.seconds(update)
 
-    times = common.race({"one": partial(on, ONE), "all": partial(on, common.ALL_CORES)}, 2)
+    turns = {
+        "one": partial(on, ONE),
+        "all": partial(on, common.ALL_CORES),
+        "flop": seconds_per_flop,
+    }
+    times = common.race(turns, 3)
     # Four sweeps each predict and train on every row, and the advantages and the loss predict too.
     flop = steps * envs * (4 * training_flop(sizes) + 6 * 2 * np.dot(sizes[:-1], sizes[1:]))
-    share = flop / times["all"] / rate_of_one_core() / len(common.ALL_CORES)
+    share = flop * times["flop"] / times["all"] / len(common.ALL_CORES)
     print(
         f"An update on 24 × 4,096 steps takes {times['one']:.1f} s on one core, and "
         f"{times['all']:.1f} s on all, at {share:.0%} of their matrix rate."
@@ -77,7 +82,7 @@ def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     options = parser.parse_args()
-    print(f"{common.cpu_name()}; one core multiplies at {rate_of_one_core() / 1e9:.0f} GFLOP/s")
+    print(common.cpu_name())
     for name in options.only:
         parts[name]()
 

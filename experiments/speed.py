@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from common import race, seconds, training_flop
+from common import seconds, training_flop
 
 import baselines_fit as bf
 
@@ -25,6 +25,11 @@ class Result(NamedTuple):
     work: str
     times: dict[str, float]  # Ours first.
     flop: float
+
+
+def race(contestants: dict[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """The matrix rate takes turns too, since it drifts as much as any other."""
+    return common.race({**contestants, "flop": common.seconds_per_flop}, rounds)
 
 
 def data(rows: int) -> tuple[np.ndarray, np.ndarray]:
@@ -68,7 +73,7 @@ def lbfgs(hidden: tuple[int, ...], activation: str) -> Result:
             / 10
         )
 
-    times = race({"ours": per_evaluation(50_000, hidden, activation), "JAX": jax}, 7)
+    times = race({"ours": per_evaluation(50_000, hidden, activation), "JAX": jax}, 11)
     work = f"L-BFGS evaluation, 50,000 × 17, {hidden[0]}×{hidden[1]} {activation}"
     return Result(work, times, 50_000 * training_flop(sizes))
 
@@ -89,7 +94,7 @@ def adam(hidden: tuple[int, ...], activation: str, minibatch: int) -> Result:
         "PyTorch": partial(peers.torch_epochs, network, torch_adam, xs, ys, 10, minibatch),
         "JAX": partial(jax_epochs, *arguments, 0),
     }
-    times = race({name: partial(seconds, run) for name, run in runs.items()}, 9)
+    times = race({name: partial(seconds, run) for name, run in runs.items()}, 15)
     work = f"Adam, 8,192 × 17, {hidden[0]}×{hidden[1]} {activation}, 10 epochs of {minibatch} rows"
     return Result(work, times, 81_920 * training_flop(sizes))
 
@@ -118,7 +123,7 @@ def convolution(shape: tuple[int, ...], layers: list[Layer], hidden: int, rows: 
     times = race({name: partial(seconds, run) for name, run in runs.items()}, 5)
     fastest = {
         peer: min(time for name, time in times.items() if name.startswith(peer))
-        for peer in ("ours", "PyTorch", "JAX")
+        for peer in ("ours", "PyTorch", "JAX", "flop")
     }
     work = f"Convolution, {rows:,} images of {'×'.join(map(str, shape))}"
     return Result(work, fastest, 4 * rows * task.training_flop())
@@ -245,10 +250,10 @@ def main() -> None:
     results = [works[name]() for name in options.only or works]
     rows, ratios = [], {}
     for work, times, flop in results:
-        ours = times.pop("ours")
+        ours, per_flop = times.pop("ours"), times.pop("flop")
         ratios |= {f"{work}: {peer}": time / ours for peer, time in times.items()}
         peers = (f"{times[p] / ours:.2f}×" if p in times else "" for p in ("PyTorch", "JAX"))
-        rows.append((work, f"{ours * 1e3:.4g} ms", *peers, f"{flop / ours / rate:.0%}"))
+        rows.append((work, f"{ours * 1e3:.4g} ms", *peers, f"{flop * per_flop / ours:.0%}"))
     common.print_table(
         ("Work", "Time", "Against PyTorch", "Against JAX", "Of the matrix rate"), rows
     )

@@ -1,6 +1,6 @@
 """A loss is a frozen value that holds its settings, and a few lines of NumPy under its equation.
 
-The fused engine also has compiled loops for exactly these two classes. A change to one of them
+The fused engine also has compiled loops for exactly these two classes, and for `SoftValue`. A change to one of them
 must be made there too, and a subclass takes the open path.
 """
 

@@ -11,9 +11,8 @@ Result = TypeVar("Result")
 
 def available_threads() -> int:
     """Count the cores that this process may use, within CPU affinity and OMP_NUM_THREADS."""
-    cores = os.cpu_count() or 1
-    if hasattr(os, "sched_getaffinity"):
-        cores = len(os.sched_getaffinity(0))
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
     limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if limit.isdecimal() and int(limit) > 0:
         return min(cores, int(limit))

@@ -84,7 +84,12 @@ def test_a_nan_reaches_the_actors_state(bad):
     assert np.isnan(actors(bad=bad)()).any()
 
 
-@pytest.mark.parametrize("make", [actors, lambda: regressions([400, 64, 0, 333, 1] * 2)])
+UNEVEN = [400, 64, 0, 333, 1] * 2
+
+
+@pytest.mark.parametrize(
+    "make", [actors, lambda: regressions(UNEVEN), lambda: regressions(UNEVEN, max_norm=np.inf)]
+)
 def test_a_team_gives_the_bits_of_one_thread(make, monkeypatch):
     helpers = []
     start = stepping.started

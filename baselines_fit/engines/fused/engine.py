@@ -9,7 +9,6 @@ import numpy as np
 
 from ...batch import Batch
 from ...checks import Array, frozen
-from ...networks.layers import Dense
 from ...networks.network import Network
 from ...parallel.group import Group
 from ...parallel.threads import run_tasks
@@ -18,16 +17,15 @@ from ..aligned import aligned_zeros
 from ..base import AdamState, Engine, Gradients, Minibatches, Predictor, Sums
 from ..inputs import Inputs, RawImages
 from ..losses import Loss, NegativeLogLikelihood, Surrogate
-from ..soft_value import SoftValue
-from . import kernels, team
+from . import kernels
 from .images import Images, images_of
 from .layout import Layout
 from .outputs import SCRATCH_SIZE, LossSettings
-from .pathwise import Critics, room_for
+from .pathwise import Critics
 from .plan import TILE
 from .prediction import CHUNKS_PER_THREAD, constants_for, make_predictor, predict_rows
 from .prefetch import QUEUE_SIZE
-from .stepping import CALL_FLOP, take_steps, team_size
+from .stepping import CALL_FLOP, critics_of, new_steps, take_steps, team_size, with_own_room
 from .steps import Steps
 from .tapes import backward_rows, forward_rows
 
@@ -36,9 +34,7 @@ _MAX_PARTIAL_SUMS = 2**22  # The totals of all chunks together hold at most this
 _MAX_CHUNKS = 256
 _FEW_ROWS = 2048
 _MAX_TAPE_VALUES = 2**22
-_PATHWISE = LossSettings(
-    False, 0.0, math.inf, 0.0
-)  # It reads its noise as another loss its targets.
+_NO_SETTINGS = LossSettings(False, 0.0, math.inf, 0.0)
 _UNSHUFFLED = frozen(np.zeros(0, np.int64))
 
 
@@ -139,15 +135,14 @@ class FusedEngine(Engine):
         threads: int,
     ) -> AdamState:
         """Adam works on packed vectors here. Padding has no gradient, so it stays 0."""
-        critics = self._critics_of(loss)
-        if (settings := _PATHWISE if critics else _settings_of(loss)) is None:
+        critics = critics_of(loss, self)
+        if (settings := _NO_SETTINGS if critics else _settings_of(loss)) is None:
             return super().descend(start, pieces, loss, max_norm, group, threads)
         layout = self.layout
         packed = self.pack(start.params, with_transposes=True)
         first, second = (self.pack(moment)[: layout.header.trainable] for moment in start[1:])
         for batch, edges, schedule in pieces:
-            plan = frozen(edges), frozen(schedule), first, second, max_norm
-            steps = Steps(*plan, np.zeros(1), team.new_board(), team.YIELD_ADDRESS)
+            steps = new_steps(edges, schedule, first, second, max_norm, group)
             self._take_steps(packed, batch, steps, settings, critics, group, threads)
         result = AdamState(*(np.empty(len(flat), self.dtype) for flat in start))
         for vector, flat in zip((packed, first, second), result, strict=True):
@@ -164,12 +159,11 @@ class FusedEngine(Engine):
         group: Group,
         threads: int,
     ) -> None:
+        """A very large minibatch is added up in chunks, and a middling one by a team."""
         size, sizes = self.layout.header.size, np.diff(steps.edges)
         largest, row_flop = int(sizes.max()), self.layout.row_flop
         if critics is not None:
-            batch = Batch(
-                {"inputs": batch.columns["inputs"], "targets": batch.columns["noise"]}, batch.index
-            )
+            batch = Batch({**batch.columns, "targets": batch.columns["noise"]}, batch.index)
             row_flop += 4 * critics.packed.shape[1]
 
         def added_in_chunks(step: int) -> Array:
@@ -177,50 +171,17 @@ class FusedEngine(Engine):
             return self._add_up(kernels.add_sums, packed, rows, settings, 2 + size, threads)[2:]
 
         is_chunked = critics is None and largest >= 2 * CHUNKS_PER_THREAD * self._fused_rows
-        # Convolutions add to the gradient several times in a tile, so a team would round otherwise.
+        # Convolutions add to the gradient several times in a tile, so a team would change its bits.
         is_alone = is_chunked or self.layout.stem is not None
-        count = 1 if is_alone else team_size(sizes, row_flop, size, threads)
-        gradients = aligned_zeros(
-            size * (math.ceil(largest / TILE) if count > 1 else 1), self.dtype
-        )
-        members = []
-        for _ in range(count):
-            operands, images = self._operands(packed, batch, settings, gradients)
-            own = critics and critics._replace(
-                work=self._like(critics.work), room=self._like(critics.room)
-            )
-            members.append((operands, images, own, settings))
-        step_flop = row_flop * max(largest, TILE)
+        team = 1 if is_alone else team_size(sizes, row_flop, size, threads)
+        gradients = aligned_zeros(size * (math.ceil(largest / TILE) if team > 1 else 1), self.dtype)
+        members = [
+            (*self._operands(packed, batch, settings, gradients), with_own_room(critics), settings)
+            for _ in range(team)
+        ]
         differentiate = added_in_chunks if is_chunked else None
+        step_flop = row_flop * max(largest, TILE)
         take_steps(members, steps, gradients[:size], group, step_flop, differentiate)
-
-    def _critics_of(self, loss: Loss) -> Critics | None:
-        """Return the critics of a `SoftValue` as the loop takes them, if it can."""
-        if type(loss) is not SoftValue or self.layout.stem or self.network.std_kind != "shared":
-            return None
-        engine, actions = loss.value.engine, self.network.outputs
-        if not isinstance(engine, FusedEngine) or engine.dtype != self.dtype:
-            return None
-        first, *others = engine.network.mean
-        shapes = (engine.network.inputs, engine.network.outputs, loss.action_scale.shape)
-        if shapes != (self.network.inputs + actions, 1, (actions,)):
-            raise ValueError(
-                f"the critics' inputs, outputs and scale do not fit the policy: {shapes}"
-            )
-        if not (isinstance(first, Dense) and others):
-            return None
-        packed = aligned_zeros(2 * engine.layout.packed_size, self.dtype).reshape(2, -1)
-        for params, own in zip(loss.value.params, packed, strict=True):
-            own[:] = engine.pack(params, with_transposes=True)
-        work, room = (
-            np.empty(n, self.dtype) for n in (engine.layout.header.workspace, room_for(actions))
-        )
-        scale = loss.action_scale.astype(self.dtype)
-        numbers = float(loss.value.pessimism), float(loss.alpha)
-        return Critics(engine.layout.plan, packed, work, room, scale, *numbers)
-
-    def _like(self, vector: Array) -> Array:
-        return aligned_zeros(len(vector), self.dtype)
 
     def pack(self, flat: Array, with_transposes: bool = False) -> Array:
         """Pack parameters, or any prefix of them. A backward pass needs the transposes."""

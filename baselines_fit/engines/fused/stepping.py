@@ -1,4 +1,4 @@
-"""The Python side of Adam's compiled loop: its team of threads, and its group."""
+"""The Python side of Adam's compiled loop: its team of threads, its group and any critics."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -8,13 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from ...checks import Array
+from ...checks import Array, frozen
 from ...jit import compiled_for
+from ...networks.layers import Dense
 from ...parallel.group import Group
 from ...parallel.shared_memory import Mailbox, SharedMemoryGroup
 from ...parallel.threads import started
+from ..aligned import aligned_zeros
+from ..losses import Loss
+from ..soft_value import SoftValue
 from . import team
-from .plan import TILE
+from .pathwise import Critics, room_for
+from .plan import TILE, Header
 from .steps import POST, STAGES, Steps, adam_steps
 
 CALL_FLOP = 2e9  # A kernel returns to Python this often, so that Ctrl-C is heard.
@@ -22,6 +27,45 @@ CALL_FLOP = 2e9  # A kernel returns to Python this often, so that Ctrl-C is hear
 _TEAM_STEP_FLOP = 2e7
 _TEAM_FLOP = 2e8
 _MOST_GRADIENT_VALUES = 2**25
+
+
+def new_steps(
+    edges: Array, schedule: Array, first: Array, second: Array, max_norm: float, group: Group
+) -> Steps:
+    needs_sum = bool(max_norm < math.inf or group.size > 1)
+    given = frozen(edges), frozen(schedule), first, second, float(max_norm), needs_sum
+    return Steps(*given, np.zeros(1), team.new_board(), team.YIELD_ADDRESS)
+
+
+def critics_of(loss: Loss, actor: Any) -> Critics | None:
+    """Return the critics of a `SoftValue` as this fused engine's loop takes them, if it can."""
+    if type(loss) is not SoftValue or actor.layout.stem or actor.network.std_kind != "shared":
+        return None
+    critic: Any = loss.value.engine
+    first, *others = critic.network.mean
+    is_alike = type(critic) is type(actor) and critic.dtype == actor.dtype
+    if not (is_alike and isinstance(first, Dense) and others):
+        return None
+    actions = actor.network.outputs
+    shapes = critic.network.inputs, critic.network.outputs, loss.action_scale.shape
+    if shapes != (actor.network.inputs + actions, 1, (actions,)):  # The kernels check no bounds.
+        raise ValueError(f"the critics' inputs, outputs and scale do not fit the policy: {shapes}")
+    packed = aligned_zeros(2 * critic.layout.packed_size, actor.dtype).reshape(2, -1)
+    for own, params in zip(packed, loss.value.params, strict=True):
+        own[:] = critic.pack(params, with_transposes=True)
+    no_room = np.zeros(0, actor.dtype)
+    numbers = loss.action_scale.astype(actor.dtype), float(loss.value.pessimism), float(loss.alpha)
+    return Critics(critic.layout.plan, packed, no_room, no_room, *numbers)
+
+
+def with_own_room(critics: Critics | None) -> Critics | None:
+    """Give one thread its workspace and its room."""
+    if critics is None:
+        return None
+    header = Header(*critics.plan[: len(Header._fields)].tolist())
+    sizes = header.workspace, room_for(len(critics.action_scale))
+    work, room = (aligned_zeros(size, critics.packed.dtype) for size in sizes)
+    return critics._replace(work=work, room=room)
 
 
 def team_size(sizes: Array, row_flop: float, gradient_size: int, threads: int) -> int:

@@ -7,7 +7,7 @@ and adds their gradients in order, which gives the bits that one thread gets by 
 from typing import NamedTuple
 
 from ...checks import Array
-from ...jit import device, kernel
+from ...jit import kernel
 from ...parallel.shared_memory import Mailbox
 from . import exchange, team
 from .adam import gradient_factor, update
@@ -34,18 +34,10 @@ class Steps(NamedTuple):
     first_moment: Array
     second_moment: Array
     max_norm: float
+    needs_sum: bool  # The gradient is clipped or exchanged.
     factor: Array  # It holds the present step's `gradient_factor`.
     board: Array
     yield_address: int
-
-
-@device
-def _tasks_in(stage: int, tiles: int, trainable: int) -> int:
-    if stage == DIFFERENTIATE:
-        return tiles
-    if stage == UPDATE or (stage == ADD_UP and tiles > 1):
-        return -(-trainable // _SLICE)
-    return 0
 
 
 @kernel
@@ -66,8 +58,11 @@ def adam_steps(
     memory, source = pointers(operands)
     board, gradient = at(steps.board, 0), memory.gradient
     header = header_of(memory.plan)
+    slices = -(-header.trainable // _SLICE)
     is_shared = len(operands.gradient) > header.size
     is_in_group = len(mailbox.words) > 0
+    # Unless something needs the whole sum first, a slice is added up while it is in the cache.
+    adding = ADD_UP if steps.needs_sum else UPDATE
     position = start
     while True:
         task = team.claim(board)
@@ -85,41 +80,42 @@ def adam_steps(
         tiles = -(-(last - first) // TILE) if is_shared else min(last - first, 1)
         numbers = at(steps.schedule, 3 * step)
         if task == team.NO_TASK:  # The leader does what cannot be shared, and offers the rest.
-            if stage == DIFFERENTIATE and tiles == 0:
-                for i in range(header.size):
+            if stage == DIFFERENTIATE:
+                for i in range(header.size if tiles == 0 else 0):
                     gradient[i] = 0
+                team.offer(board, position, tiles)
+            elif stage == ADD_UP and stage == adding and tiles > 1:
+                team.offer(board, position, slices)
             elif stage == POST and is_in_group:
                 exchange.post(mailbox, gradient, header.size)
             elif stage == COLLECT and is_in_group:
                 if not exchange.collect(mailbox, gradient, header.size, steps.yield_address):
                     return position
             elif stage == UPDATE:
-                limit, scratch = steps.max_norm, source.scratch
-                steps.factor[0] = gradient_factor(
-                    gradient, header.trainable, numbers, limit, scratch
-                )
+                count, limit = header.trainable, steps.max_norm
+                steps.factor[0] = gradient_factor(gradient, count, numbers, limit, source.scratch)
+                team.offer(board, position, slices)
             elif stage == TRANSPOSE:
                 transpose_weights(memory.plan, memory.packed, header.inner_transposes)
-            team.offer(board, position, _tasks_in(stage, tiles, header.trainable))
             position += 1
             continue
 
-        offset = task * _SLICE
-        count = min(_SLICE, header.trainable - offset)
-        total = at(gradient, offset)
         if stage == DIFFERENTIATE:
             first += task * TILE
             last = min(first + TILE, last) if is_shared else last
             own = at(gradient, task * header.size)
             part = Memory(memory.plan, memory.packed, memory.work, own, memory.queue)
             loss_sums(part, source, images, critics, first, last, settings, YES)
-        elif stage == ADD_UP:
-            for tile in range(1, tiles):
+        else:
+            offset = task * _SLICE
+            count = min(_SLICE, header.trainable - offset)
+            total = at(gradient, offset)
+            for tile in range(1, tiles if stage == adding else 0):
                 other = at(total, tile * header.size)
                 for i in range(count):
                     total[i] += other[i]
-        else:
-            moments = at(steps.first_moment, offset), at(steps.second_moment, offset)
-            params = at(memory.packed, offset)
-            update(params, moments[0], moments[1], total, count, numbers, steps.factor[0])
+            if stage == UPDATE:
+                moments = at(steps.first_moment, offset), at(steps.second_moment, offset)
+                params = at(memory.packed, offset)
+                update(params, moments[0], moments[1], total, count, numbers, steps.factor[0])
         team.finish(board)
