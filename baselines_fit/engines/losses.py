@@ -1,7 +1,7 @@
 """A loss is a frozen value that holds its settings, and a few lines of NumPy under its equation.
 
-The fused engine also has compiled loops for exactly these two classes, and for `SoftValue`. A change to one of them
-must be made there too, and a subclass takes the open path.
+The fused engine also has compiled loops for exactly these two classes, and for `SoftValue`.
+A change to one of them must be made there too, and a subclass takes the open path.
 """
 
 import math

@@ -4,6 +4,7 @@ import contextvars
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
@@ -22,23 +23,31 @@ def available_threads() -> int:
 def run_tasks(make_worker: Callable[[], Callable[[int], Any]], tasks: int, threads: int) -> None:
     """Run tasks 0 to ``tasks - 1`` on threads that each make their own worker.
 
-    No thread outlives the call, so a later ``fork`` is safe.
+    The calling thread takes task 0. No thread outlives the call, so a later ``fork`` is safe.
     """
-    pending = iter(range(tasks))
+    pending = iter(range(1, tasks))
     errors: list[BaseException] = []
 
-    def work() -> None:
+    def work(first: Iterable[int] = ()) -> None:
         try:
             worker = make_worker()
-            for task in pending:
+            for task in chain(first, pending):
                 if errors:
                     return
                 worker(task)
         except BaseException as error:
             errors.append(error)
 
-    helpers = started([work] * (min(threads, tasks) - 1))
-    work()
+    helpers = []
+    for _ in range(min(threads, tasks) - 1):
+        # The caller's context holds NumPy's `errstate`.
+        helper = threading.Thread(target=contextvars.copy_context().run, args=[work], daemon=True)
+        try:
+            helper.start()
+        except RuntimeError:  # At the system's thread limit, fewer threads give the same result.
+            break
+        helpers.append(helper)
+    work(range(tasks)[:1])
     for helper in helpers:
         helper.join()
     if errors:
@@ -54,18 +63,3 @@ def mapped(function: Callable[[Any], Result], items: Sequence[Any], threads: int
 
     run_tasks(lambda: compute, len(items), threads)
     return [results[number] for number in range(len(items))]
-
-
-def started(functions: Iterable[Callable[[], Any]]) -> list[threading.Thread]:
-    """Start a thread for each, in the caller's context, which holds NumPy's `errstate`."""
-    threads = []
-    for function in functions:
-        thread = threading.Thread(
-            target=contextvars.copy_context().run, args=[function], daemon=True
-        )
-        try:
-            thread.start()
-        except RuntimeError:  # At the system's thread limit, fewer threads give the same result.
-            break
-        threads.append(thread)
-    return threads

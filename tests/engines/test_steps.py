@@ -91,13 +91,13 @@ UNEVEN = [400, 64, 0, 333, 1] * 2
     "make", [actors, lambda: regressions(UNEVEN), lambda: regressions(UNEVEN, max_norm=np.inf)]
 )
 def test_a_team_gives_the_bits_of_one_thread(make, monkeypatch):
-    helpers = []
-    start = stepping.started
-    monkeypatch.setattr(stepping, "started", lambda each: helpers.extend(each) or start(each))
+    teams = []
+    run_tasks = stepping.run_tasks
+    monkeypatch.setattr(stepping, "run_tasks", lambda *a: teams.append(a[1]) or run_tasks(*a))
     run, before = make(), threading.active_count()
     for threads in (2, 5):
         np.testing.assert_array_equal(run(threads=threads), run())
-    assert len(helpers) >= 2
+    assert teams[0] == 2
     assert threading.active_count() == before
 
 

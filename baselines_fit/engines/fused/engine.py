@@ -12,22 +12,32 @@ from ...checks import Array, frozen
 from ...networks.network import Network
 from ...parallel.group import Group
 from ...parallel.threads import run_tasks
-from ...stats.normalization import Normalization, identity
+from ...stats.normalization import Normalization
 from ..aligned import aligned_zeros
 from ..base import AdamState, Engine, Gradients, Minibatches, Predictor, Sums
 from ..inputs import Inputs, RawImages
 from ..losses import Loss, NegativeLogLikelihood, Surrogate
+from ..soft_value import SoftValue
 from . import kernels
 from .images import Images, images_of
 from .layout import Layout
 from .outputs import SCRATCH_SIZE, LossSettings
 from .pathwise import Critics
 from .plan import TILE
-from .prediction import CHUNKS_PER_THREAD, constants_for, make_predictor, predict_rows
+from .prediction import CHUNKS_PER_THREAD, make_predictor, plain_constants, predict_rows
 from .prefetch import QUEUE_SIZE
-from .stepping import CALL_FLOP, critics_of, new_steps, take_steps, team_size, with_own_room
-from .steps import Steps
+from .stepping import (
+    CALL_FLOP,
+    NO_MAILBOX,
+    TEAM_STEP_FLOP,
+    critics_of,
+    take_steps,
+    team_size,
+    with_own_room,
+)
+from .steps import STAGES, Steps, adam_steps, copy_parameters
 from .tapes import backward_rows, forward_rows
+from .team import BOARD_WORDS, YIELD_ADDRESS
 
 _CHUNK_FLOP = 4e7  # This takes about half a millisecond, which hides the cost of a call.
 _MAX_PARTIAL_SUMS = 2**22  # The totals of all chunks together hold at most this many values.
@@ -47,9 +57,7 @@ class FusedEngine(Engine):
         spans = round(_CHUNK_FLOP / layout.row_flop / kernels.SPAN)
         self._fused_rows = kernels.SPAN * min(max(spans, 1), 4)
         self._no_rows = frozen(np.zeros((0, 0), dtype))
-        self._as_they_are = constants_for(
-            identity(network.inputs, network.outputs), self.input_limit
-        )
+        self._as_they_are = plain_constants(network.inputs, network.outputs, self.input_limit)
         self._tile_values = layout.header.workspace + layout.input_values
         self.chunk_rows = min(TILE * max(1, _MAX_TAPE_VALUES // self._tile_values), kernels.SPAN)
         self._tape_format = (layout.plan, layout.runs, layout.open_packed_size, self._tile_values)
@@ -135,18 +143,30 @@ class FusedEngine(Engine):
         threads: int,
     ) -> AdamState:
         """Adam works on packed vectors here. Padding has no gradient, so it stays 0."""
-        critics = critics_of(loss, self)
+        critics = critics_of(loss, self) if type(loss) is SoftValue else None
         if (settings := _NO_SETTINGS if critics else _settings_of(loss)) is None:
             return super().descend(start, pieces, loss, max_norm, group, threads)
         layout = self.layout
         packed = self.pack(start.params, with_transposes=True)
         first, second = (self.pack(moment)[: layout.header.trainable] for moment in start[1:])
+        needs_sum = bool(max_norm < math.inf or group.size > 1)
         for batch, edges, schedule in pieces:
-            steps = new_steps(edges, schedule, first, second, max_norm, group)
-            self._take_steps(packed, batch, steps, settings, critics, group, threads)
+            plan = frozen(edges), frozen(schedule), first, second, float(max_norm), needs_sum
+            steps = Steps(*plan, np.zeros(1), aligned_zeros(BOARD_WORDS, np.int64), YIELD_ADDRESS)
+            largest = max(int(np.diff(edges).max()), TILE)
+            step_flop = largest * layout.row_flop
+            if group.size > 1 or critics or step_flop >= TEAM_STEP_FLOP or largest > kernels.SPAN:
+                self._take_steps(packed, batch, steps, settings, critics, group, threads)
+                continue
+            gradient = aligned_zeros(layout.header.size, self.dtype)
+            operands = self._operands(packed, batch, settings, gradient)
+            arguments = (*operands, None, settings, steps, NO_MAILBOX[self.dtype.name])
+            stop, at_once = STAGES * len(schedule), STAGES * math.ceil(CALL_FLOP / step_flop)
+            for position in range(0, stop, at_once):
+                adam_steps(*arguments, position, min(position + at_once, stop))
         result = AdamState(*(np.empty(len(flat), self.dtype) for flat in start))
         for vector, flat in zip((packed, first, second), result, strict=True):
-            kernels.unpack(layout.runs, vector, flat)
+            copy_parameters(layout.plan, layout.runs, frozen(vector), flat, False, 0)
         return result
 
     def _take_steps(
@@ -159,7 +179,7 @@ class FusedEngine(Engine):
         group: Group,
         threads: int,
     ) -> None:
-        """A very large minibatch is added up in chunks, and a middling one by a team."""
+        """Take steps that need a group, critics or threads. The largest are added up in chunks."""
         size, sizes = self.layout.header.size, np.diff(steps.edges)
         largest, row_flop = int(sizes.max()), self.layout.row_flop
         if critics is not None:
@@ -189,7 +209,8 @@ class FusedEngine(Engine):
         packed = aligned_zeros(layout.packed_size, self.dtype)
         flat = frozen(np.ascontiguousarray(flat, self.dtype))
         transposes = layout.header.inner_transposes if with_transposes else 0
-        kernels.pack(layout.plan, layout.runs, flat, packed, transposes)
+        copy_parameters(layout.plan, layout.runs, flat, packed, True, transposes)
+        packed[layout.header.ones] = 1
         return packed
 
     def _readable(self, inputs: Inputs) -> tuple[Array, Images | None]:

@@ -1,11 +1,11 @@
-"""The fused loops, which Python calls to train with the library's losses. They release the GIL."""
+"""The fused loops, which add up a loss or a Fisher product over rows. They release the GIL."""
 
 from typing import NamedTuple
 
 from ...checks import Array
 from ...jit import device, kernel
 from .images import Images
-from .memory import Memory, header_of, transpose_weights
+from .memory import Memory
 from .outputs import LossSettings, Targets
 from .plan import TILE
 from .tiles import Source, fisher_sums, loss_sums
@@ -61,25 +61,6 @@ def pointers(given: Operands) -> tuple[Memory, Source]:
         indices=at(given.indices, 0),
         scratch=at(given.scratch, 0),
     )
-
-
-@kernel
-def pack(plan: Array, runs: Array, flat: Array, packed: Array, transposes: int) -> None:
-    """Copy parameters, or a prefix of them, to their places, and make so many transposes."""
-    for run in range(len(runs) - 1):
-        source, target = at(flat, runs[run, 0]), at(packed, runs[run, 1])
-        for i in range(min(runs[run + 1, 0], len(flat)) - runs[run, 0]):
-            target[i] = source[i]
-    packed[header_of(at(plan, 0)).ones] = 1
-    transpose_weights(at(plan, 0), at(packed, 0), transposes)
-
-
-@kernel
-def unpack(runs: Array, packed: Array, flat: Array) -> None:
-    for run in range(len(runs) - 1):
-        source, target = at(packed, runs[run, 1]), at(flat, runs[run, 0])
-        for i in range(min(runs[run + 1, 0], len(flat)) - runs[run, 0]):
-            target[i] = source[i]
 
 
 @kernel

@@ -1,21 +1,18 @@
 """The Python side of Adam's compiled loop: its team of threads, its group and any critics."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from ...checks import Array, frozen
+from ...checks import Array
 from ...jit import compiled_for
 from ...networks.layers import Dense
 from ...parallel.group import Group
 from ...parallel.shared_memory import Mailbox, SharedMemoryGroup
-from ...parallel.threads import started
+from ...parallel.threads import run_tasks
 from ..aligned import aligned_zeros
-from ..losses import Loss
 from ..soft_value import SoftValue
 from . import team
 from .pathwise import Critics, room_for
@@ -24,22 +21,18 @@ from .steps import POST, STAGES, Steps, adam_steps
 
 CALL_FLOP = 2e9  # A kernel returns to Python this often, so that Ctrl-C is heard.
 # With less work than this, a step is not worth sharing out, or a thread worth starting.
-_TEAM_STEP_FLOP = 2e7
+TEAM_STEP_FLOP = 2e7
 _TEAM_FLOP = 2e8
 _MOST_GRADIENT_VALUES = 2**25
+NO_MAILBOX = {
+    dtype: Mailbox(np.zeros(0, np.int64), np.zeros((0, 0, 0), dtype), 0, 0)
+    for dtype in ("float32", "float64")
+}
 
 
-def new_steps(
-    edges: Array, schedule: Array, first: Array, second: Array, max_norm: float, group: Group
-) -> Steps:
-    needs_sum = bool(max_norm < math.inf or group.size > 1)
-    given = frozen(edges), frozen(schedule), first, second, float(max_norm), needs_sum
-    return Steps(*given, np.zeros(1), team.new_board(), team.YIELD_ADDRESS)
-
-
-def critics_of(loss: Loss, actor: Any) -> Critics | None:
+def critics_of(loss: SoftValue, actor: Any) -> Critics | None:
     """Return the critics of a `SoftValue` as this fused engine's loop takes them, if it can."""
-    if type(loss) is not SoftValue or actor.layout.stem or actor.network.std_kind != "shared":
+    if actor.layout.stem or actor.network.std_kind != "shared":
         return None
     critic: Any = loss.value.engine
     first, *others = critic.network.mean
@@ -71,7 +64,7 @@ def with_own_room(critics: Critics | None) -> Critics | None:
 def team_size(sizes: Array, row_flop: float, gradient_size: int, threads: int) -> int:
     """Return the threads that minibatches of these sizes can use, with a gradient for each tile."""
     tiles = math.ceil(sizes.max() / TILE)
-    is_worth_it = sizes.max() * row_flop >= _TEAM_STEP_FLOP and sizes.sum() * row_flop >= _TEAM_FLOP
+    is_worth_it = sizes.max() * row_flop >= TEAM_STEP_FLOP and sizes.sum() * row_flop >= _TEAM_FLOP
     has_room = tiles * gradient_size <= _MOST_GRADIENT_VALUES
     return min(threads, tiles) if is_worth_it and has_room and team.YIELD_ADDRESS else 1
 
@@ -90,8 +83,7 @@ def take_steps(
     """
     count = len(steps.schedule)
     mailbox = group.mailbox(gradient) if isinstance(group, SharedMemoryGroup) else None
-    no_mailbox = Mailbox(np.zeros(0, np.int64), np.zeros((0, 0, 0), gradient.dtype), 0, 0)
-    arguments = [(*member, steps, mailbox or no_mailbox) for member in members]
+    arguments = [(*member, steps, mailbox or NO_MAILBOX[gradient.dtype.name]) for member in members]
     is_whole = differentiate is None and (group.size == 1 or mailbox is not None)
     # Finding the arguments' types at each of many calls would be too slow.
     kernel = adam_steps if is_whole else compiled_for(adam_steps, *arguments[0], 0, 0)
@@ -100,7 +92,7 @@ def take_steps(
         while (start := kernel(*arguments[0], start, stop)) < stop:
             group.wait_for_others()  # type: ignore[attr-defined]
 
-    with _helping([partial(kernel, *own, -1, -1) for own in arguments[1:]], steps.board):
+    def lead() -> None:
         if is_whole:
             at_once = math.ceil(CALL_FLOP / step_flop)
             for step in range(0, count, at_once):
@@ -115,14 +107,16 @@ def take_steps(
                 gradient[:] = group.allreduce(gradient)
         run(STAGES * (count - 1) + POST, STAGES * count)
 
+    def take_part(member: int) -> None:
+        if member > 0:
+            kernel(*arguments[member], -1, -1)
+            return
+        try:
+            lead()
+        finally:
+            team.dismiss(steps.board)
 
-@contextmanager
-def _helping(helpers: list[Callable[[], Any]], board: Array) -> Iterator[None]:
-    threads = []
     try:
-        threads = started(helpers)
-        yield
+        run_tasks(lambda: take_part, len(members), len(members))
     finally:
-        team.dismiss(board)
-        for thread in threads:
-            thread.join()
+        team.dismiss(steps.board)  # Ctrl-C may have come before the leader began.

@@ -1,4 +1,4 @@
-"""Adam's whole loop, compiled: for one thread or a team, in one process or a group.
+"""Adam's whole loop, on packed parameters: for one thread or a team, alone or in a group.
 
 A step has the stages below, and a *position* is step × `STAGES` + stage. A team takes a tile each
 and adds their gradients in order, which gives the bits that one thread gets by adding as it goes.
@@ -119,3 +119,18 @@ def adam_steps(
                 params = at(memory.packed, offset)
                 update(params, moments[0], moments[1], total, count, numbers, steps.factor[0])
         team.finish(board)
+
+
+@kernel
+def copy_parameters(
+    plan: Array, runs: Array, source: Array, target: Array, packs: bool, transposes: int
+) -> None:
+    """Pack flat parameters and make so many transposes, or else unpack. They may be a prefix."""
+    size = len(source) if packs else len(target)
+    for run in range(len(runs) - 1):
+        flat, packed = runs[run, 0], runs[run, 1]
+        given = at(source, flat if packs else packed)
+        written = at(target, packed if packs else flat)
+        for i in range(min(runs[run + 1, 0], size) - flat):
+            written[i] = given[i]
+    transpose_weights(at(plan, 0), at(target, 0), transposes)

@@ -7,26 +7,20 @@ no core costs little.
 import ctypes
 import os
 
-import numpy as np
-
 from ...checks import Array
 from ...jit import device
-from ..aligned import aligned_zeros
 from . import atomics
 from .vectors import Pointer, at, call_routine
 
 # The first three count tasks. The others give the present offer's subject and its first task.
 _CLAIMED, _OFFERED, _FINISHED, SUBJECT, _FIRST, _DISMISSED = range(6)
+BOARD_WORDS = _DISMISSED + 1
 NO_TASK = -1
 
 # A waiting thread calls this C function, to lend its core. Without it there is no team.
 YIELD_ADDRESS = 0
 if hasattr(os, "sched_yield"):
     YIELD_ADDRESS = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0
-
-
-def new_board() -> Array:
-    return aligned_zeros(_DISMISSED + 1, np.int64)
 
 
 def dismiss(board: Array) -> None:
