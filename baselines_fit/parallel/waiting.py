@@ -8,7 +8,7 @@ from functools import partial
 from ..errors import WorkerError
 
 _BUSY_SECONDS = 3e-5
-_SPIN_SECONDS = 0.02  # Ranks that are fitting arrive within this; sleeping would cost them more.
+_SPIN_SECONDS = 2e-3  # Ranks that are fitting arrive within this; sleeping would cost them more.
 _LONGEST_SLEEP = 0.02
 _yield_core = getattr(os, "sched_yield", partial(time.sleep, 0))  # Windows has only the second.
 

@@ -12,6 +12,7 @@ from hypothesis import example, given, settings
 
 from baselines_fit.engines.base import AdamState, Engine, Minibatches
 from baselines_fit.engines.choice import build_engine
+from baselines_fit.engines.fused.vectors import VECTOR_BYTES
 from baselines_fit.engines.losses import NegativeLogLikelihood, Surrogate
 from baselines_fit.networks.layers import NONLINEARITIES, mlp
 from baselines_fit.networks.network import Network
@@ -199,6 +200,8 @@ def test_a_narrower_vector_unit(tmp_path):
 
 @pytest.mark.slow
 def test_the_block_shape_of_avx512(tmp_path):
+    if VECTOR_BYTES == 64:
+        pytest.skip("every other test runs this shape here")
     # LLVM splits vectors that are too wide, so any CPU can run this shape.
     code = OTHER_UNIT.format(change="vectors.VECTOR_BYTES, vectors.BLOCK_ROWS = 64, 8")
     assert python(code, NUMBA_CACHE_DIR=str(tmp_path)) == "64"
@@ -207,7 +210,6 @@ def test_the_block_shape_of_avx512(tmp_path):
 MLP_ONLY = """
 import numpy as np
 import baselines_fit as bf
-from baselines_fit.parallel.group import ALONE
 from baselines_fit.engines.fused import convolution
 model = bf.GaussianMLPRegressor(2, 1, optimizer=bf.AdamOptimizer())
 model.fit(np.eye(2), np.ones(2))

@@ -17,6 +17,7 @@ import baselines_fit as bf
 sb3 = pytest.importorskip("stable_baselines3")
 contrib = pytest.importorskip("sb3_contrib")
 torch = pytest.importorskip("torch")
+torch.set_num_threads(1)  # Its threads would spin while the other tests have the second core.
 pytestmark = pytest.mark.slow
 DummyVecEnv = sb3.common.vec_env.DummyVecEnv
 
