@@ -84,12 +84,14 @@ def samples_of(runs: Sequence[RunLog]) -> list[list[RunLog]]:
     """Join the runs that repeat each other, and so are one sample: by their seed, or as copies."""
     samples: dict[Any, list[RunLog]] = {}
     for run in runs:
-        returns = run.series.get(run.return_key or "", np.zeros(0))
-        # Separate runs may all stay at a task's floor, or step once to its ceiling.
-        is_telling = len(np.unique(returns)) > _FEW_VALUES
-        identity = returns.tobytes() if is_telling else run.file
-        samples.setdefault(identity if run.seed is None else run.seed, []).append(run)
+        samples.setdefault(run.seed or _told_by_returns(run), []).append(run)
     return list(samples.values())
+
+
+def _told_by_returns(run: RunLog) -> bytes | Path:
+    returns = run.series.get(run.return_key or "", np.zeros(0))
+    # Separate runs may all stay at a task's floor, or step once to its ceiling.
+    return returns.tobytes() if len(np.unique(returns)) > _FEW_VALUES else run.file
 
 
 def _labelled(parts: Iterable[tuple[dict[str, Any], list[RunLog]]]) -> list[RunGroup]:

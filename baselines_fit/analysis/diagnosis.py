@@ -119,7 +119,7 @@ def _learning(run: RunLog) -> Iterator[Finding]:
 
 def _lost_returns(run: RunLog) -> Iterator[Finding]:
     """Find returns that cease, for far longer than episodes have ever taken."""
-    key = run.key("AverageReturn") or run.return_key
+    key = run.training_return_key
     if key is None or run.from_events:
         return
     if len(known := np.flatnonzero(np.isfinite(run.series[key]))):

@@ -107,7 +107,7 @@ class _Returns:
 
 def learning_of(run: RunLog) -> Learning | None:
     """Judge a run by the returns of its training, since evaluations begin after the start."""
-    key = run.key("AverageReturn") or run.return_key
+    key = run.training_return_key
     if key is None or run.settings.get("command") == "fit":  # Its episodes were only recorded.
         return None
     with np.errstate(all="ignore"):

@@ -92,6 +92,11 @@ class RunLog:
         return self.key(*keys.RETURN_KEYS)
 
     @cached_property
+    def training_return_key(self) -> str | None:
+        """The return of the episodes that were trained on, even in a log that has evaluations."""
+        return self.key("AverageReturn") or self.return_key
+
+    @cached_property
     def variance_key(self) -> str | None:
         prefixed = (key for end in keys.VARIANCE_ENDINGS for key in self.ending_in(end))
         return self.key(*keys.VARIANCE_KEYS) or next(prefixed, None)

@@ -59,8 +59,7 @@ def _print_learning(summaries: list[dict[str, Any]]) -> None:
         print_wrapped(judged[0]["message"])
     elif judged:
         counts = Counter(each["verdict"] for each in judged)
-        parts = [f"{counts[verdict]} {words}" for verdict, words in VERDICTS.items()]
-        listed = ", ".join(part for part in parts if not part.startswith("0"))
+        listed = ", ".join(f"{counts[name]} {VERDICTS[name]}" for name in VERDICTS if counts[name])
         print_wrapped(f"Of {len(summaries)} runs, {listed}.")
 
 
