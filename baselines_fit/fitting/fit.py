@@ -104,7 +104,8 @@ class Fit:
             rows = subsample(rows, learner.subsample_factor, self.context.rng)
         whole = self.context._replace(counts=gather(self.group, len(rows)))
         begun = learner.begin(state, rows, whole) if whole.counts.any() else state
-        overflowed = non_finite_entries(begun)
+        changed = {name: array for name, array in begun.items() if array is not state.get(name)}
+        overflowed = non_finite_entries(changed)
         current = state if overflowed else begun
 
         # Bad rows join the others whatever the subsample was, so that none goes unnoticed.
@@ -231,7 +232,12 @@ def checked_step(step: Step) -> Step:
 
 
 def non_finite_entries(state: State) -> list[str]:
-    return [name for name, array in state.items() if not np.isfinite(array).all()]
+    return [name for name, array in state.items() if not _is_finite(array)]
+
+
+def _is_finite(array: Array) -> bool:
+    """Most entries are single numbers, on which NumPy would take many times as long."""
+    return math.isfinite(array.item()) if array.size == 1 else bool(np.isfinite(array).all())
 
 
 def _screen(batch: Batch) -> tuple[Array, Array]:

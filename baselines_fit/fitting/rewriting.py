@@ -16,8 +16,6 @@ def preserve_outputs(
     """
     flat = params.astype(np.float64)
     arrays = network.split(flat)  # These are views, so changing them changes `flat`.
-    mean_arrays = network.mean_arrays
-    outputs = network.outputs
 
     # The first layer of each tower takes up the change in the inputs' constants.
     # A filter's weight meets many pixels of one channel. They must share their constants, and the
@@ -28,15 +26,20 @@ def preserve_outputs(
         bias += np.einsum("i,ij", ((new.x_mean - old.x_mean) / old.x_std)[0, columns], weights)
         weights *= (new.x_std / old.x_std)[0, columns, None]
 
-    # The mean's last layer and the log std take up the change in the targets' constants.
-    weights, bias = arrays[mean_arrays - 2 : mean_arrays]
+    preserve_means(network, flat, old, new)
+    if network.learn_std and network.std_kind != "none":
+        flat[-network.outputs :] += np.log(old.y_std / new.y_std)[0]
+    return flat.astype(params.dtype)
+
+
+def preserve_means(network: Network, params: Array, old: Normalization, new: Normalization) -> None:
+    """Change the mean's last layer in place, to take up the change in the targets' constants."""
+    outputs = network.outputs
+    weights, bias = network.split(params)[: network.mean_arrays][-2:]
     ratio = (old.y_std / new.y_std)[0]
     shift = ((old.y_mean - new.y_mean) / new.y_std)[0]
     weights[:, :outputs] *= ratio
     bias[:outputs] = bias[:outputs] * ratio + shift
-    if network.learn_std and network.std_kind != "none":
-        flat[-outputs:] += np.log(ratio)
-    return flat.astype(params.dtype)
 
 
 def reset_std(network: Network, params: Array, chosen: Array, log_std: Array) -> Array:

@@ -20,10 +20,16 @@ def available_threads() -> int:
     return cores
 
 
-def run_tasks(make_worker: Callable[[], Callable[[int], Any]], tasks: int, threads: int) -> None:
+def run_tasks(
+    make_worker: Callable[[], Callable[[int], Any]],
+    tasks: int,
+    threads: int,
+    dismiss: Callable[[], None] | None = None,
+) -> None:
     """Run tasks 0 to ``tasks - 1`` on threads that each make their own worker.
 
     The calling thread takes task 0. No thread outlives the call, so a later ``fork`` is safe.
+    ``dismiss`` ends tasks that would wait for task 0 for ever, should Ctrl-C keep it from running.
     """
     pending = iter(range(1, tasks))
     errors: list[BaseException] = []
@@ -48,6 +54,8 @@ def run_tasks(make_worker: Callable[[], Callable[[int], Any]], tasks: int, threa
             break
         helpers.append(helper)
     work(range(tasks)[:1])
+    if dismiss is not None:
+        dismiss()
     for helper in helpers:
         helper.join()
     if errors:

@@ -10,6 +10,7 @@ import numpy as np
 
 from .. import limits
 from ..checks import Array
+from ..deferred import deferred_kernel
 from ..paths.wrappers import is_a
 
 _WIDE = 1e6  # A policy without ``wide_actions`` takes an action with such a bound in its own units.
@@ -95,12 +96,12 @@ class GaussianActions:
         high = np.where(unscaled, start + open_unit, self.high)
         self.centre = (high + low) / 2
         self.unit = (high - low) / 2
+        self._constants = np.array([self.centre, self.unit, self.low, self.high], np.float64)
 
     def for_environment(self, actions: Array) -> Array:
-        scaled = self.centre + self.unit * actions
-        # On arrays this small, np.clip takes several times as long.
-        clipped = np.minimum(np.maximum(scaled, self.low), self.high)
-        return clipped.astype(self.dtype).reshape(len(actions), *self.shape)
+        scaled = np.array(actions, np.float64, order="C")
+        _scale_and_clip(scaled, self._constants)
+        return scaled.astype(self.dtype, copy=False).reshape(len(actions), *self.shape)
 
     def separated(self, actions: Array) -> list[Any]:
         """Return the rows of `for_environment` as single actions, each of which is an array."""
@@ -110,6 +111,16 @@ class GaussianActions:
         """Do as `for_environment` in an ONNX graph."""
         scaled = graph.add("Add", graph.add("Mul", actions, self.unit), self.centre)
         return graph.add("Min", graph.add("Max", scaled, self.low), self.high)
+
+
+@deferred_kernel
+def _scale_and_clip(actions: Array, constants: Array) -> None:
+    """NumPy takes several times as long on narrow rows. NaN stays NaN."""
+    for part in range(constants.shape[1]):
+        low, high = constants[2, part], constants[3, part]
+        for row in range(len(actions)):
+            value = constants[0, part] + constants[1, part] * actions[row, part]
+            actions[row, part] = low if value < low else high if value > high else value
 
 
 Actions = CategoricalActions | GaussianActions

@@ -3,6 +3,7 @@
 Their leading axes, the *grid*, are (steps, envs) or (steps,).
 """
 
+import math
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -37,7 +38,9 @@ def read_arrays(
         actions = map_nested(partial(_rows, grid, "actions"), stacked("actions", actions))
     columns, forms = sampling_columns(space, observations, actions)
     if len(rewards) == 0:
-        return Given(transitions(flat, flat, rewards, valid, valid, columns), str, *forms), grid
+        return Given(
+            transitions(flat, flat.copy(), rewards, valid, valid, columns), str, *forms
+        ), grid
 
     with np.errstate(all="ignore"):
         timeline = Timeline(grid, flat, flat_following, rewards, terminated, truncated, valid)
@@ -48,8 +51,9 @@ def read_arrays(
     columns["valid"] = valid.copy()
     if arrays["valid"] is None:
         columns["valid"][resets] = False
+    reached = last_ends(timeline)
     steps = transitions(flat, flat_following, rewards, terminated, ends, columns)
-    return Given(steps, partial(place_in, grid), *forms, last_ends(timeline)), grid
+    return Given(steps, partial(place_in, grid), *forms, reached), grid
 
 
 def read_columns(
@@ -71,10 +75,12 @@ def read_columns(
     finds_valid = arrays["valid"] is None
     valid = np.ones(len(rewards), bool) if finds_valid else _flags(grid, "valid", arrays["valid"])
 
-    observations, following = (
-        map_nested(partial(_rows, grid, name), spaces.as_arrays(space, arrays[name], name))
-        for name in ("observations", "next_observations")
-    )
+    def rows_of(name: str, copy: bool) -> Any:
+        given = spaces.as_arrays(space, arrays[name], name)
+        return map_nested(partial(_rows, grid, name, copy=copy), given)
+
+    observations = rows_of("observations", copy=False)
+    following = rows_of("next_observations", copy=True)  # `transitions` writes to them.
     flat = _flat(space, "observations", observations, valid)
     try:
         flat_following = _flat(space, "next_observations", following, valid)
@@ -114,14 +120,13 @@ def arranged(grid: Grid, rows: Array) -> Array:
     return np.ascontiguousarray(rows.reshape(*grid[::-1], *rows.shape[1:]).swapaxes(0, 1))
 
 
-def _rows(grid: Grid, name: str, array: Array) -> Array:
+def _rows(grid: Grid, name: str, array: Array, copy: bool = False) -> Array:
     if array.shape[: len(grid)] != grid:
         raise ValueError(
             f"{name} must begin with the axes {grid}, as rewards does, got shape {array.shape}"
         )
-    if len(grid) == 1:
-        return array
-    return array.swapaxes(0, 1).reshape(grid[0] * grid[1], *array.shape[2:])
+    by_env = array.swapaxes(0, len(grid) - 1)
+    return (by_env.copy() if copy else by_env).reshape(math.prod(grid), *array.shape[len(grid) :])
 
 
 def _flags(grid: Grid, name: str, given: Any) -> Array:

@@ -42,11 +42,18 @@ def transitions(
     ends: Array,
     more: Mapping[str, Array] = {},
 ) -> Batch:
-    """Return steps that are valid, new and on the policy, unless ``more`` columns say otherwise."""
+    """Return steps that are valid, new and on the policy, unless ``more`` columns say otherwise.
+
+    It writes to ``next_observations``, since a copy may have a hundred megabytes.
+    """
+    following = next_observations.astype(
+        np.result_type(observations, next_observations), copy=False
+    )
+    # Nothing follows a termination, so whatever the simulator gave there must not matter.
+    following[terminated] = observations[terminated]
     columns = {
         "observations": observations,
-        # Nothing follows a termination, so whatever the simulator gave there must not matter.
-        "next_observations": np.where(terminated[:, None], observations, next_observations),
+        "next_observations": following,
         "rewards": rewards.astype(np.float64),
         "terminated": terminated,
         "ends": ends,

@@ -1,5 +1,6 @@
 """The steps that an action-value critic replays. Each rank has its own."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,7 +9,8 @@ import numpy as np
 
 from ... import checks, limits
 from ...batch import Batch, joined
-from ...checks import Array
+from ...checks import Array, frozen
+from ...deferred import deferred_kernel
 from ...optimizers.context import State
 from ...ring import Ring
 from ...storage.state_dicts import prefixed, under
@@ -88,9 +90,9 @@ class ReplayMemory:
 
     def draw(self, count: int, rng: np.random.Generator) -> Array:
         """Draw steps' numbers: a quarter among the recent ones, and the rest among all."""
-        is_recent = np.arange(count) < _RECENT_SHARE * count
-        choices = np.where(is_recent, min(_RECENT_ROWS, self.ring.rows), self.ring.rows)
-        return self.count - 1 - rng.integers(choices)
+        recent = math.ceil(_RECENT_SHARE * count)
+        ages = rng.integers(min(_RECENT_ROWS, self.ring.rows), size=recent)
+        return self.count - 1 - np.append(ages, rng.integers(self.ring.rows, size=count - recent))
 
     def segments(self, rows: int, rng: np.random.Generator) -> Array:
         """Draw the numbers of so many steps, in runs from one environment.
@@ -101,11 +103,10 @@ class ReplayMemory:
         if rows == 0:
             return np.zeros(0, np.int64)
         ring = self.ring
-        positions = [self.draw(-(-rows // SEGMENT_STEPS), rng) - self.oldest]
-        for _ in range(SEGMENT_STEPS - 1):
-            back = ring.arrays["back"][ring.places(positions[-1])]
-            positions.append((positions[-1] - back) % ring.rows)
-        return self.oldest + np.array(positions[::-1]).T.ravel()[-rows:]
+        positions = np.empty((-(-rows // SEGMENT_STEPS), SEGMENT_STEPS), np.int64)
+        positions[:, -1] = self.draw(len(positions), rng) - self.oldest
+        _walk_back(positions, frozen(ring.arrays["back"]), ring.start, ring.rows)
+        return self.oldest + positions.ravel()[-rows:]
 
     def since(self, number: int) -> "ReplayMemory":
         """Return this memory without the steps before this one."""
@@ -146,3 +147,12 @@ class ReplayMemory:
             latest=arrays["latest"],
             notes={name: array.copy() for name, array in under("notes.", arrays).items()},
         )
+
+
+@deferred_kernel
+def _walk_back(positions: Array, back: Array, start: int, rows: int) -> None:
+    """Fill each run in from its last step. The runs advance together, so their reads overlap."""
+    for step in range(positions.shape[1] - 1, 0, -1):
+        for run in range(len(positions)):
+            position = positions[run, step]
+            positions[run, step - 1] = (position - back[(start + position) % len(back)]) % rows

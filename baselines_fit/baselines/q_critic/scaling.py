@@ -3,14 +3,13 @@
 import numpy as np
 
 from ...checks import Array
-from ...fitting.rewriting import preserve_outputs
+from ...fitting.rewriting import preserve_means
 from ...networks.network import Network
 from ...optimizers.context import State
 from ...parallel.group import Group
 from ...stats.moments import moments_of
-from ...stats.normalization import identity
+from ...stats.normalization import constants_of
 from ..rewards import clipped, initial_records, spread_of, width_between, with_records
-from .twins import for_each_twin
 
 _LEAST_SCALE = 1e-30  # A new critic starts here, so that its first targets set the scale.
 _MOST_SHRINKAGE = 0.7
@@ -95,13 +94,10 @@ def with_targets_scaled(state: State, network: Network, targets: Array, group: G
     least = _REWARD_SHARE * np.where(width > 0, width, np.abs(high))
     least = np.maximum(np.maximum(least, _MOST_SHRINKAGE * state["y_std"]), _LEAST_SCALE)
     scaled = {"y_mean": mean[None], "y_std": np.maximum(np.sqrt(var), least)}
-    old = identity(network.inputs, 1)._replace(y_mean=state["y_mean"], y_std=state["y_std"])
-    new = old._replace(**scaled)
-
-    def rewritten(own: State) -> State:
-        return {**own, **scaled, "params": preserve_outputs(network, own["params"], old, new)}
-
-    return for_each_twin(state, rewritten)
+    params = state["params"].copy()
+    for own in params:
+        preserve_means(network, own, constants_of(state), constants_of({**state, **scaled}))
+    return {**state, **scaled, "params": params}
 
 
 def with_values_shifted(state: State, network: Network, shared_error: float) -> State:

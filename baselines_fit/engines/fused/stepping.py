@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -110,13 +111,11 @@ def take_steps(
     def take_part(member: int) -> None:
         if member > 0:
             kernel(*arguments[member], -1, -1)
-            return
-        try:
+        else:
             lead()
-        finally:
-            team.dismiss(steps.board)
 
+    dismiss = partial(team.dismiss, steps.board)
     try:
-        run_tasks(lambda: take_part, len(members), len(members))
+        run_tasks(lambda: take_part, len(members), len(members), dismiss)
     finally:
-        team.dismiss(steps.board)  # Ctrl-C may have come before the leader began.
+        dismiss()  # Ctrl-C may have come while the helpers were started.
