@@ -72,7 +72,7 @@ class Batch:
         """Return some of the rows, by their positions in the batch."""
         index: Any = self.index
         if isinstance(index, range) and not isinstance(positions, slice):
-            return Batch(self.columns, positions + index.start)
+            return Batch(self.columns, positions + index.start if index.start else positions)
         return Batch(self.columns, index[positions])
 
     def with_columns(self, **columns: Any) -> "Batch":

@@ -41,7 +41,7 @@ def sac() -> None:
         os.sched_setaffinity(0, ONE if cores > 1 else TWO)
 
     os.sched_setaffinity(0, TWO)
-    bf.train("HalfCheetah-v5", algo="sac", total_steps=50_000, seed=0, callback=change_cores)
+    bf.train("HalfCheetah-v5", algo="sac", total_steps=80_000, seed=0, callback=change_cores)
     one, two = (median(row["IterationTime"] for row in rows[cores]) for cores in (1, 2))
     update = median(row["qf_FitTime"] + row["policy_FitTime"] for row in rows[1])
     share = 1000 * sac_flop_per_step(17, 6) * median(row["flop"] for row in rows[1]) / update
@@ -49,6 +49,11 @@ def sac() -> None:
         f"A step of SAC takes {one:.3f} ms on one core, of which its update is {update:.3f} ms, "
         f"at {share:.0%} of the matrix rate. Two cores are {one / two:.2f} times as fast."
     )
+    parts = [
+        [key, *(f"{1000 * median(row[key] for row in rows[cores]):.0f}" for cores in (1, 2))]
+        for key in ("SampleTime", "qf_FitTime", "policy_FitTime")
+    ]
+    common.print_table(("µs in a step", "One core", "Two cores"), parts)
 
 
 def large_batch() -> None:

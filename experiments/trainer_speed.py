@@ -36,6 +36,11 @@ def seconds_per_step(task: str, key: str, workers: int = 1, batch: int | None = 
     return sum(row[key] for row in log[10:]) / steps
 
 
+def slower_of_two(task: str) -> float:
+    """Two unrelated runs at once show what the machine allows: workers go at the slower's pace."""
+    return max(bf.run_workers(lambda _: seconds_per_step(task, "IterationTime"), 2))
+
+
 def whole_run(task: str, with_files: bool) -> float:
     with tempfile.TemporaryDirectory() as folder:
         out = folder if with_files else None
@@ -44,7 +49,7 @@ def whole_run(task: str, with_files: bool) -> float:
 
 def main() -> None:
     parser = common.parser(__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=11)
     rounds = parser.parse_args().rounds
     print(common.cpu_name())
 
@@ -66,13 +71,15 @@ def main() -> None:
     contestants = {
         "one": partial(iterating, 1),
         "two": partial(iterating, 2),
+        "unrelated": partial(slower_of_two, task),
         "doubled": partial(iterating, 2, 2 * PPO.defaults["steps"]),
     }
     times = common.race(contestants, rounds)
     print(
         f"On {task}, one worker takes {1 / times['one']:,.0f} steps a second, and two take "
         f"{times['one'] / times['two']:.2f} times as many; with twice the batch, "
-        f"{times['one'] / times['doubled']:.2f} times."
+        f"{times['one'] / times['doubled']:.2f} times. Two unrelated runs would allow "
+        f"{2 * times['one'] / times['unrelated']:.2f}."
     )
     running = partial(whole_run, task)
     times = common.race({"none": partial(running, False), "files": partial(running, True)}, rounds)

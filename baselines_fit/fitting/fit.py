@@ -232,12 +232,12 @@ def checked_step(step: Step) -> Step:
 
 
 def non_finite_entries(state: State) -> list[str]:
-    return [name for name, array in state.items() if not _is_finite(array)]
-
-
-def _is_finite(array: Array) -> bool:
     """Most entries are single numbers, on which NumPy would take many times as long."""
-    return math.isfinite(array.item()) if array.size == 1 else bool(np.isfinite(array).all())
+    return [
+        name
+        for name, array in state.items()
+        if not (math.isfinite(array.item()) if array.size == 1 else np.isfinite(array).all())
+    ]
 
 
 def _screen(batch: Batch) -> tuple[Array, Array]:

@@ -14,32 +14,30 @@ def preserve_outputs(
 
     This is PopArt (van Hasselt et al., 2016), for the inputs as well as the targets.
     """
-    flat = params.astype(np.float64)
+    flat = params.copy()
     arrays = network.split(flat)  # These are views, so changing them changes `flat`.
+    mean_arrays = network.mean_arrays
+    outputs = network.outputs
 
     # The first layer of each tower takes up the change in the inputs' constants.
     # A filter's weight meets many pixels of one channel. They must share their constants, and the
     # filter must meet no padding.
-    for first, columns in network.first_layers:
+    are_inputs_kept = new.x_mean is old.x_mean and new.x_std is old.x_std
+    for first, columns in () if are_inputs_kept else network.first_layers:
         weights, bias = arrays[first : first + 2]
         # This avoids BLAS, whose bits change with its number of threads.
         bias += np.einsum("i,ij", ((new.x_mean - old.x_mean) / old.x_std)[0, columns], weights)
         weights *= (new.x_std / old.x_std)[0, columns, None]
 
-    preserve_means(network, flat, old, new)
-    if network.learn_std and network.std_kind != "none":
-        flat[-network.outputs :] += np.log(old.y_std / new.y_std)[0]
-    return flat.astype(params.dtype)
-
-
-def preserve_means(network: Network, params: Array, old: Normalization, new: Normalization) -> None:
-    """Change the mean's last layer in place, to take up the change in the targets' constants."""
-    outputs = network.outputs
-    weights, bias = network.split(params)[: network.mean_arrays][-2:]
+    # The mean's last layer and the log std take up the change in the targets' constants.
+    weights, bias = arrays[mean_arrays - 2 : mean_arrays]
     ratio = (old.y_std / new.y_std)[0]
     shift = ((old.y_mean - new.y_mean) / new.y_std)[0]
     weights[:, :outputs] *= ratio
     bias[:outputs] = bias[:outputs] * ratio + shift
+    if network.learn_std and network.std_kind != "none":
+        flat[-outputs:] += np.log(ratio)
+    return flat
 
 
 def reset_std(network: Network, params: Array, chosen: Array, log_std: Array) -> Array:

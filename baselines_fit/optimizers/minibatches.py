@@ -19,9 +19,8 @@ def epochs(
 ) -> Batch | Iterator[tuple[Batch, Array]]:
     """Return ``count`` epochs of ``steps`` minibatches each, as `descend` takes them."""
     if objective.prepare is None:
-        rows = len(objective.batch)
-        orders = [_draw(rows, replacement, objective.context.rng) for _ in range(count)]
-        return objective.batch.select(orders[0] if count == 1 else np.concatenate(orders))
+        order = _draw(len(objective.batch), replacement, objective.context.rng, count)
+        return objective.batch.select(order)
     epoch = _shuffled_epoch if buffer is None else _buffered_epoch
     capacity = buffer or objective.part_rows
     return (piece for _ in range(count) for piece in epoch(objective, steps, replacement, capacity))
@@ -70,13 +69,14 @@ def _edges_of_pieces(objective: Objective, steps: int, capacity: int) -> Iterato
         yield edges
 
 
-def _draw(count: int, replacement: bool, rng: np.random.Generator) -> Array:
-    """Draw ``count`` positions below ``count``."""
+def _draw(count: int, replacement: bool, rng: np.random.Generator, times: int = 1) -> Array:
+    """Draw ``count`` positions below ``count``, so many times."""
     if replacement:
-        return rng.integers(max(count, 1), size=count)
-    order = np.empty(count, np.int64)
-    _shuffle(rng.random(count), order)
-    return order
+        return rng.integers(max(count, 1), size=times * count)
+    orders = np.empty((times, count), np.int64)
+    for order in orders:
+        _shuffle(rng.random(count), order)
+    return orders.ravel()
 
 
 @deferred_kernel

@@ -35,7 +35,8 @@ class Objective:
     prepare: Callable[[Batch], Batch] | None = None
     part_rows: int = 0
     evaluations: int = 0
-    _measurements: dict[bytes, Sums] = field(default_factory=dict)
+    # A dict would hash all the parameters, whereas a comparison stops at the first that differs.
+    _measurements: list[tuple[bytes, Sums]] = field(default_factory=list)
     _old_outputs: dict[int, Array] = field(default_factory=dict)
 
     @cached_property
@@ -57,7 +58,8 @@ class Objective:
     def measure(self, point: Array) -> Sums:
         """Return the mean loss, without its KL penalty, and the mean KL. There is no gradient."""
         params = self.params_at(point)
-        known = self._measurements.get(params.tobytes())
+        wanted = params.tobytes()
+        known = next((sums for key, sums in self._measurements if key == wanted), None)
         return known or self._evaluate(params, self.loss, with_gradient=False)
 
     def differentiate(self, point: Array, loss: Loss | None = None) -> tuple[float, Array]:
@@ -116,8 +118,8 @@ class Objective:
         means = totals / totals[0]
         if len(self._measurements) >= _MAX_KEPT_MEASUREMENTS:
             # The oldest stays, since it is the origin's, which is asked for again at the end.
-            del self._measurements[list(self._measurements)[1]]
-        self._measurements[params.tobytes()] = Sums(float(means[1]), float(means[2]), None)
+            del self._measurements[1]
+        self._measurements.append((params.tobytes(), Sums(float(means[1]), float(means[2]), None)))
         return Sums(float(means[1]), float(means[2]), means[3:] if with_gradient else None)
 
     def _old_outputs_of(self, number: int, part: Batch) -> Array:

@@ -101,6 +101,24 @@ def test_a_team_gives_the_bits_of_one_thread(make, monkeypatch):
     assert threading.active_count() == before
 
 
+def test_a_team_ends_when_ctrl_c_comes_before_its_leader_begins(monkeypatch):
+    run_tasks = stepping.run_tasks
+
+    def interrupted(make_worker, *rest):
+        def unless_leader():
+            if threading.current_thread() is threading.main_thread():
+                raise KeyboardInterrupt
+            return make_worker()
+
+        run_tasks(unless_leader, *rest)
+
+    monkeypatch.setattr(stepping, "run_tasks", interrupted)
+    before = threading.active_count()
+    with pytest.raises(KeyboardInterrupt):
+        regressions(UNEVEN)(threads=3)
+    assert threading.active_count() == before
+
+
 class InPython:
     """The same group, which the compiled loop does not know."""
 

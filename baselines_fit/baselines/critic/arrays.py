@@ -75,12 +75,13 @@ def read_columns(
     finds_valid = arrays["valid"] is None
     valid = np.ones(len(rewards), bool) if finds_valid else _flags(grid, "valid", arrays["valid"])
 
-    def rows_of(name: str, copy: bool) -> Any:
-        given = spaces.as_arrays(space, arrays[name], name)
-        return map_nested(partial(_rows, grid, name, copy=copy), given)
-
-    observations = rows_of("observations", copy=False)
-    following = rows_of("next_observations", copy=True)  # `transitions` writes to them.
+    # The next observations are copied, since `transitions` writes to them.
+    observations, following = (
+        map_nested(
+            partial(_rows, grid, name, copy=copy), spaces.as_arrays(space, arrays[name], name)
+        )
+        for name, copy in [("observations", False), ("next_observations", True)]
+    )
     flat = _flat(space, "observations", observations, valid)
     try:
         flat_following = _flat(space, "next_observations", following, valid)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ...checks import Array
-from ...fitting.rewriting import preserve_means
+from ...fitting.rewriting import preserve_outputs
 from ...networks.network import Network
 from ...optimizers.context import State
 from ...parallel.group import Group
@@ -94,9 +94,8 @@ def with_targets_scaled(state: State, network: Network, targets: Array, group: G
     least = _REWARD_SHARE * np.where(width > 0, width, np.abs(high))
     least = np.maximum(np.maximum(least, _MOST_SHRINKAGE * state["y_std"]), _LEAST_SCALE)
     scaled = {"y_mean": mean[None], "y_std": np.maximum(np.sqrt(var), least)}
-    params = state["params"].copy()
-    for own in params:
-        preserve_means(network, own, constants_of(state), constants_of({**state, **scaled}))
+    old, new = constants_of(state), constants_of({**state, **scaled})
+    params = np.stack([preserve_outputs(network, own, old, new) for own in state["params"]])
     return {**state, **scaled, "params": params}
 
 
