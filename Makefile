@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 EXTRAS := mpi,offline,onnx,tensorboard,theano,video
+# The tests start hundreds of processes, each of which would otherwise parse the library again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-lowest lint
 
@@ -16,8 +18,9 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal -q -m "not slow" $(TESTS)
 
+# Many of these wait for other processes, so a third worker fills the gaps.
 test-slow: $(VENV)/.installed-sb3
-	$(BIN)/pytest -n 2 --dist worksteal -q -m slow
+	$(BIN)/pytest -n 3 --dist worksteal -q -m slow
 
 test-lowest: $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet uv

@@ -14,7 +14,9 @@ def preserve_outputs(
 
     This is PopArt (van Hasselt et al., 2016), for the inputs as well as the targets.
     """
-    flat = params.copy()
+    are_inputs_kept = new.x_mean is old.x_mean and new.x_std is old.x_std
+    # A lone layer that takes up both changes could overflow between them.
+    flat = params.astype(params.dtype if are_inputs_kept else np.float64)
     arrays = network.split(flat)  # These are views, so changing them changes `flat`.
     mean_arrays = network.mean_arrays
     outputs = network.outputs
@@ -22,8 +24,8 @@ def preserve_outputs(
     # The first layer of each tower takes up the change in the inputs' constants.
     # A filter's weight meets many pixels of one channel. They must share their constants, and the
     # filter must meet no padding.
-    are_inputs_kept = new.x_mean is old.x_mean and new.x_std is old.x_std
-    for first, columns in () if are_inputs_kept else network.first_layers:
+    first_layers = [] if are_inputs_kept else network.first_layers
+    for first, columns in first_layers:
         weights, bias = arrays[first : first + 2]
         # This avoids BLAS, whose bits change with its number of threads.
         bias += np.einsum("i,ij", ((new.x_mean - old.x_mean) / old.x_std)[0, columns], weights)
@@ -37,7 +39,7 @@ def preserve_outputs(
     bias[:outputs] = bias[:outputs] * ratio + shift
     if network.learn_std and network.std_kind != "none":
         flat[-outputs:] += np.log(ratio)
-    return flat
+    return flat.astype(params.dtype, copy=False)
 
 
 def reset_std(network: Network, params: Array, chosen: Array, log_std: Array) -> Array:

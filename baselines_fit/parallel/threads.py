@@ -1,19 +1,36 @@
 """The threads on which the fused engine works."""
 
 import contextvars
+import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import cache
 from itertools import chain
+from pathlib import Path
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+
+
+@cache
+def _cores_in_quota() -> float:
+    """A container may see all the machine's cores, and have the time of a few."""
+    try:
+        quota, period = map(int, _CPU_QUOTA.read_text().split())
+    except (OSError, ValueError):  # Without a limit, the quota is "max".
+        return math.inf
+    return max(1, quota // period)
+
 
 def available_threads() -> int:
-    """Count the cores that this process may use, within CPU affinity and OMP_NUM_THREADS."""
+    """Count the cores that this process may use, within affinity, quota and OMP_NUM_THREADS."""
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    cores = int(min(cores, _cores_in_quota()))
     limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if limit.isdecimal() and int(limit) > 0:
         return min(cores, int(limit))
@@ -28,8 +45,8 @@ def run_tasks(
 ) -> None:
     """Run tasks 0 to ``tasks - 1`` on threads that each make their own worker.
 
-    The calling thread takes task 0. No thread outlives the call, so a later ``fork`` is safe.
-    ``dismiss`` ends tasks that would wait for task 0 for ever, should Ctrl-C keep it from running.
+    The calling thread takes task 0. It waits for the others, so a later ``fork`` is safe.
+    After an error, ``dismiss`` must end any tasks that wait for another.
     """
     pending = iter(range(1, tasks))
     errors: list[BaseException] = []
@@ -44,19 +61,21 @@ def run_tasks(
         except BaseException as error:
             errors.append(error)
 
-    helpers = []
-    for _ in range(min(threads, tasks) - 1):
-        # The caller's context holds NumPy's `errstate`.
-        helper = threading.Thread(target=contextvars.copy_context().run, args=[work], daemon=True)
-        try:
-            helper.start()
-        except RuntimeError:  # At the system's thread limit, fewer threads give the same result.
-            break
-        helpers.append(helper)
-    work(range(tasks)[:1])
-    if dismiss is not None:
+    # The caller's context holds NumPy's `errstate`.
+    helpers = [
+        threading.Thread(target=contextvars.copy_context().run, args=[work], daemon=True)
+        for _ in range(min(threads, tasks) - 1)
+    ]
+    try:
+        with suppress(RuntimeError):  # At the system's limit, fewer threads give the same result.
+            for helper in helpers:
+                helper.start()
+        work(range(tasks)[:1])
+    except BaseException as error:  # This is Ctrl-C.
+        errors.append(error)
+    if errors and dismiss is not None:
         dismiss()
-    for helper in helpers:
+    for helper in filter(threading.Thread.is_alive, helpers):
         helper.join()
     if errors:
         raise errors[0]

@@ -40,6 +40,15 @@ def test_the_advantages_are_gae_from_the_values_before_the_fit():
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("grid", [(40,), (40, 1), (1, 40), (8, 5)])
+def test_the_callers_arrays_are_not_written_to(grid):
+    given = np.random.default_rng(0).normal(size=(2, *grid, 3))
+    before = given.copy()
+    terminated = np.arange(40).reshape(grid) % 7 == 0
+    bf.Critic(3).update(given[0], np.ones(grid), given[1], terminated, np.zeros(grid, bool))
+    np.testing.assert_array_equal(given, before)
+
+
 @pytest.mark.parametrize("heads", [1, 2])
 def test_paths_give_what_arrays_give(heads):
     arguments = {"heads": heads, "discount": [0.9, 0.5][:heads], "gae_lambda": 0.8, "seed": 0}

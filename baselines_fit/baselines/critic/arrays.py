@@ -51,7 +51,7 @@ def read_arrays(
     columns["valid"] = valid.copy()
     if arrays["valid"] is None:
         columns["valid"][resets] = False
-    reached = last_ends(timeline)
+    reached = last_ends(timeline)  # It reads rows that `transitions` overwrites.
     steps = transitions(flat, flat_following, rewards, terminated, ends, columns)
     return Given(steps, partial(place_in, grid), *forms, reached), grid
 

@@ -144,7 +144,8 @@ class FusedEngine(Engine):
     ) -> AdamState:
         """Adam works on packed vectors here. Padding has no gradient, so it stays 0."""
         critics = critics_of(loss, self) if type(loss) is SoftValue else None
-        if (settings := _NO_SETTINGS if critics else _settings_of(loss)) is None:
+        settings = _NO_SETTINGS if critics else _settings_of(loss)
+        if settings is None:
             return super().descend(start, pieces, loss, max_norm, group, threads)
         layout = self.layout
         packed = self.pack(start.params, with_transposes=True)
@@ -193,11 +194,12 @@ class FusedEngine(Engine):
         is_chunked = critics is None and largest >= 2 * CHUNKS_PER_THREAD * self._fused_rows
         # Convolutions add to the gradient several times in a tile, so a team would change its bits.
         is_alone = is_chunked or self.layout.stem is not None
-        team = 1 if is_alone else team_size(sizes, row_flop, size, threads)
-        gradients = aligned_zeros(size * (math.ceil(largest / TILE) if team > 1 else 1), self.dtype)
+        threads_used = 1 if is_alone else team_size(sizes, row_flop, size, threads)
+        copies = math.ceil(largest / TILE) if threads_used > 1 else 1
+        gradients = aligned_zeros(size * copies, self.dtype)
         members = [
             (*self._operands(packed, batch, settings, gradients), with_own_room(critics), settings)
-            for _ in range(team)
+            for _ in range(threads_used)
         ]
         differentiate = added_in_chunks if is_chunked else None
         step_flop = row_flop * max(largest, TILE)

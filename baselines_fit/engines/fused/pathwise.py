@@ -58,16 +58,16 @@ def pathwise_gradient(actor: Memory, tile: Tile, noise: Pointer, critics: Critic
 
     _evaluate(actor, critics, rows, actions, slopes, values)
 
-    # A share of the first critic takes the place of its value.
+    shares = values  # The first critic's share takes the place of its value.
     for row in range(rows):
         gap = values[TILE + row] - values[row]
         sign = 1.0 if gap > 0 else -1.0 if gap < 0 else gap
-        values[row] = 0.5 + 0.5 * critics.pessimism * sign
+        shares[row] = 0.5 + 0.5 * critics.pessimism * sign
     for part in range(parts):
         scale = critics.action_scale[part]
         for row in range(rows):
             i = part * TILE + row
-            slope = values[row] * slopes[i] + (1 - values[row]) * slopes[size + i]
+            slope = shares[row] * slopes[i] + (1 - shares[row]) * slopes[size + i]
             of_mean = (
                 -scale * slope * (1 - actions[i] * actions[i]) + 2 * critics.alpha * actions[i]
             )
@@ -75,7 +75,8 @@ def pathwise_gradient(actor: Memory, tile: Tile, noise: Pointer, critics: Critic
             # A log std beyond its bounds has no effect, but descent must be able to bring it back.
             is_pushed_out = (log_stds[i] - _bounded(log_stds[i])) * of_log_std < 0
             means[i] = of_mean
-            log_stds[i] = 0 if is_pushed_out or log_stds[i] < MIN_LOG_STD else of_log_std
+            is_floored = log_stds[i] < MIN_LOG_STD  # Every network's log std has this far floor.
+            log_stds[i] = 0 if is_pushed_out or is_floored else of_log_std
 
 
 @device

@@ -18,7 +18,7 @@ from ..soft_value import SoftValue
 from . import team
 from .pathwise import Critics, room_for
 from .plan import TILE, Header
-from .steps import POST, STAGES, Steps, adam_steps
+from .steps import DIFFERENTIATE, HELPING, POST, STAGES, Steps, adam_steps
 
 CALL_FLOP = 2e9  # A kernel returns to Python this often, so that Ctrl-C is heard.
 # With less work than this, a step is not worth sharing out, or a thread worth starting.
@@ -87,10 +87,10 @@ def take_steps(
     arguments = [(*member, steps, mailbox or NO_MAILBOX[gradient.dtype.name]) for member in members]
     is_whole = differentiate is None and (group.size == 1 or mailbox is not None)
     # Finding the arguments' types at each of many calls would be too slow.
-    kernel = adam_steps if is_whole else compiled_for(adam_steps, *arguments[0], 0, 0)
+    loop = adam_steps if is_whole else compiled_for(adam_steps, *arguments[0], 0, 0)
 
     def run(start: int, stop: int) -> None:
-        while (start := kernel(*arguments[0], start, stop)) < stop:
+        while (start := loop(*arguments[0], start, stop)) < stop:
             group.wait_for_others()  # type: ignore[attr-defined]
 
     def lead() -> None:
@@ -101,7 +101,8 @@ def take_steps(
             return
         for step in range(count):
             # One call makes the update of the step before, and finds this step's gradient.
-            run(max(0, STAGES * (step - 1) + POST), STAGES * step + (0 if differentiate else POST))
+            pending_update = max(0, STAGES * (step - 1) + POST)
+            run(pending_update, STAGES * step + (DIFFERENTIATE if differentiate else POST))
             if differentiate is not None:
                 gradient[:] = differentiate(step)
             if group.size > 1 and mailbox is None:
@@ -110,12 +111,10 @@ def take_steps(
 
     def take_part(member: int) -> None:
         if member > 0:
-            kernel(*arguments[member], -1, -1)
+            loop(*arguments[member], HELPING, HELPING)
         else:
             lead()
+            dismiss()  # This thread goes on to play any helper that could not start.
 
     dismiss = partial(team.dismiss, steps.board)
-    try:
-        run_tasks(lambda: take_part, len(members), len(members), dismiss)
-    finally:
-        dismiss()  # Ctrl-C may have come while the helpers were started.
+    run_tasks(lambda: take_part, len(members), len(members), dismiss)

@@ -23,6 +23,7 @@ from .vectors import at
 
 STAGES = 6
 DIFFERENTIATE, ADD_UP, POST, COLLECT, UPDATE, TRANSPOSE = range(STAGES)
+HELPING = -1  # A helper gives this as its positions.
 _SLICE = 2**15  # A task adds up or updates so many parameters.
 
 
@@ -53,20 +54,20 @@ def adam_steps(
 ) -> int:
     """Lead from position ``start`` to ``stop``, and return the position that was reached.
 
-    That is earlier if a rank is late. With a negative ``start``, help until dismissed instead.
+    That is earlier if a rank is late. With `HELPING`, take tasks until dismissed instead.
     """
     memory, source = pointers(operands)
     board, gradient = at(steps.board, 0), memory.gradient
     header = header_of(memory.plan)
     slices = -(-header.trainable // _SLICE)
-    is_shared = len(operands.gradient) > header.size
+    is_shared = len(operands.gradient) > header.size  # A team has a gradient for each tile.
     is_in_group = len(mailbox.words) > 0
     # Unless something needs the whole sum first, a slice is added up while it is in the cache.
     adding = ADD_UP if steps.needs_sum else UPDATE
     position = start
     while True:
         task = team.claim(board)
-        if task == team.NO_TASK and (start < 0 or not team.is_finished(board)):
+        if task == team.NO_TASK and (start == HELPING or not team.is_finished(board)):
             if team.is_dismissed(board):
                 return position
             team.lend_core(steps.yield_address)
@@ -81,8 +82,9 @@ def adam_steps(
         numbers = at(steps.schedule, 3 * step)
         if task == team.NO_TASK:  # The leader does what cannot be shared, and offers the rest.
             if stage == DIFFERENTIATE:
-                for i in range(header.size if tiles == 0 else 0):
-                    gradient[i] = 0
+                if tiles == 0:
+                    for i in range(header.size):
+                        gradient[i] = 0
                 team.offer(board, position, tiles)
             elif stage == ADD_UP and stage == adding and tiles > 1:
                 team.offer(board, position, slices)
@@ -110,10 +112,11 @@ def adam_steps(
             offset = task * _SLICE
             count = min(_SLICE, header.trainable - offset)
             total = at(gradient, offset)
-            for tile in range(1, tiles if stage == adding else 0):
-                other = at(total, tile * header.size)
-                for i in range(count):
-                    total[i] += other[i]
+            if stage == adding:
+                for tile in range(1, tiles):
+                    other = at(total, tile * header.size)
+                    for i in range(count):
+                        total[i] += other[i]
             if stage == UPDATE:
                 moments = at(steps.first_moment, offset), at(steps.second_moment, offset)
                 params = at(memory.packed, offset)
