@@ -187,6 +187,9 @@ for case in (
 ):
     compare_passes(case)
     compare_loops(case)
+from baselines_fit.engines.fused import convolution
+assert convolution.header_of.signatures, "the kernels came from a cache"
+assert not convolution.forward_stem.signatures, "an MLP has compiled the convolutions"
 print(vectors.VECTOR_BYTES)
 """
 
@@ -205,18 +208,3 @@ def test_the_block_shape_of_avx512(tmp_path):
     # LLVM splits vectors that are too wide, so any CPU can run this shape.
     code = OTHER_UNIT.format(change="vectors.VECTOR_BYTES, vectors.BLOCK_ROWS = 64, 8")
     assert python(code, NUMBA_CACHE_DIR=str(tmp_path)) == "64"
-
-
-MLP_ONLY = """
-import numpy as np
-import baselines_fit as bf
-from baselines_fit.engines.fused import convolution
-model = bf.GaussianMLPRegressor(2, 1, optimizer=bf.AdamOptimizer())
-model.fit(np.eye(2), np.ones(2))
-print(len(convolution.forward_stem.signatures), len(convolution.header_of.signatures))
-"""
-
-
-@pytest.mark.slow
-def test_an_mlp_compiles_no_convolution(tmp_path):
-    assert python(MLP_ONLY, NUMBA_CACHE_DIR=str(tmp_path)) == "0 1"
