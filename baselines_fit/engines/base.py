@@ -162,8 +162,16 @@ class Engine(ABC):
         limit = min(clip or np.inf, self.input_limit)
         means = self.network.outputs
 
+        def denormalized(raw: Array) -> Array:
+            outputs = raw.astype(np.float64)
+            outputs[:, :means] = outputs[:, :means] * constants.y_std + constants.y_mean
+            if self.network.width > means:
+                outputs[:, means:] += np.log(constants.y_std)
+            return outputs
+
         def predict(xs: Array, with_std: bool) -> Prediction:
-            outputs = np.empty((len(xs), self.network.width))
+            width = self.network.width if with_std else means
+            outputs = np.empty((len(xs), width))
             bad_rows = 0
             for start in range(0, len(xs), self.chunk_rows):
                 rows = slice(start, start + self.chunk_rows)
@@ -171,11 +179,9 @@ class Engine(ABC):
                 normalize_into(x, xs[rows], constants.x_mean, constants.x_std, limit)
                 bad = ~np.isfinite(xs[rows]).all(axis=1, keepdims=True)
                 bad_rows += int(bad.sum())
-                outputs[rows] = np.where(bad, np.nan, self.forward(params, np.where(bad, 0, x))[0])
-            outputs[:, :means] = outputs[:, :means] * constants.y_std + constants.y_mean
-            if self.network.width > means:
-                outputs[:, means:] += np.log(constants.y_std)
-            return Prediction(outputs if with_std else outputs[:, :means].copy(), bad_rows)
+                raw = self.forward(params, np.where(bad, 0, x))[0]
+                outputs[rows] = np.where(bad, np.nan, denormalized(raw)[:, :width])
+            return Prediction(outputs, bad_rows)
 
         return predict
 
