@@ -1,14 +1,15 @@
-"""Our PPO with only the baseline changed: the mean return over a run, on six tasks."""
+"""Other baselines for our PPO, which the benchmark takes by name.
 
-import common
+    python experiments/benchmark.py . ". baseline=critics:stock gae_lambda=0.95" --suites ppo
 
-common.use_one_core()
+Each function takes the run's length in steps, and returns the argument ``baseline`` of `train`.
+"""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import curves
 import numpy as np
 import peers
 import torch
@@ -16,14 +17,6 @@ import torch
 import baselines_fit as bf
 from baselines_fit.policy_gradient.ppo import PPO
 
-STEPS = {
-    "HalfCheetah-v5": 160_000,
-    "Hopper-v5": 100_000,
-    "InvertedDoublePendulum-v5": 60_000,
-    "Acrobot-v1": 40_000,
-    "Pendulum-v1": 60_000,
-    "CartPole-v1": 30_000,
-}
 DISCOUNT = 0.99
 
 
@@ -86,41 +79,13 @@ class ForgetfulCritic(bf.Critic):
         return super().fit(paths)
 
 
-def contestants(total_steps: int) -> dict[str, dict[str, Any]]:
-    """Return the arguments of `train` for each."""
-    fits = math.ceil(total_steps / PPO.defaults["steps"])
-    forgetful = partial(ForgetfulCritic, gae_lambda=PPO.defaults["gae_lambda"])
-    return {
-        "Stock": {"baseline": partial(TorchCritic, rate=3e-4), "gae_lambda": 0.95},
-        "Tuned": {"baseline": partial(TorchCritic, rate=1e-3, fits=fits), "gae_lambda": 0.9},
-        "ValueBaseline": {"baseline": "value", "gae_lambda": 0.95},
-        "Critic, no memory": {"baseline": forgetful},
-        "Critic": {},
-    }
+def stock(total_steps: int) -> Callable[..., Any]:
+    return partial(TorchCritic, rate=3e-4)
 
 
-def main() -> None:
-    parser = common.parser(__doc__)
-    parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--tasks", nargs="+", choices=STEPS, default=list(STEPS))
-    parser.add_argument("--only", nargs="+", choices=contestants(1), default=list(contestants(1)))
-    options = parser.parse_args()
-    rows = []
-    for task in options.tasks:
-        cells = []
-        for name in options.only:
-            settings = contestants(STEPS[task])[name]
-            means = []
-            for seed in range(options.first_seed, options.first_seed + options.seeds):
-                job = partial(curves.ppo_curve, task, STEPS[task], seed, **settings)
-                curve = common.remembered(options.out, f"critics-{task}-{name}-{seed}", job)
-                means.append(curves.mean_return(curve))
-            cells.append(common.with_error(means))
-        rows.append((f"{task}, {STEPS[task]:,}", *cells))
-    print(f"{common.cpu_name()}; {options.seeds} seeds, ± the standard error\n")
-    common.print_table(("Task, steps", *options.only), rows)
+def tuned(total_steps: int) -> Callable[..., Any]:
+    return partial(TorchCritic, rate=1e-3, fits=math.ceil(total_steps / PPO.defaults["steps"]))
 
 
-if __name__ == "__main__":
-    main()
+def forgetful(total_steps: int) -> Callable[..., Any]:
+    return ForgetfulCritic

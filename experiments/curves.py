@@ -4,7 +4,6 @@ import tempfile
 import time
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
 import baselines_fit as bf
@@ -15,21 +14,18 @@ Curve = dict[str, list[float]]
 def ppo_curve(task: Any, total_steps: int, seed: int, **settings: Any) -> Curve:
     start = time.perf_counter()
     log = bf.train(task, algo="ppo", total_steps=total_steps, seed=seed, **settings).log
-    return _curve_of(log, time.perf_counter() - start)
+    return curve_of(log, time.perf_counter() - start)
 
 
 def sac_curve(task: Any, total_steps: int, seed: int) -> Curve:
-    """Its time includes the log and the checkpoints. "greedy" has the last policy's returns."""
+    """Its time includes the log and the checkpoints."""
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
-        policy, _, log = bf.train(task, folder, algo="sac", total_steps=total_steps, seed=seed)
-        curve = _curve_of(log, time.perf_counter() - start)
-    episodes = max(10, round(5000 / gym.spec(task).max_episode_steps))
-    greedy = bf.evaluate(policy, task, episodes=episodes, seed=seed).returns
-    return {**curve, "greedy": greedy.tolist()}
+        log = bf.train(task, folder, algo="sac", total_steps=total_steps, seed=seed).log
+        return curve_of(log, time.perf_counter() - start)
 
 
-def _curve_of(log: list[dict[str, Any]], whole_time: float) -> Curve:
+def curve_of(log: list[dict[str, Any]], whole_time: float) -> Curve:
     """A point is an iteration in which episodes ended, with their mean return."""
     seconds = np.cumsum([row["IterationTime"] for row in log])
     seconds *= whole_time / seconds[-1]  # The time outside the iterations is spread over them.
@@ -45,7 +41,3 @@ def mean_return(curve: Curve, start: float = 0, stop: float = np.inf) -> float:
     """Average the return over these steps. A point stands for the steps since the one before."""
     edges = np.clip([0, *curve["steps"]], start, stop)
     return float(np.average(curve["returns"], weights=np.diff(edges)))
-
-
-def last_fifth(curve: Curve, total_steps: int) -> float:
-    return mean_return(curve, start=0.8 * total_steps)
