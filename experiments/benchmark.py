@@ -71,7 +71,8 @@ def side_of(label: str, out: Path) -> Side:
         package = Path(source, PACKAGE)
         if not package.is_dir():
             archive = subprocess.check_output(["git", "archive", source, PACKAGE])
-            tarfile.open(fileobj=io.BytesIO(archive)).extractall(folder, filter="data")
+            with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+                files.extractall(folder, filter="data")
             package = Path(folder, PACKAGE)
         digest = hashlib.sha256()
         for file in sorted(package.rglob("*.py")):

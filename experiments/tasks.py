@@ -133,7 +133,7 @@ SUITES = {
     ],
 }
 
-# Some of each suite, which take about ten minutes on two cores for one side and three seeds.
+# Some of each suite, for a check of about ten minutes a side, on two cores.
 SHORT = {
     "control": ["cheetah-run", "hopper-stand", "cartpole-swingup_sparse", "reacher-hard"],
     "sac": ["Hopper-v5", "MountainCarContinuous-v0", "Pendulum-v1"],

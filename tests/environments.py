@@ -315,3 +315,46 @@ class Grumbling(Toy):
 
 for _kind in (Breaking, Spaced, Blind, Grumbling):
     gym.register(f"{_kind.__name__}-v0", _kind, disable_env_checker=True)
+
+
+class Gusty(Toy):
+    """The first input is noise of 0.01, or now and then a gust of 2 to 6 that must be met."""
+
+    def __init__(self, share):
+        super().__init__()
+        self.share = share
+
+    def observe(self):
+        rng = self.np_random
+        self.gust = rng.uniform(2, 6) if rng.random() < self.share else 0.0
+        return np.float32([self.gust + 0.01 * rng.normal(), rng.normal()])
+
+    def step(self, action):
+        self.time += 1
+        reward = -(float(action[0] - self.gust / 8) ** 2)
+        return self.observe(), reward, False, self.time == 10, {}
+
+
+class Risky(gym.Env):
+    """Action 0 pays 0, and action 1 pays 1, less 10,000 once in 1,000 times."""
+
+    observation_space = spaces.Box(-1, 1, (1,))
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.float32([0]), {}
+
+    def step(self, action):
+        reward = action * (1.0 - 10_000 * (self.np_random.random() < 0.001))
+        return np.float32([0]), reward, False, False, {}
+
+
+class Thrifty(Toy):
+    """An action from 0 to 1 only costs its size."""
+
+    action_space = spaces.Box(0, 1, (1,))
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, -float(action[0]), *rest

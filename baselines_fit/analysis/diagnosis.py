@@ -312,7 +312,7 @@ def _collapsed_entropy(run: RunLog) -> Iterator[Finding]:
 
 
 def _clipped_rewards(run: RunLog) -> Iterator[Finding]:
-    """Find a reward that is still clipped at the end. A rare prize is believed once it recurs."""
+    """Find a reward that is still clipped at the end. A rare prize counts once it recurs."""
     for key, sizes in run.ending_in("ClippedReward").items():
         last = sizes[~np.isnan(sizes)][-1:]
         if last.any():

@@ -24,7 +24,6 @@ from ..regressors.rows import regression_template
 from ..stats.moments import Moments
 from .features import Features
 from .figures import batch_figures
-from .rewards import finite_rewards
 from .steps import is_bootstrapped, with_steps_within
 
 _JOINED_VALUES = 2**20
@@ -174,7 +173,7 @@ class Baseline(Model, Scorer):
             extremes += [observations.min(initial=0), observations.max(initial=0)]
         # Only bootstrapped targets can leave the range that the rewards allow.
         discount = self._discount if bootstrapped else None
-        rewards = finite_rewards([] if discount is None else paths)
+        rewards = _finite_rewards([] if discount is None else paths)
         figures, moments = batch_figures(
             np.concatenate(parts), np.array(extremes), rewards, discount, fit.group
         )
@@ -182,16 +181,22 @@ class Baseline(Model, Scorer):
             # A model that has seen only step 0 gives every step that step's value.
             steps = rows.columns["xs"][:, -1]
             steps[np.isfinite(steps)] = 0
-        return fit.run(self._scored(state, moments), rows), figures
+        return self._run(fit, state, moments, paths), figures
 
     def _candidates(self, state: State, threads: int) -> Callable[[Array], Array]:
         """Return a function whose columns are the baseline's values, and those of any parts."""
         predict = self._core.learner.predictor(state, threads)
         return lambda xs: predict(xs, False).outputs
 
-    def _scored(self, state: State, errors: Moments) -> State:
-        """Take in the moments of `batch_figures`, on rows that it has not been fitted to."""
-        return state
+    def _run(self, fit: Fit, state: State, errors: Moments, paths: list[Path]) -> State | None:
+        """``errors`` are the moments of `batch_figures`, on rows that it has not been fitted to."""
+        return fit.run(state, fit.good)
+
+
+def _finite_rewards(paths: list[Path]) -> Array:
+    given = [path["rewards"] for path in paths if path.get("rewards") is not None]
+    rewards = np.concatenate([[], *(checks.numeric("rewards", part) for part in given)], axis=None)
+    return rewards[np.isfinite(rewards)]
 
 
 def _in_groups(inputs: Iterable[Array]) -> Iterator[list[Array]]:

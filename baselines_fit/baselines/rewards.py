@@ -1,102 +1,111 @@
-"""The range of rewards that a baseline believes: that which two separate fits have reached.
+"""The one rule for extreme rewards: an outlier is kept from the targets until it has recurred.
 
-One absurd reward would spoil a batch's advantages, and the values for many fits. A rare bonus looks
-the same at first, so a reward is clipped and not left out, and counts in full once it recurs.
+One false reward of -1e6 would spoil the values for dozens of fits, and a replay buffer's for good.
+A rare crash looks the same at first, but comes again in another episode.
+
+The state has a histogram of the rewards by their power of ten. Wherever the sizes jump by over
+`OUTLIER` times, it falls into clusters. The highest cluster that two episodes have reached is
+accepted, with all below it. Until there is one, it is the cluster with the most steps.
 """
-
-from typing import NamedTuple
 
 import numpy as np
 
-from .. import checks
 from ..checks import Array
 from ..optimizers.context import State
-from ..parallel.group import ALONE, Group, gather
-from ..paths.path import Path
+from ..parallel.group import Group, gather
 
-_OUTLIER = 100.0  # In widths of the believed range.
-_MOST_TRIMMED = 10  # A size that more steps of the first batch have is no accident.
-_RARE = 100.0  # In interquartile ranges of the batch.
-_ROUNDING = 4 * float(np.finfo(np.float32).eps)
-
-
-class Spread(NamedTuple):
-    """Quantiles of a batch's rewards, with a number for each head."""
-
-    least: Array
-    low: Array  # This is the least but for a few, and `high` is likewise.
-    quartile: Array
-    median: Array
-    upper_quartile: Array
-    high: Array
-    greatest: Array
-
-    def stands_out(self, distance: Array) -> Array:
-        """Whether rewards that differ by this much are far apart, beside most of the batch's."""
-        return distance > _RARE * (self.upper_quartile - self.quartile)
+OUTLIER = 100.0
+# Steps of one episode that lie so far apart count as two episodes', since some tasks never end.
+_APART = 1000
+_RANK_TIME = 2.0**45  # This keeps the ranks' times apart.
+_EDGES = 10.0 ** np.arange(-20, 21)  # Rewards below the first count as 0.
 
 
-def finite_rewards(paths: list[Path]) -> Array:
-    """Give those that the paths have, as one column."""
-    given = [path["rewards"] for path in paths if path.get("rewards") is not None]
-    rewards = np.concatenate([[], *(checks.numeric("rewards", part) for part in given)], axis=None)
-    return rewards[np.isfinite(rewards), None]
-
-
-def spread_of(rewards: Array, group: Group) -> Spread:
-    """Give the quantiles of finite rewards. The inner ones are medians over the ranks."""
-    own = np.full((len(Spread._fields), rewards.shape[1]), np.nan)
-    if rows := len(rewards):
-        trimmed = min(1 + rows // 100, _MOST_TRIMMED, (rows - 1) // 2)
-        places = [0, trimmed, rows // 4, rows // 2, -1 - rows // 4, -1 - trimmed, -1]
-        own = np.sort(rewards, axis=0)[places]
-    if group.size == 1:
-        return Spread(*own)
-    ranks = gather(group, own)
-    filled = ~np.isnan(ranks[:, 0, 0])
-    ranks = ranks[filled] if filled.any() else ranks
-    spread = Spread(*np.median(ranks, axis=0))
-    return spread._replace(least=ranks[:, 0].min(axis=0), greatest=ranks[:, -1].max(axis=0))
-
-
-def initial_records(heads: int) -> State:
-    """The records are the two least and the two greatest of the fits' extremes, in order."""
-    return {"rewards.records": np.zeros((4, heads)), "rewards.fits": np.zeros(())}
-
-
-def with_records(state: State, spread: Spread) -> State:
-    """Add a fit's extremes. The first batch is judged by the bulk of its own rewards."""
-    records = state["rewards.records"]
-    if np.isnan(spread.least).any():  # There are no rewards.
-        return state
-    if state["rewards.fits"] == 0:
-        lows = np.array([spread.least, spread.low])
-        highs = np.array([spread.high, spread.greatest])
-    else:
-        lows = np.sort([*records[:2], spread.least], axis=0)[:2]
-        highs = np.sort([*records[2:], spread.greatest], axis=0)[1:]
+def initial_histogram(heads: int) -> State:
+    """Each bin has its steps, and the least and the greatest of their rewards and times."""
+    shape = (heads, len(_EDGES) + 1)
     return {
-        **state,
-        "rewards.records": np.concatenate([lows, highs]),
-        "rewards.fits": np.asarray(state["rewards.fits"] + 1),
+        "rewards.counts": np.zeros(shape),
+        "rewards.least": np.zeros((2, *shape)),
+        "rewards.greatest": np.zeros((2, *shape)),
     }
 
 
-def believed(state: State, rewards: Array) -> Array:
-    """Give a new batch's rewards as they will be once a fit has seen them."""
-    finite = rewards[np.isfinite(rewards).all(axis=1)]
-    return clipped(with_records(state, spread_of(finite, ALONE)), rewards)
+def with_rewards_seen(state: State, rewards: Array, times: Array, group: Group) -> State:
+    """Add finite rewards, with a column for each head. The ``times`` are those of `Episodes`."""
+    counts = state["rewards.counts"]
+    bins = np.arange(len(counts)), np.searchsorted(_EDGES, np.abs(rewards))
+    times = times[:, None] + _RANK_TIME * group.rank
+    # These are the counts, the least reward and time, and the greatest, for one exchange.
+    own = np.zeros((5, *counts.shape))
+    own[1:3], own[3:] = np.inf, -np.inf
+    np.add.at(own[0], bins, 1)
+    for entry, values in enumerate([rewards, times]):
+        np.minimum.at(own[1 + entry], bins, values)
+        np.maximum.at(own[3 + entry], bins, values)
 
-
-def width_between(low: Array, high: Array) -> Array:
-    """Give the distance between two rewards, or 0 if only rounding parts them."""
-    return np.where(high - low > _ROUNDING * np.abs(high), high - low, 0)
+    ranks = gather(group, own)
+    least = np.where(counts > 0, state["rewards.least"], np.inf)
+    greatest = np.where(counts > 0, state["rewards.greatest"], -np.inf)
+    counts = counts + ranks[:, 0].sum(axis=0)
+    return {
+        **state,
+        "rewards.counts": counts,
+        "rewards.least": np.where(counts > 0, np.minimum(least, ranks[:, 1:3].min(axis=0)), 0),
+        "rewards.greatest": np.where(counts > 0, np.maximum(greatest, ranks[:, 3:].max(axis=0)), 0),
+    }
 
 
 def clipped(state: State, rewards: Array) -> Array:
-    """Clip the finite rewards. Equal ones are judged by their size, and zeros judge nothing."""
-    _, low, high, _ = state["rewards.records"]
-    width = width_between(low, high)
-    unit = np.where(width > 0, width, np.abs(high))
-    margin = np.where(unit > 0, _OUTLIER * unit, np.inf)
-    return np.where(np.isfinite(rewards), np.clip(rewards, low - margin, high + margin), rewards)
+    """Return the rewards for the targets: each outlier is clipped to the accepted range."""
+    low, high = accepted_range(state)
+    is_outlier = np.abs(rewards) > OUTLIER * _size_of(low, high)
+    return np.where(is_outlier, np.clip(rewards, low, high), rewards)
+
+
+def largest_outlier(state: State) -> float:
+    """Return the size of the largest reward that is being clipped, or 0."""
+    extremes = np.hstack([state["rewards.least"][0], state["rewards.greatest"][0]]).T
+    return float(np.abs(extremes[clipped(state, extremes) != extremes]).max(initial=0))
+
+
+def accepted_range(state: State) -> Array:
+    """Return each head's least and greatest accepted reward. Before the first, all would be."""
+    return np.transpose([_accepted(state, head) for head in range(len(state["rewards.counts"]))])
+
+
+def quartiles(rewards: Array, group: Group) -> Array:
+    """Return the group's least rewards, its ranks' median outer quartiles, and its greatest."""
+    own = np.full((4, rewards.shape[1]), np.nan)
+    if rows := len(rewards):
+        own = np.sort(rewards, axis=0)[[0, rows // 4, -1 - rows // 4, -1]]
+    if group.size == 1:
+        return own
+    ranks = gather(group, own)
+    ranks = ranks[~np.isnan(ranks[:, 0, 0])]
+    lower, upper = np.median(ranks[:, 1:3], axis=0)
+    return np.array([ranks[:, 0].min(axis=0), lower, upper, ranks[:, 3].max(axis=0)])
+
+
+def _accepted(state: State, head: int) -> tuple[float, float]:
+    (bins,) = np.nonzero(state["rewards.counts"][head])
+    if len(bins) == 0:
+        return -np.inf, np.inf
+    counts = state["rewards.counts"][head, bins]
+    lows, first_times = state["rewards.least"][:, head, bins]
+    highs, last_times = state["rewards.greatest"][:, head, bins]
+
+    sizes = _size_of(lows, highs)
+    starts = np.flatnonzero(np.append(True, sizes[1:] > OUTLIER * sizes[:-1]))
+    first = np.minimum.reduceat(first_times, starts)
+    last = np.maximum.reduceat(last_times, starts)
+    recurred = np.flatnonzero(last - first >= _APART)
+    cluster = recurred[-1] if len(recurred) else np.add.reduceat(counts, starts).argmax()
+    stop = np.append(starts, len(counts))[cluster + 1]
+    return lows[:stop].min(), highs[:stop].max()
+
+
+def _size_of(low: Array, high: Array) -> Array:
+    """Zeros have no size to judge by, and count as 1: a sparse task's usual prize is no outlier."""
+    size = np.maximum(-low, high)
+    return np.where(size > _EDGES[0], size, 1.0)

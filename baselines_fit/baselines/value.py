@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,23 +20,20 @@ from ..optimizers.adam import AdamOptimizer
 from ..optimizers.context import OPTIMIZER_PREFIX, Context, State
 from ..parallel.group import Group
 from ..paths import spaces
-from ..paths.path import Path
+from ..paths.path import Path, place_in
+from ..paths.returns import discounted
 from ..regressors.gaussian_learner import GaussianLearner
 from ..stats.moments import Moments
 from ..storage.files import PathLike
 from . import blend
 from .baseline import Baseline
+from .episodes import Episodes, pieces_of
 from .features import Features
 from .least_squares import predict_in_chunks
-from .rewards import (
-    believed,
-    finite_rewards,
-    initial_records,
-    spread_of,
-    width_between,
-    with_records,
-)
+from .outliers import warn_of_rewards
+from .rewards import clipped, initial_histogram, with_rewards_seen
 from .ridge import CLIP, Ridge
+from .scaling import differ
 from .steps import UNLIMITED, step_range, with_steps_within
 
 HIDDEN_SIZES = (64, 64)
@@ -64,7 +62,7 @@ class ValueLearner(Learner):
             **self.ridge.initial_state(),
             **blend.initial_state(),
             **steps,
-            **initial_records(1),
+            **initial_histogram(1),
         }
 
     def param_sizes(self, state: State, trainable: bool) -> dict[str, int]:
@@ -145,10 +143,6 @@ class ValueBaseline(Baseline):
         learner = ValueLearner(part, Ridge(features.width, features.uses_step))
         super().__init__(learner, features, checked_options(arguments), arguments)
 
-    def believed_rewards(self, rewards: Array) -> Array:
-        """For `add_advantages`: a batch's rewards, with any absurd ones clipped."""
-        return believed(self._core.state, rewards)
-
     def level_error(self, rewards: Array, deltas: Array, discounts: Array) -> float:
         """For `add_advantages`: what all values lack, in a batch in which no episode terminates.
 
@@ -158,27 +152,43 @@ class ValueBaseline(Baseline):
         """
         (discount,) = discounts
         deltas = deltas[np.isfinite(deltas)]
-        if discount == 1 or len(deltas) < _LEAST_STEPS or not self._core.state["rewards.fits"]:
+        is_fitted = self._core.state["blend.errors"].any()
+        if discount == 1 or len(deltas) < _LEAST_STEPS or not is_fitted:
             return 0.0
-        varies = width_between(np.nanmin(rewards), np.nanmax(rewards)) > 0
+        varies = differ(np.nanmin(rewards), np.nanmax(rewards))
         is_drowned = abs(deltas.mean()) > deltas.std()
         return float(deltas.mean() / (1 - discount)) if varies and is_drowned else 0.0
 
-    def _train(
-        self, fit: Fit, paths: list[Path], bootstrapped: bool
-    ) -> tuple[State | None, dict[str, float]]:
-        fitted, figures = super()._train(fit, paths, bootstrapped)
-        spread = spread_of(finite_rewards(paths), fit.group)
-        return None if fitted is None else with_records(fitted, spread), figures
+    def _run(self, fit: Fit, state: State, errors: Moments, paths: list[Path]) -> State | None:
+        """Fit the returns that no outlier among the rewards has reached."""
+        lengths = [len(path["returns"]) for path in paths]
+        rewards = np.concatenate([[], *map(_rewards_or_zeros, paths, lengths)])[:, None]
+        rewards[~np.isfinite(rewards)] = 0  # The fit deals with these.
+        # It keeps nothing of its own on a rank, so each path counts as an episode.
+        begun = state["rewards.counts"].sum(dtype=np.int64)
+        times, _ = Episodes(begun).timed(pieces_of(paths, lengths))
+        state = with_rewards_seen(state, rewards, times, fit.group)
+
+        is_last = np.isin(np.arange(len(rewards)) + 1, np.cumsum(lengths))
+        is_reached = discounted(clipped(state, rewards) != rewards, 1.0, is_last)[:, 0] > 0
+        rows = fit.good
+        if is_reached.any():
+            warn_of_rewards(self._core.name, state, rewards, partial(place_in, lengths))
+            rows = rows.select(np.flatnonzero(~is_reached[rows.numbers()]))
+        fitted = fit.run(blend.scored(state, errors.mean[2:], errors.var[2:]), rows)
+        return state if fitted is None and not fit.has_failed else fitted
 
     def _candidates(self, state: State, threads: int) -> Callable[[Array], Array]:
         return self._core.learner.candidates(state, threads)
-
-    def _scored(self, state: State, errors: Moments) -> State:
-        return blend.scored(state, errors.mean[2:], errors.var[2:])
 
     def set_param_values(self, flat: Any, trainable: bool = False) -> None:
         """Replace the parameters with a vector like that of `get_param_values`."""
         super().set_param_values(flat, trainable)
         steps = np.array([0.0, self._core.state["ridge.last_step"]])
         self._core.commit({**self._core.state, "step_range": steps})
+
+
+def _rewards_or_zeros(path: Path, length: int) -> Array:
+    """A path needs no rewards to be fitted."""
+    rewards = checks.numeric("rewards", () if path.get("rewards") is None else path["rewards"])
+    return rewards.ravel() if rewards.size == length else np.zeros(length)

@@ -187,10 +187,20 @@ def _own_paths(run: Run, data: Data, paths: list[Any]) -> list[Any]:
         own = [path for path in own if not path.get("cut", False)]
         add_returns(own, run.settings["discount"])
         return own
-    for path in own:
-        if "final_observation" not in path:  # The last one stands in, as it does in a critic's fit.
-            path["final_observation"] = map_nested(lambda array: array[-1], path["observations"])
-    return own
+    return [p if p["terminated"] or "final_observation" in p else _but_last(p) for p in own]
+
+
+def _but_last(path: Any) -> dict[str, Any]:
+    """Leave out a step that leads nobody knows where. Its own observation then ends the path."""
+    steps = {key: path[key] for key in ("observations", "rewards", "steps") if key in path}
+    final = map_nested(lambda array: array[-1], path["observations"])
+    shorter = map_nested(lambda array: array[:-1], steps)
+    return {
+        **shorter,
+        "terminated": False,
+        "cut": path.get("cut", False),
+        "final_observation": final,
+    }
 
 
 def _fit_paths(run: Run, baseline: Any, paths: list[Any], data: Data) -> None:

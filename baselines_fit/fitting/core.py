@@ -129,6 +129,11 @@ class Core(Generic[SomeLearner]):
         self.settings["optimizer"] = optimizer
 
     @property
+    def name(self) -> str:
+        """What a message calls the model."""
+        return self.options.name or self.kind
+
+    @property
     def threads(self) -> int:
         """A group's ranks already fill the cores, so by default each has one thread."""
         if self.options.threads is not None:

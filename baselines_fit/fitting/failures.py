@@ -79,14 +79,14 @@ def message(core: Core[Any], outcomes: list[str]) -> str:
     """Return a fit's one warning, which tells of its first failure."""
     subject = "Rows were" if outcomes[0].startswith("dropped") else "A batch was"
     more = f" {len(outcomes) - 1} more failed in this fit." if len(outcomes) > 1 else ""
-    return f"{core.options.name or core.kind}: {subject} {outcomes[0]}.{more}"
+    return f"{core.name}: {subject} {outcomes[0]}.{more}"
 
 
 def _summary(core: Core[Any], incident: Incident) -> dict[str, Any]:
     logger = core.options.logger
     return {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
-        "model": core.options.name or core.kind,
+        "model": core.name,
         "log_row": logger.rows_written if isinstance(logger, TabularLogger) else None,
         "action": incident.action,
         "cause": incident.cause,

@@ -53,6 +53,10 @@ class Fit:
         self.steps: list[Step] = []
         self.has_to_raise = False  # Once `finish` will raise, no more training is of use.
 
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._failures)
+
     @contextmanager
     def on(self, batch: Batch, bad: Array | None = None) -> Iterator[None]:
         """Set the bad rows aside, agree with the other ranks, and train within the block.

@@ -21,15 +21,13 @@ def preserve_outputs(
     mean_arrays = network.mean_arrays
     outputs = network.outputs
 
-    # The first layer of each tower takes up the change in the inputs' constants.
-    # A filter's weight meets many pixels of one channel. They must share their constants, and the
-    # filter must meet no padding.
-    first_layers = [] if are_inputs_kept else network.first_layers
-    for first, columns in first_layers:
+    # The first layer of each tower takes up the change in the inputs' constants. It must be dense.
+    first_layers = [0, mean_arrays] if network.std else [0]
+    for first in [] if are_inputs_kept else first_layers:
         weights, bias = arrays[first : first + 2]
         # This avoids BLAS, whose bits change with its number of threads.
-        bias += np.einsum("i,ij", ((new.x_mean - old.x_mean) / old.x_std)[0, columns], weights)
-        weights *= (new.x_std / old.x_std)[0, columns, None]
+        bias += np.einsum("i,ij", ((new.x_mean - old.x_mean) / old.x_std)[0], weights)
+        weights *= (new.x_std / old.x_std).T
 
     # The mean's last layer and the log std take up the change in the targets' constants.
     weights, bias = arrays[mean_arrays - 2 : mean_arrays]

@@ -11,7 +11,7 @@ import numpy as np
 from .. import limits
 from ..checks import Array
 from .categorical import Categorical
-from .convolution import Convolution, Image
+from .convolution import Image
 from .gaussian import Gaussian
 from .layers import Branches, Shape, Tower
 
@@ -110,26 +110,6 @@ class Network:
         if self.image is not None:
             return [self.image.channels]
         return [span.start + each for span, branch in self.branches for each in branch.channels]
-
-    @cached_property
-    def first_layers(self) -> list[tuple[int, slice | Array]]:
-        """The number of each array of weights that meets the inputs, and the input of its rows.
-
-        A filter's inputs are those at its first position.
-        """
-        layers: list[tuple[int, slice | Array]] = []
-        arrays = 0
-        for span, branch in self.branches:
-            ((_, own),) = branch.first_layers
-            layers.append((arrays, np.arange(span.start, span.stop)[own]))
-            arrays += branch.mean_arrays
-        if layers:
-            return layers
-        inputs: slice | Array = slice(None)
-        if self.image is not None and isinstance(first := self.mean[1], Convolution):
-            height, width = first.filters.size
-            inputs = self.image.grid[:, :height, :width].ravel()
-        return [(0, inputs), (self.mean_arrays, inputs)] if self.std else [(0, inputs)]
 
     @cached_property
     def _edges(self) -> list[int]:

@@ -84,10 +84,6 @@ class Scorer:
     def predict_paths(self, paths: list[Path], names: list[str]) -> list[Array]:
         return [self.predict(path) for path in paths]
 
-    def believed_rewards(self, rewards: Array) -> Array:
-        """Return a batch's rewards, with any absurd ones clipped."""
-        return rewards
-
     def level_error(self, rewards: Array, deltas: Array, discounts: Array) -> float:
         """Return what all values lack, in a batch in which no episode terminates."""
         return 0.0
@@ -156,7 +152,7 @@ def write_advantages(
     ends[stops[stops > 0] - 1] = True
 
     with np.errstate(all="ignore"):
-        rewards = scorer.believed_rewards(np.concatenate(parts).astype(np.float64))
+        rewards = np.concatenate(parts).astype(np.float64)
         if not any(map(is_terminated, paths, names)):
             deltas = generalized_advantages(rewards, values, next_values, ends, discounts, 0)
             shift = scorer.level_error(rewards, deltas, discounts)

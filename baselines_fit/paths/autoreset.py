@@ -6,12 +6,29 @@ from typing import Any
 import numpy as np
 
 from .. import checks
+from ..checks import Array
 from .nested import map_nested
 from .wrappers import find_wrapper, is_vector
 
 _MODES = ("NextStep", "SameStep", "Disabled")
 # These are the keys of Gymnasium, of its releases before 1.0, and of Stable-Baselines3.
 _FINAL_KEYS = ("final_obs", "final_observation", "terminal_observation")
+
+
+def reset_rows(mode: str | None, after_end: Array) -> Array:
+    """Say which rows only reset an environment, from which rows come after an episode's end.
+
+    Without a mode, such a row could as well be an episode's first step.
+    """
+    if mode is None and after_end.any():
+        raise ValueError(
+            "a row begins where an episode has just ended, and the autoreset mode is not declared. "
+            'Pass autoreset_mode="NextStep" if that row only resets the environment, as in '
+            'Gymnasium\'s vectors; autoreset_mode="SameStep" if the step that ends an episode also '
+            'resets; or autoreset_mode="Disabled" if you reset, or nothing does. A vector '
+            "environment may declare it in its metadata['autoreset_mode']"
+        )
+    return after_end & (mode == "NextStep")
 
 
 def mode_of(envs: Any, given: Any) -> str | None:

@@ -90,5 +90,11 @@ def require_one_episode(path: Path, name: str) -> None:
             )
 
 
+def place_in(lengths: list[int], row: int) -> str:
+    """Say where a row lies, among paths of these lengths that are laid end to end."""
+    number = int(np.searchsorted(np.cumsum(lengths), row, side="right"))
+    return f"in path {number} at step {row - sum(lengths[:number])}"
+
+
 def _flags(path: Path, key: str, name: str) -> Array:
     return checks.numeric(f"{name}[{key!r}]", path.get(key, False)).ravel()

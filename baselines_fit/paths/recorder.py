@@ -8,7 +8,7 @@ import numpy as np
 from .. import checks
 from ..checks import Array
 from ..errors import warn
-from .autoreset import final_observation, has_final_observation, mode_of
+from .autoreset import final_observation, has_final_observation, mode_of, reset_rows
 from .nested import map_nested, named_leaves
 from .path import Path
 from .wrappers import is_vector
@@ -61,7 +61,6 @@ class PathRecorder:
     """
 
     _warned_of_finals = False
-    _always_paid = True  # This is of the steps before the mode is known.
 
     def __init__(self, envs: Any, *, autoreset_mode: Any = None) -> None:
         self._mode = mode_of(envs, autoreset_mode)
@@ -126,16 +125,16 @@ class PathRecorder:
         for key, value in {"actions": actions, "rewards": rewards, **extras}.items():
             row[key] = self._copied(key, value)
         following = self._copied("observations", observations)
-        mode = self._mode or self._mode_shown_by(row["rewards"], ended, info)
-        finals = {
-            env: self._final(env, following, info, mode) for env in ended if env not in self._ended
-        }
+        after_end = np.zeros(self._count, bool)
+        after_end[list(self._ended)] = True
+        resets = reset_rows(self._mode, after_end)
+        # An info that holds the final observation says that the step has reset.
+        mode = self._mode or ("SameStep" if ended and has_final_observation(info) else None)
+        finals = {env: self._final(env, following, info, mode) for env in ended if not resets[env]}
 
         # Nothing is kept until here, so a step that is refused leaves no trace.
-        if mode is None and not np.delete(row["rewards"], list(finals), 0).all():
-            self._always_paid = False
         self._rows.append(row)
-        for env in self._ended:  # This step only reset it, and ignored its action.
+        for env in np.flatnonzero(resets).tolist():  # Their actions were ignored.
             self._starts[env] = len(self._rows)
         for env, final in finals.items():
             self._close(env, final, terminated=bool(terminated[env]), cut=False)
@@ -162,19 +161,6 @@ class PathRecorder:
         self._starts = [0] * self._count
         grid = map_nested(lambda *steps: np.array(steps), *rows)
         return [_path(grid, piece, (len(rows), self._count)) for piece in pieces]
-
-    def _mode_shown_by(self, rewards: Array, ended: list[int], info: Any) -> str | None:
-        """Find the mode of a simulator that declares none, from its first end and the next step."""
-        if not self._ended:
-            return "SameStep" if ended and has_final_observation(info) else None
-        # A step that only resets pays nothing, which shows only where the other steps pay.
-        if rewards[list(self._ended)].any() or not self._always_paid:
-            raise ValueError(
-                "these environments do not declare when they reset, and their steps do not show "
-                'it; pass autoreset_mode="SameStep" if the step that ends an episode resets it, '
-                'and otherwise "NextStep" or "Disabled", or put that in their metadata'
-            )
-        return "NextStep"
 
     def _restarts(self, env: int, new_observations: Any, mask: Any) -> bool:
         """Return whether a reset begins a new episode in this environment."""

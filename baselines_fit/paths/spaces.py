@@ -109,6 +109,13 @@ def width_of(space: Space) -> int:
     return sum(map(width_of, parts_of(space).values()))
 
 
+def one_hot_columns(space: Space) -> Array:
+    """Say which columns of a flat observation stand for a discrete part."""
+    if space.keys() & _NESTED:
+        return np.concatenate([one_hot_columns(part) for part in parts_of(space).values()])
+    return np.full(width_of(space), "discrete" in space)
+
+
 def parts_of(space: Space) -> dict[Any, Space]:
     return space["dict"] if "dict" in space else dict(enumerate(space["tuple"]))
 

@@ -7,7 +7,6 @@ import numpy as np
 
 from ..checks import Array
 from ..fitting.model import core_of
-from ..fitting.standardizing import INPUT_CLIP
 from ..networks.categorical import MASKED
 from ..networks.convolution import Convolution, Image
 from ..networks.layers import RMS_EPSILON, Branches, Dense, Layer, RMSNorm, Tower
@@ -44,7 +43,7 @@ def export(policy: Policy, file: PathLike) -> None:
     x = graph.add("Concat", *parts, axis=1)
     x = graph.add("Div", graph.add("Sub", x, state["x_mean"]), state["x_std"])
     x = graph.add("Cast", x, to=graph.type_of("float32"))
-    x = graph.add("Clip", x, np.float32(-INPUT_CLIP), np.float32(INPUT_CLIP))
+    x = graph.add("Clip", x, np.float32(-state["x_clip"]), np.float32(state["x_clip"]))
 
     network = core.learner.network
     x = _tower(graph, network.mean, x, iter(network.split(state["params"])))

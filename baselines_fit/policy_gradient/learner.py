@@ -9,10 +9,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ..batch import Batch
+from ..checks import Array
 from ..engines.base import Engine, Predictor
 from ..engines.choice import build_engine
 from ..fitting.learner import Learner
-from ..fitting.standardizing import INPUT_CLIP, initial_statistics
+from ..fitting.standardizing import STATISTICS, initial_statistics
 from ..networks.network import Network
 from ..optimizers.context import State
 from ..stats.normalization import constants_of, identity
@@ -29,6 +30,7 @@ class PolicyLearner(Learner):
     """
 
     network: Network
+    one_hot: Array  # Whether each input stands for a discrete observation.
 
     defaults: ClassVar[dict[str, Any]]
 
@@ -69,11 +71,12 @@ class PolicyLearner(Learner):
 
     def continuing(self, state: State, trained: State) -> State:
         """Return a new policy's state, with what it takes from a trained one of the same form."""
-        names = ("params", "x_rounding", *initial_statistics(0))
+        names = ("params", "x_rounding", *STATISTICS)
         return {**state, **{name: trained[name] for name in names}}
 
     def param_sizes(self, state: State, trainable: bool) -> dict[str, int]:
         return {"params": self.network.size}
 
     def predictor(self, state: State, threads: int) -> Predictor:
-        return self.engine.predictor(state["params"], constants_of(state), INPUT_CLIP, threads)
+        clip = float(state["x_clip"])
+        return self.engine.predictor(state["params"], constants_of(state), clip, threads)

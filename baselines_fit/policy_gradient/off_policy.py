@@ -10,6 +10,7 @@ import numpy as np
 
 from ..baselines.q_critic.critic import QCritic, haste
 from ..baselines.q_critic.learner import MINIBATCH_ROWS
+from ..baselines.rewards import clipped
 from ..batch import Batch
 from ..checks import Array
 from ..fitting.fit import Fit
@@ -30,7 +31,6 @@ from .vectors import VectorSampler
 
 ROUND_STEPS = 128  # Early rounds are shorter, as their steps are replayed more.
 WARM_UP_STEPS = 512  # This is the first round.
-_MOST_FIRST_STEPS = 32  # The actor takes no more steps than this on the first critic.
 
 
 @dataclass(frozen=True)
@@ -82,11 +82,14 @@ class OffPolicy:
         if is_first or self.search.is_on:
             memory = critic.memory
             latest = np.arange(max(memory.oldest, memory.count - JUDGED_STEPS), memory.count)
-            self.search.judge(memory.steps(latest), self.run.group)
+            rewards = memory.steps(latest)["rewards"]
+            # A first prize is an outlier, which teaches nothing until it is found again.
+            accepted = latest[(clipped(critic.state, rewards) == rewards)[:, 0]]
+            self.search.judge(memory.steps(accepted), remaining, self.run.group)
         if is_held:
             return seconds
-        steps = report.evaluations // 2  # These are as many as each of the critic's networks took.
-        report = self._move_actor(min(steps, _MOST_FIRST_STEPS) if is_first else steps)
+        # It takes as many steps as each of the critic's networks took.
+        report = self._move_actor(report.evaluations // 2)
         return seconds | {"policy_FitTime": report.seconds}
 
     def _next_actions(self, observations: Any) -> tuple[Array, Array]:

@@ -4,7 +4,12 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ..baselines.critic.critic import Critic
+from ..baselines.rewards import clipped
+from ..baselines.value import ValueBaseline
+from ..fitting.model import core_of
 from ..logs.episodes import record_explained_variance
 from ..paths.advantages import add_advantages
 from ..paths.path import Path
@@ -37,9 +42,18 @@ class OnPolicy:
         self._fit_baseline(paths)
         record_explained_variance(log)
         if not is_policy_held(settings, number * settings["steps"]):
-            self.policy.update(paths, remaining=1 - number / settings["iterations"])
+            remaining = 1 - number / settings["iterations"]
+            self.policy.update(paths, remaining, self._are_rewards_accepted(paths))
         log.record_tabular("SampleTime", sampled - started)
         log.record_tabular("IterationTime", time.perf_counter() - started)
+
+    def _are_rewards_accepted(self, paths: list[Path]) -> bool:
+        """Whether the baseline looks for outliers among the rewards, and has found none here."""
+        if not isinstance(self.baseline, Critic | ValueBaseline):
+            return False
+        rewards = np.concatenate([[], *(path["rewards"][path["valid"]] for path in paths)])[:, None]
+        outliers = clipped(core_of(self.baseline).state, rewards) != rewards
+        return not self.run.group.allreduce(np.count_nonzero(outliers))
 
     def _fit_baseline(self, paths: list[Path]) -> None:
         """A critic learns from the rewards, and the others from returns that they help to make."""

@@ -80,8 +80,11 @@ class Policy(Model):
         if not convolutions:
             shapes = [[self._features.width]]
         network = kind.network_for(shapes, self.actions, own)
-        names = [field.name for field in fields(kind) if field.name != "network"]
-        learner = kind(network=network, **{name: arguments[name] for name in names})
+        given: dict[str, Any] = arguments | {
+            "network": network,
+            "one_hot": spaces.one_hot_columns(arguments["env_spec"]),
+        }
+        learner = kind(**{field.name: given[field.name] for field in fields(kind)})
         super().__init__(
             learner,
             learner.template,
@@ -150,10 +153,13 @@ class Policy(Model):
         outputs, _ = self._core.predict(rows, with_std=True)
         return self._surrogate_learner().distribution.log_prob(masked(outputs, masks), actions)
 
-    def update(self, paths: list[Path], remaining: float = 1.0) -> FitReport:
+    def update(
+        self, paths: list[Path], remaining: float = 1.0, is_trusted: bool = False
+    ) -> FitReport:
         """Learn from paths with advantages. Steps that are not valid are dropped.
 
-        ``remaining`` is the share of the run that is still ahead, this update included.
+        ``remaining`` is the share of the run that is still ahead, this update included. Only if
+        the batch ``is_trusted`` to have no false reward does it bear on the scale of later ones.
         """
         fit = Fit(self._core)
         learner = self._surrogate_learner()
@@ -170,6 +176,8 @@ class Policy(Model):
 
             (entropy,) = batch_mean(fit.good, entropies, 1, fit.group)
             updated = fit.run(state, fit.good)
+        if updated is not None and not is_trusted:
+            updated = {**updated, "tail_std": state["tail_std"]}
         return fit.finish(updated, {"Entropy": float(entropy), **learner.figures(state, fit.steps)})
 
     def _surrogate_learner(self) -> SurrogateLearner:

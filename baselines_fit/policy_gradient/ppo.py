@@ -19,7 +19,6 @@ AUTO_ROWS = 128
 MOST_AUTO_MINIBATCHES = 32  # An epoch has no more than this, since in a group each is an exchange.
 MAX_GRAD_NORM = 0.5
 MOST_CHANGE = 1.25  # One update's KL changes the throttle by no more than this factor.
-LEAST_THROTTLE = 0.01
 _CONTINUING_THROTTLE = 0.1
 MOST_KL = 100.0  # The clipped loss can stay small while the policy is ruined, but the KL cannot.
 
@@ -95,4 +94,4 @@ class PPO(SurrogateLearner):
     def _steered(self, state: State, kl: float) -> Array:
         """Return the next throttle."""
         change = np.clip(np.sqrt(self.target_kl / max(kl, 1e-12)), 1 / MOST_CHANGE, MOST_CHANGE)
-        return np.array(np.clip(state["throttle"] * change, LEAST_THROTTLE, 1.0))
+        return np.array(min(state["throttle"] * change, 1.0))

@@ -14,7 +14,7 @@ from ..batch import Batch
 from ..checks import Array
 from ..engines.soft_value import SoftValue
 from ..fitting.learner import Step
-from ..fitting.standardizing import initial_statistics, standardized
+from ..fitting.standardizing import STATISTICS, standardized
 from ..networks.network import Network
 from ..networks.squashed import SquashedGaussian
 from ..networks.towers import normed_mlp
@@ -29,10 +29,7 @@ from .learner import PolicyLearner
 TARGET_ENTROPY = -0.5
 _INITIAL_STD = math.exp(-0.5)
 _INITIAL_ALPHA = 0.03
-_ALPHA_BOUNDS = (1e-6, 10.0)
 _ALPHA_RATE = 0.01  # log α moves by at most this in a step.
-_FULL_RATE_PARTS = 3
-_LEAST_RATE_SHARE = 0.4
 _MEASURED_ROWS = 128
 _CRITIC = "critic."
 _OF_VALUES = ("params", "pessimism", "y_mean", "y_std")
@@ -102,14 +99,14 @@ class SAC(PolicyLearner):
     def critic_of(self, state: State) -> State:
         """Return the entries of a critic's state that give the values which it last followed."""
         own = {name: state[_CRITIC + name] for name in _OF_VALUES}
-        return own | {name: state[name] for name in initial_statistics(0)}
+        return own | {name: state[name] for name in STATISTICS}
 
     def following(self, state: State, critic: State, moves: Array, target_entropy: float) -> State:
         """Return the state with the critic's networks, input statistics and schedule.
 
         ``moves`` says which parts of an action have any range, and so have been seen to vary.
         """
-        shared = (*initial_statistics(0), "x_rounding", "remaining", "throttle")
+        shared = (*STATISTICS, "x_rounding", "remaining", "throttle")
         copied = {name: critic[name] for name in _OF_VALUES}
         copied["action_scale"] = (ACTION_RANGE * moves).astype(np.float32)
         return {
@@ -141,7 +138,7 @@ class SAC(PolicyLearner):
             self.distribution, self.twins.cautious(critic), critic["action_scale"], alpha
         )
         steps = math.ceil(context.counts.sum() / MINIBATCH_ROWS)
-        rate = annealed(self.learning_rate, state) * self._rate_share
+        rate = annealed(self.learning_rate, state)
         moved = descend(self.engine, loss, state, rows, Schedule(steps, 1, rate, rate), context)
 
         measured = rows.select(slice(_MEASURED_ROWS))
@@ -150,14 +147,8 @@ class SAC(PolicyLearner):
         shortfall = np.clip(state["target_entropy"] - entropy, -1, 1)
         # Many steps under one α must not overshoot its target.
         log_alpha = state["log_alpha"] + min(_ALPHA_RATE * steps, 0.5) * shortfall
-        tuned = {"log_alpha": np.clip(log_alpha, *np.log(_ALPHA_BOUNDS)), "entropy": entropy}
-        tuned = {name: np.asarray(value) for name, value in tuned.items()}
+        tuned = {"log_alpha": np.asarray(log_alpha), "entropy": np.asarray(entropy)}
         return Step({**moved, **tuned}, before, after, evaluations=steps)
-
-    @property
-    def _rate_share(self) -> float:
-        """A step moves every part of an action, and a wide one would outrun the critic."""
-        return float(np.clip(_FULL_RATE_PARTS / self.network.outputs, _LEAST_RATE_SHARE, 1))
 
     def _measure(self, state: State, loss: SoftValue, rows: Batch, context: Context) -> Array:
         """Return the group's mean loss, and its mean entropy for one part of an action."""

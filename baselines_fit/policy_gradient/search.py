@@ -17,6 +17,7 @@ from ..randomness import generator_state, restored_generator
 SEARCH_ENTROPY = 0.55  # For each part of an action. Uniform actions have 0.69.
 JUDGED_STEPS = 512
 _FINDS = 16  # A search ends once so many updates have had a signal among the latest steps.
+_LAST_SHARE = 0.5  # This much of a run is left to exploit, in case there is nothing to find.
 _CORRELATION = 0.95
 _UNEXPLAINED = 1e-3  # This is a share of the rewards' std.
 
@@ -33,10 +34,12 @@ class Search:
     def is_on(self) -> bool:
         return self._finds_left > 0
 
-    def judge(self, latest: Batch, group: Group) -> None:
+    def judge(self, latest: Batch, remaining: float, group: Group) -> None:
         """Begin if the first steps have no signal, and end once later ones have had enough."""
         found = group.allreduce(int(_has_signal(latest))) > 0
-        if self.is_on:
+        if remaining <= _LAST_SHARE:
+            self._finds_left = 0
+        elif self.is_on:
             self._finds_left -= int(found)
         elif not found:
             self._finds_left = _FINDS

@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import checks
 from ..checks import Array
-from ..paths.autoreset import declared_mode, has_final_observation
+from ..paths.autoreset import declared_mode, has_final_observation, reset_rows
 from ..paths.path import Path
 from ..paths.recorder import PathRecorder
 from ..paths.wrappers import find_wrapper, is_a
@@ -72,11 +72,6 @@ class VectorEpisodes:
             checks.numeric(name, column).reshape(len(actions))
             for name, column in zip(("rewards", "terminated", "truncated"), columns, strict=True)
         )
-        if self._mode is None and rewards[self.resetting].any():
-            raise ValueError(
-                "the vector does not declare when it resets, and pays for the step after an "
-                "episode's end; set its metadata['autoreset_mode']"
-            )
         if self._recorder is not None:
             step = self.observations, rewards, terminated, truncated, info
             self._recorder.add(actions, *step, **({} if masks is None else {"masks": masks}))
@@ -89,7 +84,7 @@ class VectorEpisodes:
 
         if self._mode is None and has_final_observation(info):
             self._mode = "SameStep"
-        self.resetting = done & (self._mode in ("NextStep", None))
+        self.resetting = reset_rows(self._mode, after_end=done)  # These are the next rows.
         self._info, self._reset = info, None
         if self._mode == "Disabled" and ended:
             self.observations, info = self._envs.reset(options={"reset_mask": done.copy()})

@@ -14,6 +14,7 @@ from ..checks import Array
 from .declaration import plain
 from .files import NewerFormatError
 from .run_settings import COMMAND_SETTINGS
+from .state_dicts import prefixed, under
 
 VERSION_KEY = "version"  # A state of the first version has no such entry.
 
@@ -28,13 +29,6 @@ def _as_first_environment(state: Mapping[str, Any]) -> dict[str, Any]:
     return {name if name == "generator" else f"0.{name}": array for name, array in state.items()}
 
 
-def _with_guarded_inputs(state: Mapping[str, Any]) -> dict[str, Any]:
-    """All inputs counted all rows, and none was held back."""
-    zeros = np.zeros(np.shape(state.get("x_mean", ())))
-    weight = zeros + checks.numeric("state['x_count']", state.get("x_count", 0)).sum()
-    return {**state, "x_weight": weight, "x_surges": zeros, "x_narrow": np.stack([zeros] * 3)}
-
-
 def _with_no_rewards_seen(state: Mapping[str, Any]) -> dict[str, Any]:
     return {**state, "rewards.records": np.zeros((4, 1)), "rewards.fits": np.zeros(())}
 
@@ -44,31 +38,114 @@ def _with_ranges_of_rewards(state: Mapping[str, Any]) -> dict[str, Any]:
 
     One that has been fitted counts as having seen a termination, so that it keeps its values.
     """
-    entries = dict(state)
-    records, recent = (
-        np.atleast_2d(checks.numeric(f"state[{name!r}]", entries.pop(name, np.zeros((2, 1)))))
-        for name in ("record_rewards", "recent_rewards")
-    )
+    records = np.atleast_2d(_entry(state, "record_rewards"))
     is_fitted = np.any(state.get("x_count", 0))
     heads = records.shape[1]
-    return entries | {
+    return _without(state, "record_rewards", "recent_rewards") | {
         "y_mean": np.zeros((1, heads)),
         "rewards.records": np.concatenate([-records[::-1], records]),
         "rewards.fits": np.array(float(is_fitted)),
-        "rewards.recent": np.stack([-recent, recent], axis=1),
         "rewards.rare": np.zeros(heads),
         "rewards.centred": np.zeros(heads, bool),
         "rewards.terminate": np.array(is_fitted),
     }
 
 
+def _without(state: Mapping[str, Any], *prefixes: str) -> dict[str, Any]:
+    return {name: array for name, array in state.items() if not name.startswith(prefixes)}
+
+
+def _entry(state: Mapping[str, Any], name: str) -> Array:
+    if name not in state:
+        raise ValueError(f"state is from another kind of object: it lacks {name!r}")
+    return checks.numeric(f"state[{name!r}]", state[name])
+
+
+def _with_input_clip(state: Mapping[str, Any]) -> dict[str, Any]:
+    """All models clipped their inputs at 10, and had guards on their statistics."""
+    limits = {"x_clip": np.array(10.0), "x_one_hot_std": np.zeros(())}
+    return _without(state, "x_weight", "x_surges", "x_narrow") | limits
+
+
+def _with_histogram(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A model had the two least and the two greatest of its fits' extreme rewards.
+
+    The inner two had recurred. Each stands for one step, of an episode before all new ones.
+    """
+    records = _entry(state, "rewards.records")
+    if records.ndim != 2 or len(records) != 4:
+        raise ValueError(f"state['rewards.records'] must have 4 rows, got shape {records.shape}")
+    counts = np.zeros((records.shape[1], 42))
+    least, greatest = np.full((2, *counts.shape), np.inf), np.full((2, *counts.shape), -np.inf)
+    occurrences = [(0, -1e9), (1, -2e9), (1, -3e9), (2, -2e9), (2, -3e9), (3, -4e9)]
+    for row, time in occurrences if _entry(state, "rewards.fits").any() else []:
+        for head, reward in enumerate(records[row]):
+            cell = head, np.searchsorted(10.0 ** np.arange(-20, 21), abs(reward))
+            counts[cell] += 1
+            least[:, *cell] = np.minimum(least[:, *cell], [reward, time])
+            greatest[:, *cell] = np.maximum(greatest[:, *cell], [reward, time])
+    return _without(state, "rewards.") | {
+        "rewards.counts": counts,
+        "rewards.least": np.where(counts > 0, least, 0),
+        "rewards.greatest": np.where(counts > 0, greatest, 0),
+    }
+
+
+def _last_row(ended: Array, reached: Array) -> dict[str, Array]:
+    """Of each environment's last row, only an episode's end is kept."""
+    flags = dict.fromkeys(("ended", "terminated", "valid", "moved"), ended)
+    last_row = {**flags, "next_observations": reached, "any_moved": np.array(True)}
+    return prefixed("own.carry.", last_row)
+
+
+def _critic_with_declared_resets(state: Mapping[str, Any]) -> dict[str, Any]:
+    """It also loses its anchors, which were no steps."""
+    started = np.logical_or(_entry(state, "rewards.centred"), _entry(state, "rewards.terminate"))
+    entries = _without(state, "own.anchors", "own.ends.")
+    entries |= {"y_started": started, "rare_reward": _entry(state, "rewards.rare")}
+    if "own.ends.envs" in state:
+        ended, reached = _entry(state, "own.ends.envs") != 0, _entry(state, "own.ends.observations")
+        following = np.zeros((len(ended), *reached.shape[1:]), reached.dtype)
+        following[ended] = reached
+        entries |= _last_row(ended, following)
+    return _with_histogram(_with_input_clip(entries))
+
+
+def _q_critic_with_declared_resets(state: Mapping[str, Any]) -> dict[str, Any]:
+    """It kept its latest rows. A last one that was truncated still waited to join the memory."""
+    prefix = "own.notes.earlier."
+    entries = _without(state, prefix) | {"y_started": _entry(state, "rewards.settled").reshape(1)}
+    if under(prefix, state):
+        names = ("observations", "actions", "rewards", "next_observations", "terminated", "ends")
+        last = {name: _entry(state, prefix + name)[:, -1] for name in (*names, "valid", "waits")}
+        entries |= _last_row(last["ends"] & last["valid"], last["next_observations"])
+
+        (envs,) = np.nonzero(last["waits"] & last["valid"])
+        numbers = _entry(state, "own.count") + np.arange(len(envs))
+        latest = _entry(state, "own.latest").copy()
+        waiting = {name: last[name][envs] for name in names} | {"back": numbers - latest[envs]}
+        latest[envs] = numbers
+        for name, rows in prefixed("own.steps.", waiting).items():
+            stored = _entry(state, name)
+            entries[name] = np.concatenate([stored, rows]) if len(stored) else rows
+        entries |= {name: _entry(state, name) + len(envs) for name in ("own.count", "own.unseen")}
+        entries["own.latest"] = latest
+    return _with_histogram(_with_input_clip(entries))
+
+
+def _policy_with_input_clip(state: Mapping[str, Any]) -> dict[str, Any]:
+    """One that learns from advantages, as all but SAC's do, had met no rare ones."""
+    return _with_input_clip(state) | ({} if "log_alpha" in state else {"tail_std": np.zeros(())})
+
+
 # For each class, the functions that take its state from version 1 to 2, from 2 to 3, and so on.
 STATE_MIGRATIONS: dict[str, list[Callable[[Mapping[str, Any]], dict[str, Any]]]] = {
-    "Critic": [lambda state: _with_ranges_of_rewards(_with_guarded_inputs(state))],
+    "Critic": [_with_ranges_of_rewards, _critic_with_declared_resets],
     "LinearFeatureBaseline": [_with_any_step_allowed],
-    "Policy": [lambda state: {**_with_guarded_inputs(state), "x_rounding": np.zeros(())}],
+    "Policy": [lambda state: {**state, "x_rounding": np.zeros(())}, _policy_with_input_clip],
+    "QCritic": [_q_critic_with_declared_resets],
     "Sampler": [_as_first_environment],
-    "ValueBaseline": [_with_any_step_allowed, _with_no_rewards_seen],
+    "ValueBaseline": [_with_any_step_allowed, _with_no_rewards_seen, _with_histogram],
 }
 
 # For each command, what a run that does not record a setting ran with.
@@ -116,25 +193,6 @@ def migrated_state(kind: str, state: Mapping[str, Any]) -> dict[str, Any]:
     for migrate in STATE_MIGRATIONS.get(kind, [])[version - 1 :]:
         entries = migrate(entries)
     return entries
-
-
-def critic_state_of_flat(
-    flat: Array, weights: int, inputs: int, heads: int
-) -> dict[str, Any] | None:
-    """The entries in a critic's flat parameters of version 1, or None if they are not such."""
-    shapes = {
-        "params": (weights,),
-        **dict.fromkeys(("x_mean", "x_std", "x_var"), (1, inputs)),
-        "x_count": (),
-        "y_std": (1, heads),
-        "record_rewards": (2, heads),
-        "recent_rewards": (16, heads),
-    }
-    stops = np.cumsum([np.prod(shape, dtype=int) for shape in shapes.values()])
-    if flat.shape != (stops[-1],):
-        return None
-    parts = zip(shapes.items(), np.split(flat, stops[:-1]), strict=True)
-    return migrated_state("Critic", {name: part.reshape(shape) for (name, shape), part in parts})
 
 
 def record_columns(kind: str, xs: Array, ys: Array) -> dict[str, Array]:

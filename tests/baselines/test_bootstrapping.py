@@ -104,7 +104,8 @@ def test_a_group_drops_the_step_number_together():
 @pytest.mark.slow
 def test_one_huge_reward_does_not_stop_the_learning():
     # Step 8,000 is the last of an episode, in iteration 3.
-    log = bf.train(lambda: Spike(8000), algo="trpo", steps=2000, iterations=70, seed=0).log
+    with pytest.warns(UserWarning, match="at step 199 .8,000 steps so far"):
+        log = bf.train(lambda: Spike(8000), algo="trpo", steps=2000, iterations=70, seed=0).log
     assert log[3]["MinReturn"] < -1e6
     assert np.median([row["AverageReturn"] for row in log[60:]]) > -250
 

@@ -18,7 +18,7 @@ from baselines_fit.cli.main import main
 
 
 def trained(updates=2, steps=128, **arguments):
-    critic = bf.Critic(1, seed=0, **arguments)
+    critic = bf.Critic(1, autoreset_mode="Disabled", seed=0, **arguments)
     batches = map(remembered, drifting(steps))
     for batch in islice(batches, updates):
         critic.update(**batch)
@@ -28,9 +28,10 @@ def trained(updates=2, steps=128, **arguments):
 def test_the_advantages_are_gae_from_the_values_before_the_fit():
     rng = np.random.default_rng(0)
     observations, following = rng.normal(size=(2, 50, 6, 3))
-    following[:20] = observations[1:21]
     rewards = rng.normal(size=(50, 6))
     terminated, truncated = rng.random((2, 50, 6)) < 0.1
+    goes_on = ~(terminated | truncated)[:-1]
+    following[:-1][goes_on] = observations[1:][goes_on]
     critic = bf.Critic(3, discount=0.9, gae_lambda=0.7, seed=0)
     critic.update(observations, rewards, following, terminated, truncated)
     values = [critic.values(observations), critic.values(following)]
@@ -45,7 +46,7 @@ def test_the_callers_arrays_are_not_written_to(grid):
     given = np.random.default_rng(0).normal(size=(2, *grid, 3))
     before = given.copy()
     terminated = np.arange(40).reshape(grid) % 7 == 0
-    bf.Critic(3).update(given[0], np.ones(grid), given[1], terminated, np.zeros(grid, bool))
+    bf.Critic(3).update(given[0], np.ones(grid), given[1], terminated, ~terminated)
     np.testing.assert_array_equal(given, before)
 
 
@@ -60,7 +61,7 @@ def test_paths_give_what_arrays_give(heads):
         paths = as_paths(batch)
         by_paths.fit(paths, log_prob=batch["log_prob"])
         bf.add_advantages(paths, by_paths)
-    assert_same_state(by_arrays, by_paths)
+    np.testing.assert_array_equal(by_arrays.get_param_values(), by_paths.get_param_values())
     np.testing.assert_allclose(np.stack([p["advantages"] for p in paths], 1), advantages, atol=1e-4)
     np.testing.assert_array_equal(
         by_paths.predict(paths[0]), by_paths.values(paths[0]["observations"])
@@ -84,7 +85,9 @@ def test_rows_that_are_not_valid_take_no_part():
             batch[key] = batch[key].copy()
             batch[key][~valid] = filler
         critic = bf.Critic(1, seed=0)
-        results.append((critic.update(**batch, valid=valid), critic.state_dict()))
+        advantages = critic.update(**batch, valid=valid)
+        state = {k: a for k, a in critic.state_dict().items() if not k.startswith("own.carry.")}
+        results.append((advantages, state))
     np.testing.assert_equal(*results)
     np.testing.assert_array_equal(results[0][0] != 0, valid)
     assert not critic.update(**batch, valid=valid & False).any()
@@ -100,7 +103,8 @@ def test_a_nan_costs_the_rows_that_it_reaches(key, tmp_path, capsys):
     batch[key][7, 2] = np.nan
     with pytest.warns(bf.NonFiniteWarning, match=f"{key} has nan at step 7 of environment 2"):
         advantages = critic.update(**batch)
-    assert np.argwhere(advantages == 0).tolist() == [[step, 2] for step in range(4, 8)]
+    first = 7 if key == "observations" else 4  # Step 6 did not lead to that NaN.
+    assert np.argwhere(advantages == 0).tolist() == [[step, 2] for step in range(first, 8)]
     assert log["vf_RolledBack"] == 1
     assert log["vf_LossAfter"] < log["vf_LossBefore"]
     assert all(np.isfinite(array).all() for array in critic.state_dict().values())
@@ -112,10 +116,10 @@ def test_a_nan_costs_the_rows_that_it_reaches(key, tmp_path, capsys):
 def test_what_follows_a_termination_may_be_anything():
     batch = next(drifting())
     batch["terminated"][5] = True
-    expected = bf.Critic(1, seed=0).update(**batch)
+    expected = trained(0)[0].update(**batch)
     batch["next_observations"] = batch["next_observations"].copy()
     batch["next_observations"][5] = np.nan
-    np.testing.assert_array_equal(bf.Critic(1, seed=0).update(**batch), expected)
+    np.testing.assert_array_equal(trained(0)[0].update(**batch), expected)
 
 
 @pytest.mark.parametrize("mode", ["rollback", "raise"])
@@ -133,11 +137,11 @@ def test_an_overflow_is_rolled_back_and_does_not_fail_later_fits(tmp_path, capsy
     critic = bf.Critic(3, seed=0, error_file=tmp_path / "e.jsonl")
     batches = constant(16, 8)
     critic.update(**{**next(batches), "rewards": np.zeros((16, 8))})
-    before = critic.state_dict()
     critic.update(**{**next(batches), "rewards": np.full((16, 8), 1e200)})  # It is only gathered.
+    before = critic.get_param_values()
     with pytest.warns(bf.NonFiniteWarning, match="the step diverged"):
         critic.update(**next(batches))
-    assert_same_state(critic, before)
+    np.testing.assert_array_equal(critic.get_param_values(), before)
     assert main(["replay", str(tmp_path / "e-0001.npz")]) == 0
     assert "Repeated: the data was finite" in capsys.readouterr().out
     for batch in islice(batches, 2):
@@ -263,7 +267,8 @@ def test_a_duplicate_goes_on_with_the_same_bits(duplicate, steps, tmp_path):
 def test_a_damaged_memory_is_refused():
     critic, _ = trained()
     state = critic.state_dict()
-    remembered_names = [name for name in state if name.startswith("own.")]
+    remembered_names = [name for name, a in state.items() if name.startswith("own.") and a.ndim]
+    remembered_names.remove("own.carry.unfinished")  # Any number of episodes may be.
     assert remembered_names
     for name in remembered_names:
         with pytest.raises(ValueError, match=r"state\['own\."):

@@ -76,7 +76,7 @@ def test_the_filters_reach_the_last_pixel(shape):
 def test_the_critic_learns_the_values_of_a_falling_dot():
     """The dot falls a row in each step, and at the bottom it pays its column."""
     rng = np.random.default_rng(0)
-    critic = bf.Critic((SIDE, SIDE, 1), discount=0.9, seed=0)
+    critic = bf.Critic((SIDE, SIDE, 1), discount=0.9, autoreset_mode="Disabled", seed=0)
     rows = np.tile(np.arange(SIDE), 32)
     ends = rows == SIDE - 1
     for _ in range(10):
@@ -134,15 +134,18 @@ def with_images_seen(policy, images):
 
 
 @pytest.mark.parametrize("shape", [(25, 30, 3), (2, 9, 12), (16, 17)])
-def test_new_statistics_and_onnx_leave_the_actions_alone(shape, tmp_path):
+def test_a_channel_has_its_statistics_and_onnx_gives_the_same_actions(shape, tmp_path):
     policy, images = convolutional_policy(shape)
     with_images_seen(policy, images)
+    with_images_seen(policy, images // 3)
+    (channels,) = core_of(policy).learner.network.channels
+    pixels = np.concatenate([images, images // 3]).reshape(40, -1)[:, channels]
+    for name, expected in {"x_mean": pixels.mean((0, 2)), "x_std": pixels.std((0, 2))}.items():
+        np.testing.assert_allclose(
+            policy.state_dict()[name][0, channels].T - expected, 0, atol=1e-6
+        )
     actions = policy.act(images)
     tolerance = 1e-3 * actions.std()
-    means = policy.state_dict()["x_mean"]
-    with_images_seen(policy, images // 3)
-    assert (policy.state_dict()["x_mean"] < means - 30).all()
-    np.testing.assert_allclose(policy.act(images), actions, atol=tolerance)
     bf.export(policy, tmp_path / "p.onnx")
     np.testing.assert_allclose(
         exported_actions(tmp_path / "p.onnx", images), actions, atol=tolerance

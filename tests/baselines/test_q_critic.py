@@ -42,7 +42,7 @@ def remembered(critic, column="observations"):
 
 def test_gradients_are_the_slopes_of_the_values():
     box = spaces.Box(np.float32([[0, -5], [1, 2]]), np.float32([[10, 5], [2, 2]]))
-    critic = bf.QCritic(3, box, seed=0)
+    critic = bf.QCritic(3, box, autoreset_mode="Disabled", seed=0)
     rng = np.random.default_rng(0)
     states = rng.normal(size=(257, 3))
     actions = rng.uniform(box.low, box.high, (256, 2, 2))
@@ -99,7 +99,7 @@ def test_structured_observations_come_back_in_their_form():
         return set(map(tuple, np.column_stack(parts)))
 
     critic, ends = bf.QCritic(space, ACTIONS, seed=0), np.ones(64, bool)
-    critic.update(before, np.zeros(64), np.arange(64), after, ~ends, ~ends, policy=policy)
+    critic.update(before, np.zeros(64), np.arange(64), after, ~ends, ends, policy=policy)
     assert as_set(critic.sample(2000)) == as_set(before)
     assert as_set(asked[0]) <= as_set(after)
     assert rows.contains(critic.sample(64))
@@ -114,8 +114,8 @@ def test_an_observation_of_integers_cuts_no_other(earlier_updates):
         asked.extend(observations[:, 0])
         return steady(observations)
 
-    critic.update([[0]], [[0.0]], [1.0], [[0.25]], [False], [False], policy=policy)
-    critic.update([[1]], [[0.0]], [1.0], [[0.25]], [False], [False], policy=policy)
+    critic.update([[0]], [[0.0]], [1.0], [[0.25]], [False], [True], policy=policy)
+    critic.update([[1]], [[0.0]], [1.0], [[0.25]], [False], [True], policy=policy)
     assert 0.25 in asked
     assert set(critic.sample(1000)[:, 0]) <= set(remembered(critic)[:, 0])
 

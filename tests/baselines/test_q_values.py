@@ -1,19 +1,19 @@
 """The action-value critic finds values that are known, whatever is odd about its data."""
 
-from functools import cache
 from itertools import islice
 
 import gymnasium as gym
 import numpy as np
 import pytest
-from helpers import Row
 from trainers import ACTIONS, arrays, regulated, regulator, regulator_errors
 
 import baselines_fit as bf
 
 
 def fitted(batches, updates=150, action_space=ACTIONS, policy=None, **arguments):
-    critic = bf.QCritic(1, action_space, **{"discount": 0.9, "seed": 0, **arguments})
+    critic = bf.QCritic(
+        1, action_space, **{"discount": 0.9, "seed": 0, "autoreset_mode": "Disabled", **arguments}
+    )
     policy = policy or regulator()
     for number, batch in enumerate(islice(batches, updates)):
         critic.update(**batch, policy=policy, remaining=1 - number / updates)
@@ -24,10 +24,9 @@ def quickly(batches, **arguments):
     return fitted(batches, 60, hidden_sizes=(64, 64), replay_ratio=8, **arguments)
 
 
-def changed(change, at=None):
-    """The regulator's batches, with the arrays that ``change`` gives in all or in one of them."""
-    for number, batch in enumerate(regulated()):
-        yield batch | change(batch) if at in (None, number) else batch
+def changed(change):
+    """The regulator's batches, with the arrays that ``change`` gives."""
+    return (batch | change(batch) for batch in regulated())
 
 
 def assert_near(errors):
@@ -93,19 +92,17 @@ def test_observations_far_from_zero_keep_their_digits():
     )
 
 
-@pytest.mark.parametrize("at", [0, 45])
-@pytest.mark.parametrize(("name", "value"), [("rewards", -1e6), ("observations", 1e6)])
-def test_one_absurd_number_is_not_replayed_into_the_values(name, value, at):
-    def spoil(batch):
-        array = batch[name].copy()
-        array[20, 1] = value
-        return {name: array}
+def test_a_bonus_for_staying_alive_does_not_drown_the_rest():
+    def alive(batch):
+        batch["terminated"][0, 0] = batch["rewards"][0, 0] == first
+        return {"rewards": batch["rewards"] + 10}
 
-    critic = quickly(changed(spoil, at), logger=(row := Row()))
-    assert_near(regulator_errors(critic.values, critic.gradients))
-    assert row["qf_ClippedReward"] == (1e6 if name == "rewards" else 0)
+    first = next(regulated())["rewards"][0, 0]
+    critic = quickly(changed(alive), discount=0.99)
+    assert regulator_errors(critic.values, critic.gradients, 0.99)[1] < 0.8  # At 1 they are noise.
 
 
+@pytest.mark.filterwarnings("ignore:.*the reward 1000 at step")
 def test_a_rare_prize_keeps_its_value():
     """One step in 2,000 is in a state that is worth 1,000, and the others cost 0.001."""
     rng = np.random.default_rng(0)
@@ -141,46 +138,3 @@ def test_only_a_termination_ends_the_rewards(flag, value):
 
     values = quickly(batches()).values(*rng.normal(size=(2, 100, 1)))
     assert values.mean() == pytest.approx(value, rel=0.02)
-
-
-class FirstStep(gym.Env):
-    """It pays 1 on its first step alone, and has a time limit of 10."""
-
-    observation_space = gym.spaces.Box(0, 1, (1,))
-    action_space = ACTIONS
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.time = 0
-        return np.float32([1]), {}
-
-    def step(self, action):
-        self.time += 1
-        return np.float32([0]), float(self.time == 1), False, self.time == 10, {}
-
-
-@cache
-def first_steps(mode):
-    envs = gym.vector.SyncVectorEnv([FirstStep] * 4, autoreset_mode=mode)
-    envs.action_space.seed(0)
-    observations, rows = envs.reset(seed=0)[0], []
-    for _ in range(512):
-        actions = envs.action_space.sample()
-        following, rewards, terminated, truncated, _ = envs.step(actions)
-        rows.append((observations, actions, rewards, following, terminated, truncated))
-        observations = following
-    return envs, [np.array(column) for column in zip(*rows, strict=True)]
-
-
-@pytest.mark.parametrize("steps", [1, 32])
-@pytest.mark.parametrize("declared", [True, False])
-@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
-def test_nothing_is_bootstrapped_across_a_reset(mode, declared, steps):
-    envs, columns = first_steps(mode)
-    spec = envs if declared else envs.single_observation_space
-    critic = bf.QCritic(spec, ACTIONS, discount=0.9, hidden_sizes=(32, 32), seed=0)
-    act = regulator()
-    for start in range(0, 512, steps):
-        batch = (column[start : start + steps] for column in columns)
-        critic.update(*batch, policy=act, remaining=1 - start / 512)
-    np.testing.assert_allclose(critic.values([[1], [0]], [[0], [0]]), [1, 0], atol=0.05)

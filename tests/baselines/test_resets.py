@@ -1,18 +1,60 @@
-"""The critic reads resets and the order of steps from a trainer's arrays, or names the mistake."""
+"""Both critics take resets as they are declared, and refuse arrays that contradict that."""
 
 import pickle
-from functools import cache
+from functools import cache, partial
 
 import gymnasium as gym
 import numpy as np
 import pytest
 from environments import Goal
+from trainers import ACTIONS
 
 import baselines_fit as bf
 
+ASKS_FOR_THE_MODE = partial(pytest.raises, ValueError, match='Pass autoreset_mode="NextStep" if')
+
+
+class Fed:
+    """Either critic behind one face. The actions never matter."""
+
+    def __init__(self, kind, spec, **arguments):
+        self.has_actions = kind is bf.QCritic
+        if self.has_actions:
+            arguments |= {"action_space": ACTIONS, "hidden_sizes": (32, 32)}
+        self.critic = kind(spec, seed=0, **arguments)
+
+    def feed(self, arrays, steps, valid=None):
+        """Return the `Critic`'s advantages."""
+        parts, total = [], len(arrays[0])
+        for start in range(0, total, steps):
+            observations, rewards, *rest = (array[start : start + steps] for array in arrays)
+            more = {} if valid is None else {"valid": valid[start : start + steps]}
+            if self.has_actions:
+                more |= {"policy": lambda x: np.zeros(len(x)), "remaining": 1 - start / total}
+                self.critic.update(observations, 0 * rewards, rewards, *rest, **more)
+            else:
+                parts.append(self.critic.update(observations, rewards, *rest, **more))
+        return np.concatenate(parts) if parts else None
+
+    def values(self, observations):
+        actions = [np.zeros(len(observations))] * self.has_actions
+        return self.critic.values(observations, *actions)
+
+    @property
+    def steps_taken(self):
+        state = self.critic.state_dict()
+        if self.has_actions:
+            return len(state["own.steps.rewards"])
+        return state["x_count"] + len(state.get("own.gathered.rewards", ()))
+
+
+@pytest.fixture(params=[bf.Critic, bf.QCritic])
+def fed(request):
+    return partial(Fed, request.param)
+
 
 class FirstStep(gym.Env):
-    """It pays 1 on its first step alone, and has a time limit of 50."""
+    """It pays 1 on its first step alone, and has a time limit of 10."""
 
     observation_space = gym.spaces.Box(0, 1, (1,))
     action_space = gym.spaces.Discrete(2)
@@ -24,13 +66,13 @@ class FirstStep(gym.Env):
 
     def step(self, action):
         self.time += 1
-        return np.float32([0]), float(self.time == 1), False, self.time == 50, {}
+        return np.float32([0]), float(self.time == 1), False, self.time == 10, {}
 
 
 @cache
-def rollout(task, mode, steps=512):
+def rollout(task, mode, steps=256):
     """The environments, the arrays as `step` gave them, and the true final observations."""
-    make = (lambda: gym.make(task)) if isinstance(task, str) else task
+    make = partial(gym.make, task) if isinstance(task, str) else task
     envs = gym.vector.SyncVectorEnv([make] * 8, autoreset_mode=mode)
     envs.action_space.seed(0)
     observation = envs.reset(seed=0)[0]
@@ -46,141 +88,241 @@ def rollout(task, mode, steps=512):
     return envs, arrays, finals
 
 
-def critic_for(envs, declared):
-    return bf.Critic(envs if declared else envs.single_observation_space, seed=0)
-
-
-def in_batches(critic, arrays, steps, valid=None):
-    parts = []
-    for start in range(0, len(arrays[0]), steps):
-        rows = slice(start, start + steps)
-        given = {} if valid is None else {"valid": valid[rows]}
-        parts.append(critic.update(*(array[rows] for array in arrays), **given))
-    return np.concatenate(parts)
+def with_finals(task, steps=256):
+    _, (observations, rewards, _, *flags), finals = rollout(task, "SameStep", steps)
+    return [observations, rewards, finals, *flags]
 
 
 def later(flags):
     return np.concatenate([np.zeros_like(flags[:1]), flags[:-1]])
 
 
-DECLARED_OR_NOT = pytest.mark.parametrize("declared", [True, False])
+def days(count):
+    """An hour costs 0.1, and the last costs 10. A day ends at the hour at which it began."""
+    hours = np.arange(24 * count) % 24
+    is_last = hours == 23
+    rewards = np.where(is_last, -10, -0.1)
+    return [hours[:, None], rewards, (hours[:, None] + 1) % 24, np.zeros_like(is_last), is_last]
+
+
 TASKS = pytest.mark.parametrize("task", ["CartPole-v1", "Pendulum-v1", Goal])
+CALLS = pytest.mark.parametrize("steps", [1, 50])
 
 
-@DECLARED_OR_NOT
-@pytest.mark.parametrize("steps", [128, 50])
+def test_a_day_that_ends_at_the_hour_at_which_it_began(fed):
+    critic = fed(1, autoreset_mode="Disabled")
+    critic.feed(days(700), 300)
+    assert critic.values([[0]]) == pytest.approx(-46.7, abs=1.5)
+
+
+@CALLS
+def test_without_a_mode_that_day_is_refused_at_its_first_end(fed, steps):
+    critic = fed(1)
+    with ASKS_FOR_THE_MODE():
+        critic.feed(days(10), steps)
+    assert critic.steps_taken <= 24
+
+
+def test_first_steps_that_pay_nothing_and_begin_where_episodes_end(fed):
+    levels = np.random.default_rng(0).uniform(1, 2, 100)
+    observations = np.column_stack([0 * levels, levels]).reshape(-1, 1)
+    is_last = observations[:, 0] > 0
+    arrays = [observations, observations[:, 0], np.roll(observations, -1), is_last, 0 * is_last]
+    with ASKS_FOR_THE_MODE():
+        fed(1).feed(arrays, 200)
+    critic = fed(1, autoreset_mode="Disabled")
+    advantages = critic.feed(arrays, 200)
+    assert critic.steps_taken == 200
+    assert advantages is None or advantages.all()
+
+
+@CALLS
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
-def test_a_reward_on_the_first_step_alone(mode, steps, declared):
-    envs, arrays, _ = rollout(FirstStep, mode, 3200)
-    critic = critic_for(envs, declared)
-    in_batches(critic, arrays, steps)
-    np.testing.assert_allclose(critic.values([[1], [0]]), [1, 0], atol=0.03)
+@pytest.mark.parametrize("task", ["FrozenLake-v1", "Pendulum-v1"])
+def test_a_vectors_arrays_need_its_mode(fed, task, mode, steps):
+    envs, arrays, _ = rollout(task, mode)
+    with ASKS_FOR_THE_MODE():
+        fed(envs.single_observation_space).feed(arrays, steps)
 
 
-@DECLARED_OR_NOT
-@TASKS
-def test_the_rows_that_only_reset_are_found_across_batches(task, declared):
+@CALLS
+def test_without_a_mode_the_first_end_decides_once(fed, steps):
+    arrays = days(5)
+    arrays[2][23] = 24
+    critic = fed(1)
+    critic.feed(arrays, steps)
+    assert critic.steps_taken == 120
+
+
+@CALLS
+@pytest.mark.parametrize("task", ["CartPole-v1", "FrozenLake-v1", Goal])
+def test_the_row_after_an_end_only_resets_across_calls_too(fed, task, steps):
     envs, arrays, _ = rollout(task, "NextStep")
+    arrays = [array[:110] for array in arrays]
     valid = ~later(arrays[3] | arrays[4])
-    assert not valid[50::50].all()
-    expected = in_batches(critic_for(envs, declared), arrays, 50, valid)
-    np.testing.assert_array_equal(in_batches(critic_for(envs, declared), arrays, 50), expected)
+    assert not valid.all()
+    declared, told = fed(envs), fed(envs.single_observation_space)
+    np.testing.assert_array_equal(declared.feed(arrays, steps), told.feed(arrays, steps, valid))
+    assert declared.steps_taken == told.steps_taken == valid.sum()
 
 
-def test_a_saved_critic_knows_its_mode_and_the_last_ends(tmp_path):
-    envs, (observations, _, following, *flags), _ = rollout("FrozenLake-v1", "NextStep")
-    only_resets = later(flags[0] | flags[1])[:40]
-    # The lake's own rewards are all 0, and so would be every advantage.
-    arrays = [observations, np.random.default_rng(0).normal(size=(40, 8)), following, *flags]
-    arrays[1][only_resets] = 0
-    critic = bf.Critic(envs, seed=0)
-    for step in range(40):
-        advantages = critic.update(*(array[step : step + 1] for array in arrays))
-        np.testing.assert_array_equal(advantages[0] == 0, only_resets[step])
-        bf.save(critic, tmp_path / "critic.npz")
-        critic = pickle.loads(pickle.dumps(bf.load(tmp_path / "critic.npz")))
-    gathered = critic.state_dict()["own.gathered.rewards"]
-    assert len(gathered) + critic.state_dict()["x_count"] == np.sum(~only_resets)
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_nothing_is_bootstrapped_across_a_reset(fed, mode):
+    envs, arrays, _ = rollout(FirstStep, mode, 1024)
+    critic = fed(envs, discount=0.9)
+    critic.feed(arrays if mode == "NextStep" else with_finals(FirstStep, 1024), 32)
+    np.testing.assert_allclose(critic.values([[1], [0]]), [1, 0], atol=0.05)
 
 
-@DECLARED_OR_NOT
-@pytest.mark.parametrize("task", ["CartPole-v1", "Pendulum-v1", "Acrobot-v1", Goal])
-def test_a_reset_observation_gives_way_to_the_steps_own(task, declared):
-    envs, (observations, rewards, following, *flags), _ = rollout(task, "SameStep")
-    own = np.where((flags[0] | flags[1])[..., None], observations, following)
-    found, expected = (
-        in_batches(critic_for(envs, declared), [observations, rewards, each, *flags], 256)
-        for each in (following, own)
-    )
-    np.testing.assert_array_equal(found, expected)
-
-
-def test_first_steps_are_kept_where_nothing_shows_a_reset():
-    envs, arrays, _ = rollout("FrozenLake-v1", "SameStep")
-    critic = critic_for(envs, declared=False)
-    in_batches(critic, arrays, 128)
-    assert critic.state_dict()["x_count"] == arrays[1].size
-
-
-def test_the_mode_may_be_given():
+def test_a_saved_critic_knows_its_mode_and_the_last_ends(fed, tmp_path):
     envs, arrays, _ = rollout("FrozenLake-v1", "NextStep")
-    critic = bf.Critic(envs.single_observation_space, autoreset_mode="NextStep")
-    in_batches(critic, arrays, 128)
-    assert critic.state_dict()["x_count"] == np.sum(~later(arrays[3] | arrays[4]))
+    critic = fed(envs)
+    for step in range(40):
+        critic.feed([array[step : step + 1] for array in arrays], 1)
+        bf.save(critic.critic, tmp_path / "critic.npz")
+        critic.critic = pickle.loads(pickle.dumps(bf.load(tmp_path / "critic.npz")))
+    assert critic.steps_taken == np.sum(~later(arrays[3] | arrays[4])[:40])
+
+
+def test_a_reset_by_hand_between_calls_costs_no_step(fed):
+    envs, arrays, _ = rollout("Pendulum-v1", "NextStep")
+    critic = fed(envs)
+    for steps in (200, 30, 30):  # The first call ends with the time limit.
+        critic.feed([array[:steps] for array in arrays], steps)
+    assert critic.steps_taken == 260 * 8
+
+
+def test_a_truncation_that_resets_nothing_is_taken_as_given(fed):
+    states = np.random.default_rng(0).normal(size=(257, 2, 1))
+    rewards, none = states[:-1, :, 0], np.zeros((256, 2), bool)
+    truncated = none | (np.arange(256) % 32 == 31)[:, None]
+    arrays = [states[:-1], rewards, states[1:], none, truncated]
+    critic = fed(1, autoreset_mode="Disabled")
+    critic.feed(arrays, 64)
+    assert critic.steps_taken == 512
+    if critic.has_actions:
+        remembered = critic.critic.state_dict()["own.steps.next_observations"]
+        np.testing.assert_array_equal(np.sort(remembered, None), np.sort(states[1:], None))
+    else:
+        values = critic.critic.values(states)
+        expected = bf.gae(rewards, values[:-1], values[1:], none, truncated, 0.99, 0.9)
+        np.testing.assert_allclose(critic.feed(arrays, 256), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("gives_finals", [False, True])
+@pytest.mark.parametrize(
+    "task", ["CartPole-v1", pytest.param("InvertedPendulum-v5", marks=pytest.mark.slow)]
+)
+def test_a_fatal_step_that_pays_nothing_is_a_step(fed, task, gives_finals):
+    envs, arrays, _ = rollout(task, "SameStep")
+    observations, rewards, *rest = with_finals(task) if gives_finals else arrays
+    critic = fed(envs)
+    critic.feed([observations, rewards * ~rest[1], *rest], 128)
+    assert critic.steps_taken == rewards.size
+
+
+@CALLS
+def test_a_truncation_must_not_lead_to_the_resets_observation(fed, steps):
+    envs, (observations, rewards, following, *flags), finals = rollout(Goal, "SameStep")
+    with pytest.raises(ValueError, match="final_obs.* or the step's own observation"):
+        fed(envs).feed([observations, rewards, following, *flags], steps)
+    for right in (finals, np.where(flags[1][..., None], observations, following)):
+        critic = fed(envs)
+        critic.feed([array[:60] for array in (observations, rewards, right, *flags)], steps)
+        assert critic.steps_taken == 60 * 8
+
+
+@pytest.mark.parametrize("marks_all", [False, True])
+def test_real_steps_are_not_dropped_under_a_wrong_mode(fed, marks_all):
+    *arrays, truncated = with_finals("CartPole-v1")
+    if marks_all:
+        arrays, truncated = [array[::3] for array in arrays], truncated[::3] | True
+    with pytest.raises(ValueError, match='if it is a real step, pass autoreset_mode="Disabled"'):
+        fed(4, autoreset_mode="NextStep").feed([*arrays, truncated], 64)
+
+
+def test_steps_in_no_order_are_not_taken_for_resets_later_on(fed):
+    envs, arrays, _ = rollout("CartPole-v1", "NextStep")
+    critic = fed(envs)
+    critic.feed(arrays, 256)
+    *shuffled, truncated = (array[::3] for array in arrays)
+    with pytest.raises(ValueError, match='if it is a real step, pass autoreset_mode="Disabled"'):
+        critic.feed([*shuffled, truncated | True], 256)
+
+
+@pytest.mark.parametrize("step", [1, 9], ids=["an ordinary step", "an episode's last"])
+def test_a_step_that_is_rolled_back_spoils_no_later_call(fed, step):
+    envs, (observations, rewards, *rest), _ = rollout(FirstStep, "NextStep")
+    rewards = np.where(np.arange(256)[:, None] == step, np.nan, rewards)
+    critic = fed(envs, on_nonfinite="rollback")
+    with pytest.warns(bf.NonFiniteWarning):
+        critic.feed([array[:15] for array in (observations, rewards, *rest)], 1)
+    assert critic.steps_taken == 13 * 8
+
+
+def test_an_unknown_mode_is_refused(fed):
     with pytest.raises(ValueError, match="autoreset_mode must be one of"):
-        bf.Critic(1, autoreset_mode="next")
+        fed(1, autoreset_mode="next")
 
 
-@DECLARED_OR_NOT
-@pytest.mark.parametrize("form", ["NextStep", "SameStep", "with finals"])
+@pytest.mark.parametrize("copies_steps", [False, True])
+@pytest.mark.parametrize("steps", [1, 32])
+@pytest.mark.parametrize("task", ["Pendulum-v1", "FrozenLake-v1"])
+def test_observations_that_the_environment_has_overwritten_are_refused(
+    fed, task, steps, copies_steps
+):
+    envs = gym.vector.SyncVectorEnv([partial(gym.make, task)] * 4, copy=False)
+    envs.action_space.seed(0)
+    critic = fed(envs)
+
+    def loop():
+        observation = envs.reset(seed=0)[0]
+        for _ in range(3):
+            rows = []
+            for _ in range(steps):
+                following, reward, *flags, _ = envs.step(envs.action_space.sample())
+                row = observation, reward, following, *flags
+                rows.append(list(map(np.copy, row)) if copies_steps else row)
+                observation = following
+            critic.feed(list(map(np.array, zip(*rows, strict=True))), steps)
+
+    with pytest.raises(ValueError, match="copy=False"):
+        loop()
+
+
+def test_observations_that_never_change_are_taken(fed):
+    contexts = np.broadcast_to(np.arange(4.0)[:, None], (40, 4, 1))
+    critic = fed(1)
+    critic.feed([contexts, np.ones((40, 4)), contexts, *np.zeros((2, 40, 4))], 10)
+    assert critic.steps_taken == 160
+
+
 @pytest.mark.parametrize("task", ["CartPole-v1", "Pendulum-v1"])
-def test_late_flags_are_refused(task, form, declared):
-    envs, arrays, finals = rollout(task, "NextStep" if form == "NextStep" else "SameStep")
-    observations, rewards, following, *flags = arrays
-    following = finals if form == "with finals" else following
+def test_late_flags_are_refused_where_the_final_observations_show_them(fed, task):
+    *arrays, terminated, truncated = with_finals(task)
+    critic = fed(arrays[0].shape[2], autoreset_mode="Disabled")
     with pytest.raises(ValueError, match="one step late"):
-        critic_for(envs, declared).update(observations, rewards, following, *map(later, flags))
-
-
-def test_a_termination_in_an_unusual_state_is_not_late():
-    states = np.random.default_rng(0).normal(size=(257, 2)) * [1, 0]
-    states[[50, 150], 1] = 1
-    ends = states[:-1, 1]
-    advantages = bf.Critic(2).update(states[:-1], ends - 0.5, states[1:], ends, 0 * ends)
-    assert advantages[[50, 150]].tolist() == [0.5, 0.5]
-
-
-def test_late_flags_on_rows_that_are_left_out_are_refused():
-    envs, (*arrays, terminated, truncated), _ = rollout("CartPole-v1", "NextStep")
-    dones = later(terminated)
-    with pytest.raises(ValueError, match="one step late"):
-        bf.Critic(envs).update(*arrays, dones, truncated, valid=~dones)
-
-
-def with_finals(task, noise=0.0):
-    _, (observations, rewards, _, *flags), finals = rollout(task, "SameStep")
-    rng = np.random.default_rng(0)
-    observations, finals = (
-        array + noise * array.std(axis=(0, 1)) * rng.normal(size=array.shape)
-        for array in (observations, finals)
-    )
-    return [observations, rewards, finals, *flags]
+        critic.feed([*arrays, later(terminated), later(truncated)], 256)
 
 
 @TASKS
-@pytest.mark.parametrize("noise", [0, 0.02])
 @pytest.mark.parametrize(
-    ("mistake", "rearranged"),
+    "rearranged",
     [
-        ("flattened", lambda array: array.reshape(-1, *array.shape[2:])),
-        ("transposed", lambda array: array.swapaxes(0, 1)),
-        ("reshaped", lambda array: array.reshape(8, -1, *array.shape[2:])),
+        lambda array: array.reshape(-1, *array.shape[2:]),
+        lambda array: array.swapaxes(0, 1),
+        lambda array: array.reshape(8, -1, *array.shape[2:]),
+        lambda array: np.random.default_rng(0).permutation(array),
     ],
+    ids=["flattened", "transposed", "reshaped", "shuffled"],
 )
-def test_steps_in_another_order_are_refused(task, noise, mistake, rearranged):
-    arrays = with_finals(task, noise)
-    with pytest.raises(ValueError, match=f"{mistake}.* the axes \\(steps, envs\\)"):
-        bf.Critic(arrays[0].shape[2]).update(*map(rearranged, arrays))
+def test_steps_in_another_order_are_refused_unless_truncated(fed, task, rearranged):
+    *arrays, truncated = map(rearranged, with_finals(task, 64))
+    critic = fed(arrays[0].shape[-1])
+    with pytest.raises(ValueError, match=r"the axes \(steps, envs\).* as truncated"):
+        critic.feed([*arrays, truncated], 512)
+    critic.feed([*arrays, truncated | True], 512)
+    assert critic.steps_taken == 512
 
 
 @TASKS
@@ -192,54 +334,34 @@ def test_environments_laid_end_to_end_get_their_own_advantages(task):
     np.testing.assert_array_equal(found, expected.T.ravel())
 
 
-@TASKS
-@pytest.mark.parametrize("following", ["noise 0.02", "noise 1", "own at ends", "own everywhere"])
-def test_noise_and_a_steps_own_observation_pass(task, following):
-    noise = float(following.split()[1]) if "noise" in following else 0
-    observations, rewards, finals, *flags = with_finals(task, noise)
-    if "own" in following:
-        hidden = flags[0] | flags[1] | (following == "own everywhere")
-        finals = np.where(hidden[..., None], observations, finals)
-    critic = bf.Critic(observations.shape[2], seed=0)
-    critic.update(observations, rewards, finals, *flags)
-    values = critic.values(observations), critic.values(finals)
-    found = critic.update(observations, rewards, finals, *flags)
-    np.testing.assert_allclose(found, bf.gae(rewards, *values, *flags, 0.99, 0.9), atol=1e-3)
-
-
-def test_a_truncation_that_only_marks_the_end_of_a_batch_costs_no_step():
-    envs, (*arrays, truncated), _ = rollout("Pendulum-v1", "NextStep")
-    marked = truncated | (np.arange(512) % 64 == 63)[:, None]
-    advantages = in_batches(bf.Critic(envs, seed=0), [*arrays, marked], 64)
-    np.testing.assert_array_equal(advantages == 0, later(truncated))
-
-
 def test_rounding_is_no_break():
-    states = np.random.default_rng(0).lognormal(0, 2, (1001, 1))
+    states = np.random.default_rng(0).lognormal(0, 1, (1001, 1))
     rewards, flags = np.ones(1000), np.zeros(1000)
     rewards[0] = 0
     found = bf.Critic(1).update(np.float32(states[:-1]), rewards, states[1:], flags, flags)
     np.testing.assert_allclose(found, bf.gae(rewards, flags, flags, flags, flags, 0.99, 0.9))
 
 
-def frozen_lake():
-    return gym.make("FrozenLake8x8-v1", max_episode_steps=20)
-
-
-def test_holes_are_not_taken_for_resets():
-    envs, arrays, _ = rollout(frozen_lake, "NextStep", 1280)
-    critic = bf.Critic(envs, seed=0)
-    in_batches(critic, [array[:, :4] for array in arrays], 32)
-    state = critic.state_dict()
-    steps = state["x_count"] + len(state.get("own.gathered.rewards", ()))
-    assert steps == np.sum(~later(arrays[3] | arrays[4])[:, :4])
-
-
-def test_resets_are_found_through_noise():
+@CALLS
+def test_an_episode_that_ends_in_a_nan_still_shows_its_reset(fed, steps):
     envs, (observations, rewards, following, *flags), _ = rollout("CartPole-v1", "NextStep")
-    noise = 1e-3 * np.random.default_rng(0).normal(size=following.shape)
-    advantages = critic_for(envs, False).update(observations, rewards, following + noise, *flags)
-    np.testing.assert_array_equal(advantages == 0, later(flags[0] | flags[1]))
+    observations, following = observations.copy(), following.copy()
+    following[flags[0]] = observations[later(flags[0])] = np.nan
+    critic = fed(envs)
+    critic.feed([array[:60] for array in (observations, rewards, following, *flags)], steps)
+    assert critic.steps_taken == np.sum(~later(flags[0])[:60])
+
+
+def test_a_last_step_that_leads_nobody_knows_where_is_left_out():
+    """If its own observation stood in, the value of state 2 would be that of paying 10 for ever."""
+    path = {"observations": np.arange(3)[:, None], "rewards": [0, 0, -10], "terminated": False}
+    whole = {**path, "rewards": [0, 0, 1], "terminated": True}
+    critic = bf.Critic(1, discount=0.5, seed=0)
+    for _ in range(8):
+        assert critic.fit([path, whole] * 60).rows == 5 * 60
+    np.testing.assert_allclose(critic.values([[0], [1], [2]]), [0.25, 0.5, 1], atol=0.02)
+    with pytest.raises(ValueError, match="needs its 'final_observation'"):
+        critic.fit({"observations": [[0]], "rewards": [1], "terminated": False})
 
 
 @pytest.mark.parametrize("kind", [bf.Critic, bf.ValueBaseline])

@@ -162,15 +162,20 @@ def test_a_simulator_that_declares_no_mode(mode, key):
         paths = simulated(Simulator(lambda final: {key: final}), autoreset_mode=given)
         assert [path["observations"].ravel().tolist() for path in paths] == [[0, 1, 2]] * 2
         assert [path["final_observation"].tolist() for path in paths] == [[3]] * 2
-    with pytest.raises(ValueError, match='do not show it; pass autoreset_mode="SameStep"'):
+    with pytest.raises(ValueError, match='not declared.*autoreset_mode="SameStep"'):
         simulated(Simulator(lambda final: {}))
     with pytest.raises(ValueError, match="autoreset_mode must be one of"):
         bf.PathRecorder(Simulator(dict), autoreset_mode="same")
 
 
-def test_a_simulator_that_shows_that_it_resets_on_the_next_step():
+def test_a_simulator_that_resets_on_the_next_step_must_say_so():
     envs = vector(Counting, AutoresetMode.NEXT_STEP)
     recorder = bf.PathRecorder(SimpleNamespace(num_envs=envs.num_envs))
+    recorder.reset(envs.reset()[0])
+    with pytest.raises(ValueError, match='not declared. Pass autoreset_mode="NextStep"'):
+        run(envs, recorder, 3)
+
+    recorder = bf.PathRecorder(SimpleNamespace(num_envs=envs.num_envs), autoreset_mode="NextStep")
     recorder.reset(envs.reset()[0])
     rewards = run(envs, recorder, 20)
     paths = recorder.take()

@@ -7,7 +7,7 @@ from functools import cache, partial
 import gymnasium as gym
 import numpy as np
 import pytest
-from environments import Counting, Goal, Toy
+from environments import Counting, Goal, Gusty, Risky, Toy
 from gymnasium import spaces
 from gymnasium.wrappers import RecordEpisodeStatistics, TimeLimit, TransformReward
 from helpers import assert_same_state, without_times
@@ -45,9 +45,8 @@ def at(first, last, value):
         {"state": lambda step, x: x * [1, step >= 10 * BATCH]},
         {"state": lambda step, x: x * [1, min(1, 1e-4 * 1.6 ** (step / BATCH))]},
         {"seen": lambda step, x: x * [1, 1e-3 if step < 10 * BATCH else 1]},
-        {"seen": at(5 * BATCH, 9 * BATCH, 1e6)},
     ],
-    ids=["quiet", "constant", "growing", "other units", "stuck for four batches"],
+    ids=["quiet", "constant", "growing", "other units"],
 )
 def test_an_input_that_changes_its_scale(changes):
     assert greedy_return(trained_on_toy(50, **changes).policy) > -0.01
@@ -59,32 +58,54 @@ def test_an_input_that_changes_its_scale(changes):
     [
         at(101, 101, 1e6),
         at(5 * BATCH + 101, 5 * BATCH + 101, 1e6),
-        at(0, 400, 1e6),
-        at(6 * BATCH - 200, 6 * BATCH + 200, -1e6),
-        lambda step, x: x * [1, 1e6 if step % 101 == 0 else 1],
+        at(6 * BATCH - 20, 6 * BATCH + 20, -1e6),
     ],
-    ids=["first batch", "later batch", "first burst", "later burst", "one in a hundred"],
+    ids=["first batch", "later batch", "a burst"],
 )
-def test_absurd_observations_are_forgotten(seen):
-    policy, critic, _ = trained_on_toy(25, seen=seen)
+def test_a_false_observation_costs_little(seen):
+    with pytest.warns(UserWarning, match=r"input 1 of the observation in path \d+ at step"):
+        policy = trained_on_toy(25, seen=seen).policy
     assert greedy_return(policy) > 2 * usual_return()
-    for model in (policy, critic):
-        np.testing.assert_allclose(model.state_dict()["x_std"], 3**-0.5, rtol=0.05)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("baseline", ["critic", "value"])
-@pytest.mark.parametrize(
-    "paid",
-    [
-        lambda step, reward: -1e6 if step == 101 else reward,
-        lambda step, reward: -1e6 if step == 14 * BATCH + 101 else reward,
-        lambda step, reward: reward - 1000,
-    ],
-    ids=["absurd at first", "absurd ten iterations before the end", "offset"],
-)
-def test_odd_rewards_cost_little(paid, baseline):
-    assert greedy_return(trained_on_toy(25, baseline, paid=paid).policy) > 2 * usual_return()
+@pytest.mark.parametrize(("step", "size"), [(101, -1e6), (5 * BATCH + 101, -1e12)])
+def test_a_false_reward_costs_little(step, size, baseline):
+    with pytest.warns(UserWarning, match=r"the reward \S+ in path \d+ at step 2"):
+        trained = trained_on_toy(
+            25, baseline, paid=lambda now, usual: size if now == step else usual
+        )
+    assert greedy_return(trained.policy) > 2 * usual_return()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("baseline", ["critic", "value"])
+def test_a_constant_in_every_reward_costs_little(baseline):
+    policy = trained_on_toy(25, baseline, paid=lambda step, reward: reward - 1000).policy
+    assert greedy_return(policy) > 2 * usual_return()
+
+
+def gusts_met(policy):
+    """The sizes of gust that its actions would suit, in calm and at gusts of 2 and 6."""
+    return 8 * policy.act([[0, 0], [2, 0], [6, 0]])[:, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("share", "least_gap"), [(0.03, 3), (0.005, 1)])
+def test_the_action_follows_the_size_of_a_rare_gust(share, least_gap):
+    """At the smaller share a batch has five gusts, and the action has only begun to follow."""
+    calm, weak, strong = gusts_met(bf.train(partial(Gusty, share), iterations=100, seed=0).policy)
+    np.testing.assert_allclose([calm, weak], [0, 2], atol=0.7)
+    assert strong - weak > least_gap
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*the reward -9999")
+@pytest.mark.parametrize("seed", range(2))
+def test_a_rare_crash_outweighs_a_steady_gain(seed):
+    policy = bf.train(lambda: TimeLimit(Risky(), 20), iterations=100, seed=seed).policy
+    assert policy.act(np.zeros((4000, 1)), np.random.default_rng(0)).mean() < 1 / 3
 
 
 @pytest.mark.slow

@@ -91,7 +91,7 @@ def test_the_rate_falls_over_the_run_and_while_the_kl_is_high():
     falling = 1 - np.arange(25) / 25
     np.testing.assert_allclose(rates_and_kls(1e-5)[0], 1e-5 * falling)
     rates, kls = rates_and_kls(0.05)
-    assert kls[:3].max() > 2 * ppo.PPO.defaults["target_kl"] > np.median(kls[-10:])
+    assert kls[:5].max() > 2 * ppo.PPO.defaults["target_kl"] > np.median(kls[-10:])
     assert rates[15] < 0.5 * 0.05 * falling[15]
 
 

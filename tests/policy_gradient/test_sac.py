@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 import pandas as pd
 import pytest
-from environments import Goal, Pictured, Spike, Toy
+from environments import Goal, Gusty, Pictured, Spike, Thrifty, Toy
 from gymnasium import spaces
 from helpers import ROOT, assert_same_state, without_times
 
@@ -19,7 +19,7 @@ from baselines_fit.analysis.reader import read_runs
 from baselines_fit.cli.main import main
 from baselines_fit.networks.squashed import SquashedGaussian
 
-from .test_odd_environments import Aiming, at, greedy_return
+from .test_odd_environments import Aiming, at, greedy_return, gusts_met
 from .test_policies import Stamped, exported_actions
 
 SMALL = {"algo": "sac", "hidden_sizes": (32, 32), "replay_ratio": 8, "seed": 0}
@@ -74,7 +74,7 @@ def test_the_entropy_and_its_gradient_are_those_of_the_density():
         {"seen": at(101, 101, 1e6)},
         {"seen": at(4101, 4101, 1e6)},
         {"paid": lambda step, reward: -1e6 if step == 101 else reward},
-        {"paid": lambda step, reward: -1e6 if step == 4101 else reward},
+        {"paid": lambda step, reward: -1e12 if step == 4101 else reward},
         {"paid": lambda step, reward: reward - 1000},
         {"paid": lambda step, reward: reward * 1e-6},
     ],
@@ -89,6 +89,7 @@ def test_the_entropy_and_its_gradient_are_those_of_the_density():
         "unit",
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*(times the size|stds from its mean)")
 def test_odd_inputs_and_rewards_cost_little(changes):
     """A policy that has learned nothing gets -1.4."""
     assert greedy_return(sac(partial(Toy, [0], **changes), iterations=6).policy) > -0.05
@@ -108,9 +109,23 @@ def test_a_goal_is_learned_where_every_other_step_costs():
 
 @pytest.mark.slow
 def test_a_sparse_reward_is_searched_for():
-    policy, _, log = bf.train("MountainCarContinuous-v0", algo="sac", iterations=15, seed=0)
+    with pytest.warns(UserWarning, match="until another episode has one like it"):
+        policy, _, log = bf.train("MountainCarContinuous-v0", algo="sac", iterations=15, seed=0)
     assert log[0]["policy_TargetEntropy"] > 0 > log[-1]["policy_TargetEntropy"]
     assert bf.evaluate(policy, "MountainCarContinuous-v0", seed=0).returns.mean() > 80
+
+
+def test_a_search_ends_where_there_is_nothing_to_find():
+    policy, _, log = sac(Thrifty, iterations=6)
+    assert log[0]["policy_TargetEntropy"] > 0
+    assert policy.act(np.eye(2) / 2).max() < 0.1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("share", [0.03, 0.005])
+def test_the_action_follows_the_size_of_a_rare_gust(share):
+    policy = bf.train(partial(Gusty, share), algo="sac", iterations=20, seed=0).policy
+    np.testing.assert_allclose(gusts_met(policy), [0, 2, 6], atol=1.2)
 
 
 def test_a_dict_of_observations_is_learned_and_exported(tmp_path):
@@ -192,7 +207,8 @@ def test_a_nan_from_the_environment_is_recorded_and_the_run_goes_on(tmp_path):
 
 
 def test_show_names_a_lone_absurd_reward(tmp_path):
-    sac(partial(Spike, 600), tmp_path, iterations=3, envs=1, steps=500)
+    with pytest.warns(UserWarning, match="the reward -1e.06 in path"):
+        sac(partial(Spike, 600), tmp_path, iterations=3, envs=1, steps=500)
     assert findings(tmp_path) == {"clipped_reward": [1]}
 
 

@@ -32,12 +32,6 @@ def test_a_critic_predicts_as_it_did_and_has_its_memory(name):
     np.testing.assert_allclose(critic.values(XS[:, :2]), EXPECTED["critic"], atol=2.5)
 
 
-def test_a_critics_flat_parameters_still_fit():
-    critic = bf.Critic(2, hidden_sizes=(16, 16))
-    critic.set_param_values(EXPECTED["critic_flat"])
-    np.testing.assert_allclose(critic.values(XS[:, :2]), EXPECTED["critic"], rtol=1e-5)
-
-
 def test_a_critic_with_two_heads_on_images():
     critic = opened("image_critic.npz")
     images = EXPECTED["images"]

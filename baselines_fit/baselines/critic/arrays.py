@@ -14,52 +14,44 @@ from ... import checks
 from ...checks import Array
 from ...paths import spaces
 from ...paths.nested import leaf_names, map_nested, stacked
-from .order import Timeline
-from .resets import LastEnds, last_ends, with_resets_found
+from .carry import Carry
+from .order import read_order
 from .transitions import SAMPLING, Given, transitions
 
 Grid = tuple[int, ...]
 
 
 def read_arrays(
-    arrays: Mapping[str, Any],
-    space: spaces.Space,
-    heads: int,
-    autoreset_mode: str | None,
-    earlier_ends: LastEnds | None,
+    arrays: Mapping[str, Any], space: spaces.Space, heads: int, mode: str | None, carry: Carry
 ) -> tuple[Given, Grid]:
-    """``arrays`` holds the arguments of `Critic.update` by their names."""
-    if arrays["log_prob"] is not None and arrays["actions"] is None:
-        raise ValueError("log_prob needs actions, the ones that the policy took")
-    grid, read, observations = read_columns(arrays, space, heads)
-    flat, flat_following, rewards, terminated, truncated, valid = read.values()
+    """``arrays`` holds the arguments of `update` by their names.
+
+    An environment's last row is not marked as an end, since the next call may go on from it.
+    """
+    grid, read, observations = _read_columns(arrays, space, heads)
     actions = arrays["actions"]
     if actions is not None:
-        actions = map_nested(partial(_rows, grid, "actions"), stacked("actions", actions))
+        actions = map_nested(partial(rows_of, grid, "actions"), stacked("actions", actions))
     columns, forms = sampling_columns(space, observations, actions)
-    if len(rewards) == 0:
-        return Given(
-            transitions(flat, flat.copy(), rewards, valid, valid, columns), str, *forms
-        ), grid
 
-    with np.errstate(all="ignore"):
-        timeline = Timeline(grid, flat, flat_following, rewards, terminated, truncated, valid)
-        timeline.require_steps_first()
-        resets, flat_following = with_resets_found(timeline, earlier_ends, autoreset_mode)
-    ends = terminated | truncated | timeline.breaks
-    ends[grid[0] - 1 :: grid[0]] = True
-    columns["valid"] = valid.copy()
-    if arrays["valid"] is None:
-        columns["valid"][resets] = False
-    reached = last_ends(timeline)  # It reads rows that `transitions` overwrites.
-    steps = transitions(flat, flat_following, rewards, terminated, ends, columns)
-    return Given(steps, partial(place_in, grid), *forms, reached), grid
+    ends, times = read["truncated"], np.zeros(0, np.int64)
+    if len(ends):
+        by_env = {name: a.reshape(-1, grid[0], *a.shape[1:]) for name, a in read.items()}
+        with np.errstate(over="ignore"):
+            order = read_order(by_env, carry.last_row, mode, arrays["valid"] is not None)
+        times, episodes = carry.episodes.timed(order.pieces)
+        carry = Carry(order.last_row, episodes)
+        ends, columns["valid"] = order.ends.ravel(), order.valid.ravel()
+    names = ("observations", "next_observations", "rewards", "terminated")
+    flat, following, rewards, terminated = (read[name] for name in names)
+    steps = transitions(flat, following, rewards, terminated, ends, columns)
+    return Given(steps, partial(_place_in, grid), times, carry, *forms), grid
 
 
-def read_columns(
+def _read_columns(
     arrays: Mapping[str, Any], space: spaces.Space, heads: int
 ) -> tuple[Grid, dict[str, Array], Any]:
-    """Return the grid, the flat columns of a `Timeline`, and the observations before flattening."""
+    """Return the grid, the flat columns, and the observations before flattening."""
     rewards = checks.numeric("rewards", arrays["rewards"])
     last_axis = () if heads == 1 else (heads,)
     grid = rewards.shape[: rewards.ndim - len(last_axis)]
@@ -69,7 +61,7 @@ def read_columns(
             f"rewards must have the axes (steps, envs) or (steps,){ending}, "
             f"got shape {rewards.shape}"
         )
-    rewards = _rows(grid, "rewards", rewards).reshape(-1, heads)
+    rewards = rows_of(grid, "rewards", rewards).reshape(-1, heads)
     terminated = _flags(grid, "terminated", arrays["terminated"])
     truncated = _flags(grid, "truncated", arrays["truncated"])
     finds_valid = arrays["valid"] is None
@@ -78,7 +70,7 @@ def read_columns(
     # The next observations are copied, since `transitions` writes to them.
     observations, following = (
         map_nested(
-            partial(_rows, grid, name, copy=copy), spaces.as_arrays(space, arrays[name], name)
+            partial(rows_of, grid, name, copy=copy), spaces.as_arrays(space, arrays[name], name)
         )
         for name, copy in [("observations", False), ("next_observations", True)]
     )
@@ -121,7 +113,7 @@ def arranged(grid: Grid, rows: Array) -> Array:
     return np.ascontiguousarray(rows.reshape(*grid[::-1], *rows.shape[1:]).swapaxes(0, 1))
 
 
-def _rows(grid: Grid, name: str, array: Array, copy: bool = False) -> Array:
+def rows_of(grid: Grid, name: str, array: Array, copy: bool = False) -> Array:
     if array.shape[: len(grid)] != grid:
         raise ValueError(
             f"{name} must begin with the axes {grid}, as rewards does, got shape {array.shape}"
@@ -149,6 +141,6 @@ def _flat(space: spaces.Space, name: str, observations: Any, used: Array) -> Arr
     return flat
 
 
-def place_in(grid: Grid, row: int) -> str:
+def _place_in(grid: Grid, row: int) -> str:
     env, step = divmod(row, grid[0])
     return f"at step {step}" if len(grid) == 1 else f"at step {step} of environment {env}"

@@ -13,7 +13,6 @@ from ...checks import Array
 from ...fitting.core import Core
 from ...fitting.fit import Fit
 from ...fitting.options import arguments_of, checked_options
-from ...fitting.parameters import flat_parameters, with_flat_parameters
 from ...fitting.report import FitReport
 from ...networks.network import Network
 from ...networks.towers import tower_for
@@ -23,20 +22,26 @@ from ...paths import spaces
 from ...paths.autoreset import checked_mode, declared_mode
 from ...paths.path import listed
 from ...storage.files import PathLike
-from ...storage.migrations import critic_state_of_flat
 from ...storage.state_dicts import checked_mapping
 from ..baseline import Baseline
 from ..features import Features
 from ..figures import batch_figures
-from ..rewards import believed, clipped, spread_of, with_records
-from .anchors import with_anchors
-from .arrays import arranged, read_arrays
+from .arrays import Grid, arranged, read_arrays
+from .carry import no_carry
 from .learner import CriticLearner
 from .memory import MIN_FIT_ROWS, Memory
 from .paths import read_paths
 from .sampling import LogProb
-from .scaling import has_seen_signal
-from .transitions import Given, advantages_of, no_transitions, other_observations, screened
+from .transitions import (
+    Given,
+    advantages_of,
+    no_transitions,
+    only,
+    other_observations,
+    screened,
+    warn_of_outliers,
+    with_steps_seen,
+)
 
 
 class Critic(Baseline):
@@ -79,12 +84,13 @@ class Critic(Baseline):
         hidden = checks.integers("hidden_sizes", arguments["hidden_sizes"])
         learner = CriticLearner(
             _network(spaces.part_shapes(space), hidden, heads),
+            spaces.one_hot_columns(space),
             np.array(_checked_discounts(arguments["discount"], heads)),
             checks.fraction("gae_lambda", gae_lambda),
         )
         template = no_transitions(features.width, heads)
         super().__init__(learner, features, checked_options(arguments), arguments, template)
-        self._core.memory = Memory(features.width, heads)
+        self._core.memory = Memory(features.width, heads, no_carry(features.width))
 
     @property
     def discount(self) -> float | tuple[float, ...]:
@@ -122,7 +128,7 @@ class Critic(Baseline):
         The arrays begin with the axes (steps, envs) or (steps,), and may be PyTorch tensors.
         ``next_observations[t]`` is what step ``t`` led to, before any reset. Rows that are not
         ``valid``, and rows that a non-finite number reaches, take no part and get 0. Without
-        ``valid``, the rows that only reset an environment are found from the arrays.
+        ``valid``, ``autoreset_mode`` says which rows only reset an environment.
 
         ``log_prob(observations, actions)`` gives the log-probability of each row under the policy
         that took this batch's ``actions``, for NumPy arrays with one leading axis. With it the
@@ -131,8 +137,16 @@ class Critic(Baseline):
         arrays = dict(locals())
         core = self._core
         fit = Fit(core)
-        form = core.settings["env_spec"], core.memory.heads, core.settings["autoreset_mode"]
-        given, grid = together(fit.group, lambda: read_arrays(arrays, *form, core.memory.ends))
+
+        def read() -> tuple[Given, Grid]:
+            if log_prob is not None and actions is None:
+                raise ValueError("log_prob needs actions, the ones that the policy took")
+            space, mode = core.settings["env_spec"], core.settings["autoreset_mode"]
+            return read_arrays(arrays, space, self.heads, mode, core.memory.carry)
+
+        given, grid = together(fit.group, read)
+        by_env = given.steps["ends"].reshape(grid[::-1])
+        by_env[..., -1:] = True  # An advantage's sum ends with the batch.
         advantages, _ = self._learn(fit, given, log_prob)
         return arranged(grid, advantages if core.memory.heads > 1 else advantages[:, 0])
 
@@ -145,7 +159,9 @@ class Critic(Baseline):
         fit = Fit(self._core)
         paths = list(paths) if isinstance(paths, Iterator) else paths
         form = self._core.settings["env_spec"], self.heads, log_prob is not None
-        given = together(fit.group, lambda: read_paths(listed(paths), *form))
+        given = together(
+            fit.group, lambda: read_paths(listed(paths), *form, self._core.memory.carry)
+        )
         with self._fitting(listed(paths)):
             return self._learn(fit, given, log_prob)[1]
 
@@ -170,27 +186,6 @@ class Critic(Baseline):
             return np.array(own), self.gae_lambda
         return np.array(own), checks.fraction("gae_lambda", gae_lambda)
 
-    def believed_rewards(self, rewards: Array) -> Array:
-        """For `add_advantages`: a batch's rewards, with any absurd ones clipped."""
-        return believed(self._core.state, rewards)
-
-    def set_param_values(self, flat: Any, trainable: bool = False) -> None:
-        """Replace the parameters with a finite vector like that of `get_param_values`."""
-        flat = checks.numeric("flat", flat)
-        core = self._core
-        for learner in self._forms():
-            network = learner.network
-            state = dict(learner.initial_state(None))
-            state |= {name: a for name, a in core.state.items() if a.shape == state[name].shape}
-            sizes = (network.trainable, network.inputs, network.outputs)
-            if not trainable and (stored := critic_state_of_flat(flat, *sizes)):
-                flat = flat_parameters(learner, {**state, **stored}, False)
-            if flat.shape == flat_parameters(learner, state, trainable).shape:
-                core.commit(with_flat_parameters(learner, state, flat, trainable))
-                core.learner = learner
-                return
-        super().set_param_values(flat, trainable)  # This words the error.
-
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take over the `state_dict` of a critic with the same settings, or else stay as it was."""
         core = self._core
@@ -212,7 +207,11 @@ class Critic(Baseline):
                 yield replace(core.learner, network=_network(each, hidden, self.heads))
 
     def _can_score(self, state: State) -> bool:
-        return has_seen_signal(self._core.state)
+        """Equal rewards leave nothing to memorise, and new values lead best to unvisited states.
+
+        With the older ones, Acrobot and MountainCar find their goals thousands of steps later.
+        """
+        return bool(self._core.state["y_started"].any())
 
     def _values(self, xs: Array, warn_of: str | None = None) -> Array:
         values = self._core.predict(xs, warn_of=warn_of).outputs
@@ -221,7 +220,8 @@ class Critic(Baseline):
     def _learn(self, fit: Fit, given: Given, log_prob: LogProb | None) -> tuple[Array, FitReport]:
         """Score a call's steps, and then fit them or gather them."""
         learner, memory, group = self._core.learner, self._core.memory, fit.group
-        spoiled, fresh = screened(given, learner.gae_lambda * learner.discounts.max() > 0)
+        spoiled, good = screened(given, learner.gae_lambda * learner.discounts.max() > 0)
+        fresh = only(given.steps, good)
         own = [len(memory.gathered or ()) + len(fresh), fit.state["x_count"]]
         waiting, seen = group.allreduce(np.array(own, np.float64))
         # The first batch is fitted however small it is, so that the values have their scale.
@@ -230,39 +230,28 @@ class Critic(Baseline):
             group, lambda: memory.with_steps(fresh, given, log_prob, due, group.size)
         )
 
-        with fit.on(given.steps, bad=np.flatnonzero(spoiled)):
-            state = fit.state
-            values, advantages = self._evaluate(state, fresh)
-            # The log has the true rewards, so that an absurd one shows there.
+        with fit.on(given.steps, bad=spoiled):
+            values, advantages = self._evaluate(fit.state, fresh)
             figures = self._figures(fresh, values, advantages, group)
-            spread = spread_of(fresh["rewards"], group)
-            rewards = clipped(with_records(state, spread), fresh["rewards"])
-            if (rewards != fresh["rewards"]).any():
-                _, advantages = self._evaluate(state, fresh.with_columns(rewards=rewards))
-
-            fitted = None
-            may_train = fit.admit(state)
-            if may_train and not due:
-                # A copy does not follow the caller's buffers.
-                gathered = Batch({name: steps[name].copy() for name in steps.columns})
-                memory = memory._replace(gathered=gathered, ends=given.last_ends)
-            elif may_train:
-                anchors = memory.anchors
-                may_be_rare = spread.stands_out(spread.greatest - spread.least).any()
-                if may_be_rare or memory.gathered or anchors is not None:
-                    steps, anchors = with_anchors(steps, anchors)
-                fitted = fit.run(state, steps)
-                # Gathered steps go even if that failed, or one of them could fail every later fit.
-                memory = memory._replace(gathered=None, ends=given.last_ends)
-            if fitted is not None:
-                memory = memory._replace(fitted=ring, anchors=anchors)
-                if not has_seen_signal(fitted):
-                    # There is nothing to memorise, and new values lead best to unvisited states.
-                    _, advantages = self._evaluate(fitted, fresh)
+            state: State | None = None
+            memory = memory._replace(carry=memory.carry.past(given.carry))
+            if fit.admit(fit.state):
+                state = with_steps_seen(fit.state, given, good, group)
+                # Gathered steps go even if their fit fails, or one could fail every later fit.
+                memory = memory._replace(carry=given.carry, gathered=None)
+                if not due:  # A copy does not follow the caller's buffers.
+                    gathered = Batch({name: steps[name].copy() for name in steps.columns})
+                    memory = memory._replace(gathered=gathered)
+                elif (state := fit.run(state, steps)) is not None:
+                    memory = memory._replace(fitted=ring)
+                    if not state["y_started"].any():  # `_can_score` has the reason.
+                        _, advantages = self._evaluate(state, fresh)
+        if state is not None:
+            warn_of_outliers(self._core.name, state, given, good)
 
         of_all_rows = np.zeros(given.steps["rewards"].shape)
-        of_all_rows[given.steps["valid"] & ~spoiled] = advantages
-        return of_all_rows, fit.finish(fitted, figures, memory)
+        of_all_rows[good] = advantages
+        return of_all_rows, fit.finish(state, figures, memory)
 
     def _evaluate(self, state: State, steps: Batch) -> tuple[Array, Array]:
         """The steps' values and advantages, with a column for each head."""

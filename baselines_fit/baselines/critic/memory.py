@@ -15,7 +15,7 @@ from ...checks import Array
 from ...optimizers.context import State
 from ...ring import Ring
 from ...storage.state_dicts import checked_state, prefixed, under
-from .resets import LastEnds
+from .carry import CARRY, Carry
 from .sampling import LOG_PROBS, LogProb, is_same_form, log_probs_of, sampled
 from .transitions import SAMPLING, Given, other_observations, transitions
 
@@ -27,10 +27,9 @@ MAX_VALUES = 2**22  # Wide observations, such as images, get fewer rows.
 class Memory(NamedTuple):
     width: int
     heads: int
+    carry: Carry
     fitted: Ring = Ring()
     gathered: Batch | None = None
-    ends: LastEnds | None = None  # The next batch may begin with the resets that these call for.
-    anchors: Array | None = None  # These are the observations that `anchors.py` holds still.
 
     def with_steps(
         self, fresh: Batch, given: Given, log_prob: LogProb | None, due: bool, ranks: int
@@ -73,27 +72,22 @@ class Memory(NamedTuple):
         return steps, ring
 
     def entries(self) -> State:
-        entries = {} if self.anchors is None else {"anchors": self.anchors}
+        entries = dict(self.carry.entries())
         if self.fitted.rows:
             entries |= prefixed("fitted.", _stored(joined(self.fitted.parts())))
         if self.gathered:
             entries |= prefixed("gathered.", _stored(self.gathered))
-        return entries if self.ends is None else entries | prefixed("ends.", self.ends._asdict())
+        return entries
 
     def restored(self, entries: Mapping[str, Any]) -> "Memory":
         """The arrays' lengths and dtypes vary, but must agree."""
         arrays = {name: checks.numeric(f"state['own.{name}']", a) for name, a in entries.items()}
+        carry = self.carry.restored(arrays)
+        arrays = {name: array for name, array in arrays.items() if not name.startswith(CARRY)}
         template: dict[str, Array] = {}
         for store in ("fitted.", "gathered."):
             if given := under(store, arrays):
                 template |= prefixed(store, self._template(given))
-        if (anchors := arrays.get("anchors")) is not None:
-            template["anchors"] = np.empty((*anchors.shape[:1], self.width), anchors.dtype)
-        if ends := under("ends.", arrays):
-            envs = ends.get("envs", np.zeros(0))
-            dtype = ends.get("observations", envs).dtype
-            template["ends.envs"] = np.empty(envs.size, bool)
-            template["ends.observations"] = np.empty((np.count_nonzero(envs), self.width), dtype)
         arrays = under("own.", checked_state(prefixed("own.", arrays), prefixed("own.", template)))
 
         fitted, gathered = (
@@ -101,8 +95,7 @@ class Memory(NamedTuple):
             _recalled(under("gathered.", arrays)),
         )
         ring = Ring().added(fitted, len(fitted)) if fitted else Ring()
-        last_ends = LastEnds(**under("ends.", arrays)) if ends else None
-        return Memory(self.width, self.heads, ring, gathered, last_ends, arrays.get("anchors"))
+        return Memory(self.width, self.heads, carry, ring, gathered)
 
     def _template(self, given: State) -> State:
         elsewhere = given.get("leads_elsewhere", np.zeros(0))

@@ -1,126 +1,173 @@
-"""Reads from a trainer's arrays which steps follow each other.
+"""Finds the rows that only reset, by the declared mode, and refuses arrays that contradict it.
 
-A step's next observation is the following step's observation, unless an episode ended between them.
-A noisy wrapper makes the two differ a little, and then they need only be close.
+The checks compare a step's next observation with the following row's observation, exactly. They
+may refuse data, and never alter it. Arrays here begin with the axes (envs, steps).
 """
 
-import math
-from functools import cached_property
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from ...checks import Array
-
-# A distance is a mean square. These two are in units of that between consecutive steps.
-_CLOSE = 10.0
-_APART = 100.0
-_ROUNDING = 1e-8  # The two arrays may have different precisions.
-_MOST_NOISE = 0.05  # In variances. Two unrelated observations are 2 apart.
-_BETTER_FIT = 0.1
-_LEAST_PAIRS = 24  # Fewer could fit another order by chance, and so could fewer breaks.
-_LEAST_BREAKS = 8
-_SAMPLE_VALUES = 2**16
+from ...paths.autoreset import reset_rows
+from ..episodes import Pieces
 
 
-class Timeline:
-    """A trainer's steps, with each environment's laid end to end. Observations are flat."""
+class LastRow(NamedTuple):
+    """Each environment's last row, which the next call's first row follows."""
 
-    def __init__(
-        self,
-        shape: tuple[int, ...],
-        observations: Array,
-        next_observations: Array,
-        rewards: Array,
-        terminated: Array,
-        truncated: Array,
-        valid: Array,
-    ) -> None:
-        self.shape = shape  # It is (steps, envs) or (steps,).
-        self.observations = observations
-        self.next_observations = next_observations
-        self.rewards = rewards
-        self.terminated = terminated
-        self.valid = valid
-        self.ended = valid & (terminated | truncated)
-        # This says whether each row and the following one are valid steps of one environment.
-        self.has_successor = valid & np.roll(valid, -1)
-        self.has_successor[shape[0] - 1 :: shape[0]] = False
-        self._plain_rows = np.flatnonzero(self.has_successor & ~self.ended)
-
-        # These are the plain rows that did not lead exactly to the following one.
-        differs = (next_observations[:-1] != observations[1:]).any(axis=1)
-        rows = self._plain_rows[differs[self._plain_rows]]
-        # A caller who has no next observations gives each step's own, which say nothing.
-        if len(rows) and np.array_equal(next_observations, observations):
-            rows = rows[:0]
-        distances = self._gaps(rows, rows + 1) if len(rows) else np.zeros(0)
-        self._mismatches = rows, distances
-        self._noise = float(np.median(distances)) if 2 * len(rows) > len(self._plain_rows) else 0.0
-        # This says whether each step has no end flag, and yet did not lead to the following row.
-        self.breaks = np.zeros(len(valid), bool)
-        self.breaks[rows] = distances > _APART * self._noise + _ROUNDING
-
-    def sample_of(self, rows: Array) -> Array:
-        """Some evenly spaced ones of these row numbers."""
-        count = np.clip(_SAMPLE_VALUES // self.observations.shape[1], 32, 256)
-        return rows[:: max(1, len(rows) // count)]
-
-    def are_same(self, first: Array, second: Array) -> Array:
-        """Whether two observations of each row are one, as far as the noise lets it be seen."""
-        if self._noise > 0:
-            rows = self.sample_of(self._plain_rows)
-            noise = self._squares(self.next_observations[rows], self.observations[rows + 1]).mean(0)
-            telling = noise < _MOST_NOISE
-            if telling.any():
-                distances = self._squares(first, second)[:, telling].mean(axis=1)
-                return distances <= _CLOSE * noise[telling].mean() + _ROUNDING
-        return np.asarray((first == second).all(axis=1))
-
-    def require_steps_first(self) -> None:
-        """Raise if the steps follow each other far better in an order other than the given one."""
-        broken, distances = self._mismatches
-        if len(broken) < _LEAST_BREAKS:
-            return
-        given = np.zeros(len(self.valid))
-        given[broken] = distances
-        # Where each row lies in the caller's arrays, and which row lies at each such place.
-        rows_at = np.arange(len(given)).reshape(self.shape[::-1]).T.ravel()
-        places = np.argsort(rows_at)
-
-        def fits_better(lag: int, rows: Array, least_pairs: int = 0) -> bool:
-            rows = rows[places[rows] + lag < len(places)]
-            found = self._gaps(rows, rows_at[places[rows] + lag])
-            is_enough = len(rows) >= least_pairs and np.count_nonzero(given[rows]) >= _LEAST_BREAKS
-            return bool(is_enough and found.sum() < _BETTER_FIT * given[rows].sum())
-
-        sample = self.sample_of(broken)
-        for lag in _divisors(len(given)):
-            if fits_better(lag, sample) and fits_better(lag, self._plain_rows, _LEAST_PAIRS):
-                mistake = "flattened" if len(self.shape) == 1 else "transposed or reshaped"
-                raise ValueError(
-                    f"the arrays of shape {self.shape} seem to have been {mistake}: in their "
-                    f"order in memory, next_observations[i] is observations[i + {lag}]; give them "
-                    "the axes (steps, envs), with time first"
-                )
-
-    def _gaps(self, rows: Array, successors: Array) -> Array:
-        step = max(1, _SAMPLE_VALUES // self.observations.shape[1])
-        parts = (slice(start, start + step) for start in range(0, len(rows), step))
-        pairs = ((self.next_observations[rows[p]], self.observations[successors[p]]) for p in parts)
-        return np.concatenate([np.zeros(0), *(self._squares(*pair).mean(axis=1) for pair in pairs)])
-
-    def _squares(self, first: Array, second: Array) -> Array:
-        """The squares of the standardised differences, or 0 for a number that is not finite."""
-        differences = np.subtract(first, second, dtype=np.float64) / self._scale
-        return np.nan_to_num(np.square(differences), posinf=0)
-
-    @cached_property
-    def _scale(self) -> Array:
-        sample = self.observations[self.sample_of(np.flatnonzero(self.valid))]
-        std = np.nan_to_num(sample.astype(np.float64), posinf=0, neginf=0).std(axis=0)
-        return np.where(std > 0, std, 1)
+    next_observations: Array
+    moved: Array  # Whether its next observation differs from its own.
+    terminated: Array
+    ended: Array
+    valid: Array
+    any_moved: Array = np.zeros((), bool)  # Whether that has been so of any step yet.
+    is_mode_shown: Array = np.zeros((), bool)  # Whether the first ends have been checked.
 
 
-def _divisors(number: int) -> list[int]:
-    small = [k for k in range(1, math.isqrt(number) + 1) if number % k == 0]
-    return sorted({*small, *(number // k for k in small)} - {number})
+def no_last_row(envs: int, width: int) -> LastRow:
+    return LastRow(np.zeros((envs, width)), *np.zeros((4, envs), bool))
+
+
+class Order(NamedTuple):
+    valid: Array
+    ends: Array  # Whether the following row is not this step's successor, as far as there is one.
+    pieces: Pieces
+    last_row: LastRow
+
+
+def read_order(
+    rows: Mapping[str, Array], last: LastRow, mode: str | None, has_valid: bool
+) -> Order:
+    """``rows`` has the arguments of `update`, with flat observations."""
+    observations, following, valid = rows["observations"], rows["next_observations"], rows["valid"]
+    if len(last.valid) != len(valid):
+        last = no_last_row(len(valid), observations.shape[2])
+    ended = valid & (rows["terminated"] | rows["truncated"])
+    moved = (following != observations).any(axis=2)
+
+    # From here on, each entry is about the row before, and about how this one follows it.
+    def earlier(carried: Array, own: Array) -> Array:
+        return np.column_stack([carried, own[:, :-1]])
+
+    follows = np.column_stack(
+        [
+            _are_equal(last.next_observations, observations[:, 0]),
+            _are_equal(following[:, :-1], observations[:, 1:]),
+        ]
+    )
+    after_end = earlier(last.ended, ended)
+    after_move = earlier(last.moved, moved)
+    after_step = earlier(last.valid, valid) & valid & ~after_end
+    # A caller may reset between calls. But rows that were all overwritten differ only there.
+    any_moved = np.asarray(last.any_moved | (moved & valid).any())
+    after_step[:, 0] &= ~any_moved
+    led, broke = after_step & follows & after_move, after_step & ~follows
+    _require_order(led, broke, ended, any_moved)
+
+    is_mode_shown = last.is_mode_shown
+    if not has_valid:
+        if not is_mode_shown:
+            after_truncation = after_end & ~earlier(last.terminated, rows["terminated"])
+            is_mode_shown = _shows_mode(mode, follows, after_end, after_truncation, after_move)
+        resets = reset_rows(mode or ("Disabled" if is_mode_shown else None), after_end)
+        resets[:, 0] &= follows[:, 0] | ~last.moved  # The caller has reset the others.
+        if (resets & ended & after_move & ~follows).any():
+            raise _not_next_step()
+        valid = ~resets
+
+    ends = ended.copy()
+    ends[:, :-1] |= ~follows[:, 1:]
+    last_row = LastRow(
+        _finite(following[:, -1]),
+        moved=moved[:, -1].copy(),
+        terminated=rows["terminated"][:, -1].copy(),
+        ended=(ended & valid)[:, -1],
+        valid=valid[:, -1].copy(),
+        any_moved=any_moved,
+        is_mode_shown=np.asarray(is_mode_shown),
+    )
+    return Order(valid, ends, _pieces(after_end, last_row.ended), last_row)
+
+
+def _require_order(led: Array, broke: Array, ended: Array, any_moved: Array) -> None:
+    """Most steps without a flag must lead to the following row, unless nothing changes."""
+    breaks = np.count_nonzero(broke)
+    if breaks > np.count_nonzero(led):
+        if not any_moved:
+            raise ValueError(
+                "each observation equals its next observation, and yet they change: the "
+                "environment may write them all into one array, as under copy=False; copy each "
+                "observation before the next step. If you reset between calls, mark each call's "
+                "last step as truncated"
+            )
+        raise ValueError(
+            "most steps without a flag do not lead to the following row: next_observations[t] "
+            "must be observations[t + 1]. The arrays may have been transposed, flattened, reshaped "
+            "or overwritten; give them the axes (steps, envs), with time first. Mark steps that "
+            "are in no order as truncated"
+        )
+    late = np.count_nonzero(broke & ended)
+    if late > max(breaks / 2, np.count_nonzero(ended) / 2, 1):
+        raise ValueError(
+            "terminated and truncated are one step late, as CleanRL's dones are: they follow the "
+            "steps that do not lead to the following row. A flag must be on the step that ended "
+            "the episode"
+        )
+
+
+def _shows_mode(
+    mode: str | None, follows: Array, after_end: Array, after_truncation: Array, after_move: Array
+) -> Array:
+    """Check a call's ends against the mode, and say whether they have settled it.
+
+    One end that does not lead to the following row shows that resets lie between the rows. Under a
+    declared mode a step's own observation may stand in for its next one, and then shows nothing.
+    """
+    if mode is None:
+        return np.asarray((after_end & ~follows).any())
+    if mode == "SameStep":
+        shown = follows[after_truncation & after_move]
+        if len(shown) and shown.all():
+            raise ValueError(
+                "the next observation of a truncated step is the one after the reset; give "
+                'info["final_obs"] there, or the step\'s own observation. If that is the true '
+                'final observation, pass autoreset_mode="Disabled", which takes all rows as given'
+            )
+    else:
+        shown = follows[:, 1:][(after_end & after_move)[:, 1:]]
+        if mode == "NextStep" and len(shown) and not shown.any():
+            raise _not_next_step()
+    return np.array(len(shown) > 0)
+
+
+def _not_next_step() -> ValueError:
+    return ValueError(
+        'the autoreset mode is "NextStep", but the row after an end does not begin where that end '
+        "led; if that row only resets, give the end its true next observation, and if it is a real "
+        'step, pass autoreset_mode="Disabled"'
+    )
+
+
+def _pieces(after_end: Array, has_ended: Array) -> Pieces:
+    envs, steps = after_end.shape
+    starts = np.flatnonzero(after_end | (np.arange(steps) == 0))
+    stops = np.append(starts[1:], envs * steps)
+    is_cut = (stops % steps == 0) & ~has_ended[starts // steps]
+    return Pieces(stops - starts, ~after_end.ravel()[starts], is_cut)
+
+
+def _are_equal(first: Array, second: Array) -> Array:
+    """Compare rows in the narrower of their precisions. An episode may end in a NaN."""
+    if first.dtype.kind == second.dtype.kind == "f":
+        narrow = min(first.dtype, second.dtype)
+        first, second = first.astype(narrow, copy=False), second.astype(narrow, copy=False)
+    equal = (first == second).all(axis=-1)
+    if not equal.all():
+        equal[~equal] = (_finite(first[~equal]) == _finite(second[~equal])).all(axis=-1)
+    return equal
+
+
+def _finite(observations: Array) -> Array:
+    return np.where(np.isfinite(observations), observations, observations.dtype.type(0))

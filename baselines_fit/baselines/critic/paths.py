@@ -1,6 +1,7 @@
 """Checks the paths that a critic is given, and lays their steps end to end."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,20 +9,19 @@ import numpy as np
 from ...batch import Batch, joined, rounding_of
 from ...paths import spaces
 from ...paths.nested import map_nested, named_leaves, stacked
-from ...paths.path import Path, entry, is_terminated, require_one_episode, rewards_of
+from ...paths.path import Path, entry, is_terminated, place_in, require_one_episode, rewards_of
+from ..episodes import pieces_of
 from .arrays import sampling_columns
+from .carry import Carry
 from .transitions import Given, no_transitions, transitions
 
 
-def read_paths(paths: list[Path], space: spaces.Space, heads: int, with_actions: bool) -> Given:
+def read_paths(
+    paths: list[Path], space: spaces.Space, heads: int, with_actions: bool, carry: Carry
+) -> Given:
     named = {f"paths[{number}]": path for number, path in enumerate(paths)}
     parts = {name: _steps_of(path, name, space, heads) for name, path in named.items()}
-    starts = np.cumsum([0, *map(len, parts.values())])
-
-    def place(row: int) -> str:
-        number = int(np.searchsorted(starts, row, side="right")) - 1
-        return f"in path {number} at step {row - starts[number]}"
-
+    lengths = list(map(len, parts.values()))
     filled = {name: path for name, path in named.items() if len(parts[name])}
     observations = actions = None
     if with_actions and filled:
@@ -29,8 +29,15 @@ def read_paths(paths: list[Path], space: spaces.Space, heads: int, with_actions:
         actions = _joined("actions", filled, stacked)
     columns, forms = sampling_columns(space, observations, actions)
     steps = joined([no_transitions(spaces.width_of(space), heads), *parts.values()])
+    if len(steps) and not steps["valid"].any():
+        raise ValueError(
+            "each path is one step that did not terminate, so it needs its 'final_observation'"
+        )
     rounding = rounding_of(steps["observations"].dtype)
-    return Given(Batch({**steps.columns, **columns}, rounding=rounding), place, *forms)
+    steps = Batch({**steps.columns, **columns}, rounding=rounding)
+    times, episodes = carry.episodes.timed(pieces_of(paths, lengths))
+    carry = carry._replace(episodes=episodes)
+    return Given(steps, partial(place_in, lengths), times, carry, *forms)
 
 
 def _steps_of(path: Path, name: str, space: spaces.Space, heads: int) -> Batch:
@@ -41,14 +48,17 @@ def _steps_of(path: Path, name: str, space: spaces.Space, heads: int) -> Batch:
         raise ValueError(f"{name} has {len(rewards)} rewards, but {len(observations)} observations")
     require_one_episode(path, name)
     terminated = is_terminated(path, name)
-    final = observations[-1:]
-    if len(rewards) and not terminated and path.get("final_observation") is not None:
-        label = f"{name}['final_observation']"
-        one = spaces.as_arrays(space, path["final_observation"], label)
-        final = spaces.flatten(space, map_nested(lambda array: array[None], one), label)
     ends = np.arange(len(rewards)) == len(rewards) - 1
+    final, valid = observations[-1:], np.ones(len(rewards), bool)
+    if len(rewards) and not terminated:
+        if path.get("final_observation") is None:
+            valid[-1] = False  # Nothing says where this step led.
+        else:
+            label = f"{name}['final_observation']"
+            one = spaces.as_arrays(space, path["final_observation"], label)
+            final = spaces.flatten(space, map_nested(lambda array: array[None], one), label)
     following = np.concatenate([observations[1:], final])
-    return transitions(observations, following, rewards, ends & terminated, ends)
+    return transitions(observations, following, rewards, ends & terminated, ends, {"valid": valid})
 
 
 def _joined(key: str, paths: Mapping[str, Path], as_arrays: Callable[[str, Any], Any]) -> Any:

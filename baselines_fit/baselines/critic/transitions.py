@@ -9,15 +9,19 @@ A step is followed by its successor, unless it ``ends`` its path. The columns ar
 - Those that begin with `SAMPLING` let the policy give that probability again.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...batch import Batch, rounding_of
 from ...checks import Array
+from ...optimizers.context import State
+from ...parallel.group import Group
 from ...paths.returns import discounted, generalized_advantages
-from .resets import LastEnds
+from ..outliers import Place, warn_of_observations, warn_of_rewards
+from ..rewards import with_rewards_seen
+from .carry import Carry
 
 SAMPLING = "sampling."
 
@@ -26,12 +30,13 @@ class Given(NamedTuple):
     """One call's steps, including those that are not valid or not finite."""
 
     steps: Batch
-    place: Callable[[int], str]  # It says where the caller has a row.
+    place: Place
+    times: Array  # These tell the rows' episodes apart, as `Episodes` gives them.
+    carry: Carry
     # These are nested as the caller has them, with a column's name in the place of each array.
     # Observations in a box follow from the flat ones, so for them this is an array with no rows.
     observations: Any = None
     actions: Any = None
-    last_ends: LastEnds | None = None  # Paths have none, since they hold no resets.
 
 
 def transitions(
@@ -69,8 +74,8 @@ def no_transitions(width: int, heads: int) -> Batch:
     return transitions(observations, observations, np.zeros((0, heads)), flags, flags)
 
 
-def screened(given: Given, propagates: bool) -> tuple[Array, Batch]:
-    """Say which rows' advantages a non-finite number reaches, and return the other valid steps.
+def screened(given: Given, propagates: bool) -> tuple[Array, Array]:
+    """Return the rows whose advantages a non-finite number reaches, and the other valid ones.
 
     It reaches earlier steps if it ``propagates``, as it does unless γλ = 0.
     """
@@ -90,12 +95,26 @@ def screened(given: Given, propagates: bool) -> tuple[Array, Batch]:
         return f"{name} has {value} {given.place(origin)}"
 
     steps.locate = locate
-    usable = steps["valid"] & ~spoiled
-    if usable.all():
-        return spoiled, steps
-    # A step whose successor is left out now ends its path.
-    ends = steps["ends"] | ~np.append(usable[1:], False)
-    return spoiled, steps.select(np.flatnonzero(usable)).with_columns(ends=ends[usable])
+    return np.flatnonzero(spoiled), np.flatnonzero(steps["valid"] & ~spoiled)
+
+
+def only(steps: Batch, rows: Array) -> Batch:
+    """Return these steps. One whose successor is left out now ends its path."""
+    if len(rows) == len(steps):
+        return steps
+    ends = steps["ends"][rows] | (np.diff(rows, append=-1) != 1)
+    return steps.select(rows).with_columns(ends=ends)
+
+
+def with_steps_seen(state: State, given: Given, rows: Array, group: Group) -> State:
+    """Count the rewards of a call's good rows."""
+    return with_rewards_seen(state, given.steps["rewards"][rows], given.times[rows], group)
+
+
+def warn_of_outliers(name: str, state: State, given: Given, rows: Array) -> None:
+    steps = given.steps if len(rows) == len(given.steps) else given.steps.select(rows)
+    warn_of_rewards(name, state, steps["rewards"], lambda row: given.place(rows[row]))
+    warn_of_observations(name, state, steps["observations"], lambda row: given.place(rows[row]))
 
 
 def other_observations(steps: Batch) -> tuple[Array, Array]:

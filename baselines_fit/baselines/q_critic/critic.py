@@ -23,6 +23,8 @@ from ...paths import spaces
 from ...paths.autoreset import checked_mode, declared_mode
 from ...paths.path import listed
 from ...storage.files import PathLike
+from ..critic.carry import no_carry
+from ..critic.transitions import screened, warn_of_outliers, with_steps_seen
 from .figures import figures_of
 from .form import Act, Form, describe_box
 from .intake import Intake, from_arrays, from_paths
@@ -95,6 +97,7 @@ class QCritic(Model):
         hidden = checks.integers("hidden_sizes", arguments["hidden_sizes"])
         learner = QLearner(
             Twins(observed + len(low), hidden),
+            spaces.one_hot_columns(space),
             action_centre=(low + high) / 2,
             action_unit=np.where(high > low, (high - low) / 2, 1.0),
             discount=checks.fraction("discount", discount),
@@ -104,7 +107,7 @@ class QCritic(Model):
         columns = no_rows(observed, len(low))
         require_room(int(min(checks.integer("memory", memory), planned_steps())), columns)
         options = checked_options(arguments)
-        empty = ReplayMemory(columns, -(-memory // options.group.size))
+        empty = ReplayMemory(columns, -(-memory // options.group.size), no_carry(observed))
         template = self._sweep(empty, np.zeros(0, np.int64), 0, policy=id)
         super().__init__(learner, template, options, arguments)
         self._core.memory = empty
@@ -144,7 +147,7 @@ class QCritic(Model):
         A path that did not terminate leads to its ``final_observation``.
         """
         return self._learn(
-            lambda notes: from_paths(listed(paths), self._form, notes), policy, remaining
+            lambda memory: from_paths(listed(paths), self._form, memory), policy, remaining
         )
 
     def values(self, observations: Any, actions: Any) -> Array:
@@ -174,7 +177,9 @@ class QCritic(Model):
         rows, leading = spaces.flatten_leading(self._form.space, observations, "observations")
         return rows, self._form.flat_actions("actions", actions, leading), leading
 
-    def _learn(self, read: Callable[[State], Intake], policy: Act, remaining: float) -> FitReport:
+    def _learn(
+        self, read: Callable[[ReplayMemory], Intake], policy: Act, remaining: float
+    ) -> FitReport:
         core = self._core
         fit = Fit(core)
 
@@ -182,21 +187,29 @@ class QCritic(Model):
             if not callable(policy):
                 raise TypeError(f"policy must be a function of observations, got {policy!r}")
             checks.fraction("remaining", remaining)
-            return read(core.memory.notes)
+            return read(core.memory)
 
-        intake = together(fit.group, checked_intake)
-        with fit.on(intake.given, intake.bad):
+        given, envs, notes = together(fit.group, checked_intake)
+        bad, good = screened(given, propagates=False)
+        with fit.on(given.steps, bad):
             is_admitted = fit.admit(fit.state)
+            state = with_steps_seen(fit.state, given, good, fit.group)
         if not is_admitted:
-            return fit.finish(None, {})
-        memory = replace(core.memory.added(intake.steps, intake.per_env), notes=intake.notes)
-        sizes = self._sweep_sizes(memory, fit.group)
-        if not sizes:
-            return fit.finish(None, {}, memory)
+            carry = core.memory.carry.past(given.carry)
+            return fit.finish(None, {}, replace(core.memory, carry=carry))
+        per_env = np.bincount(good * envs // max(len(given.steps), 1), minlength=envs)
+        memory = core.memory.added(given.steps.select(good), per_env)
+        memory = replace(memory, carry=given.carry, notes=notes)
 
+        figures: dict[str, float] = {}
         with core.rewinding_generator():
-            state, figures = self._sweeps(fit, memory, sizes, policy, remaining)
-            return fit.finish(state, figures, replace(memory, unseen=0))
+            if sizes := self._sweep_sizes(memory, fit.group):
+                # The schedule is part of the state, so that a failure's record repeats the sweep.
+                state = {**state, "remaining": np.array(float(remaining))}
+                state, figures = self._sweeps(fit, state, memory, sizes, policy)
+                memory = replace(memory, unseen=0)
+            warn_of_outliers(core.name, state, given, good)
+            return fit.finish(state, figures, memory)
 
     def _sweep_sizes(self, memory: ReplayMemory, group: Group) -> list[int]:
         """Return this rank's rows in each sweep. Ranks take shares as their memories are full."""
@@ -210,12 +223,10 @@ class QCritic(Model):
         return (sizes * held[group.rank] // held.sum()).tolist()
 
     def _sweeps(
-        self, fit: Fit, memory: ReplayMemory, sizes: list[int], policy: Act, remaining: float
+        self, fit: Fit, state: State, memory: ReplayMemory, sizes: list[int], policy: Act
     ) -> tuple[State, dict[str, float]]:
         """Keep or roll back each sweep. The first has all the new steps, in place of drawn ones."""
         core = self._core
-        # The schedule is part of the state, so that a failure's record repeats the sweep.
-        state: State = {**fit.state, "remaining": np.array(float(remaining))}
         figures: dict[str, float] = {}
         for number, size in enumerate(sizes):
             new = memory.unseen if number == 0 else 0

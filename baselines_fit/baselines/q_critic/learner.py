@@ -20,14 +20,24 @@ from ...checks import Array
 from ...engines.base import Prediction, Predictor
 from ...engines.losses import NegativeLogLikelihood
 from ...fitting.learner import Learner, Step
-from ...fitting.standardizing import INPUT_CLIP, initial_statistics, with_statistics_of
+from ...fitting.standardizing import initial_statistics, with_inputs_seen
 from ...networks.gaussian import HALF_LOG_2PI
+from ...networks.network import Network
 from ...optimizers.context import OPTIMIZER_PREFIX, Context, State
 from ...optimizers.descent import FIRST_MOMENT, SECOND_MOMENT, Schedule, adam_entries, descend
 from ...parallel.group import Group
 from ...paths.returns import discounted
+from ...stats.moments import moments_of
 from ...stats.normalization import normalize_into
-from . import scaling
+from ..rewards import accepted_range, clipped, initial_histogram, quartiles
+from ..scaling import (
+    MOST_SHRINKAGE,
+    REWARD_SHARE,
+    differ,
+    initial_scale,
+    rescaled,
+    with_values_started,
+)
 from .twins import Twins, for_each_twin
 
 MINIBATCH_ROWS = 128
@@ -36,6 +46,8 @@ _FINAL_RATE = 0.1  # In units of the first rate.
 _FULL_RATE_STEPS = 100_000
 _CONTINUING_THROTTLE = 0.03  # It rises by 1 in `_FULL_RATE_STEPS`.
 _WEIGHT_DECAY = 0.1
+_PESSIMISM_MEMORY = 0.9
+_LEARNED_SHIFT = 0.25  # In stds of the targets. The networks learn this much by themselves.
 _MEASURED_ROWS = 128
 
 
@@ -49,6 +61,7 @@ def annealed(learning_rate: float, state: State) -> float:
 @dataclass(frozen=True)
 class QLearner(Learner):
     twins: Twins
+    one_hot: Array  # Whether each observed input stands for a discrete part.
     action_centre: Array
     action_unit: Array  # This is half of each part's range, or 1 for a part that has none.
     discount: float
@@ -67,7 +80,9 @@ class QLearner(Learner):
         return {
             "params": self.twins.initial_params(rng),
             **initial_statistics(self.observed),
-            **scaling.initial_state(),
+            **initial_scale(1),
+            **initial_histogram(1),
+            "pessimism": np.ones(()),
             **adam,
             **{name: np.stack([adam[name]] * 2) for name in (FIRST_MOMENT, SECOND_MOMENT)},
             "x_rounding": np.zeros(()),
@@ -80,21 +95,23 @@ class QLearner(Learner):
 
         At its full rate it would soon forget all actions but those in its few new steps.
         """
-        own = {"rewards.settled": np.array(True), "throttle": np.array(_CONTINUING_THROTTLE)}
+        own = {"y_started": np.ones(1, bool), "throttle": np.array(_CONTINUING_THROTTLE)}
         return {**state, **trained, **own}
 
     def param_sizes(self, state: State, trainable: bool) -> dict[str, int]:
         """Count the weights and the constants, which together give the values."""
         names = ["params"] if trainable else self.initial_state(None)
-        return {name: state[name].size for name in names if not name.startswith(OPTIMIZER_PREFIX)}
+        left_out = OPTIMIZER_PREFIX, "rewards."
+        return {name: state[name].size for name in names if not name.startswith(left_out)}
 
     def inputs(self, state: State, observations: Array, actions: Array) -> Array:
         """Return what the networks take."""
         inputs = np.empty((len(actions), self.twins.inputs), np.float32)
         of_observations, of_actions = inputs[:, : self.observed], inputs[:, self.observed :]
-        normalize_into(of_observations, observations, state["x_mean"], state["x_std"], INPUT_CLIP)
+        clip = float(state["x_clip"])
+        normalize_into(of_observations, observations, state["x_mean"], state["x_std"], clip)
         scale = self.action_unit[None] / ACTION_RANGE
-        normalize_into(of_actions, actions, self.action_centre[None], scale, INPUT_CLIP)
+        normalize_into(of_actions, actions, self.action_centre[None], scale, clip)
         return inputs
 
     def values(self, state: State, observations: Array, actions: Array, threads: int) -> Array:
@@ -136,26 +153,24 @@ class QLearner(Learner):
         stops[-1:] = True
         next_values = self.values(state, following, steps["next_actions"], threads)
         later = steps["bonus"] + np.where(stops, 1, 1 - self.trace_lambda) * next_values
-        rewards = scaling.believed(state, steps["rewards"])[:, 0]
+        rewards = clipped(state, steps["rewards"])[:, 0]
         terms = rewards + self.discount * np.where(steps["terminated"], 0, later)
         return discounted(terms, self.discount * self.trace_lambda, stops)
 
     def begin(self, state: State, batch: Batch, context: Context) -> State:
-        """The first layers are not rewritten for new statistics, since the memory retrains them."""
         new = batch.select(np.flatnonzero(batch["new"]))
         if not (new_rows := context.group.allreduce(len(new))):
             return state
         throttle = min(1.0, float(state["throttle"] + new_rows / _FULL_RATE_STEPS))
-        state, _ = with_statistics_of(state, [], new["observations"], context)
+        state = with_inputs_seen(state, new["observations"], [], self.one_hot, context)
         state = {**state, "x_rounding": np.array(context.rounding), "throttle": np.array(throttle)}
-        outcomes = new["rewards"], new["terminated"], self.discount
-        return scaling.with_rewards_seen(state, self.twins.network, *outcomes, context.group)
+        return with_values_started(state, self.twins.network, new, self.discount, context.group)
 
     def train(self, state: State, batch: Batch, context: Context) -> Step:
         group, threads = context.group, context.threads
-        state = scaling.with_pessimism(state, scaling.believed(state, batch["rewards"]), group)
+        state = _with_pessimism(state, clipped(state, batch["rewards"]), group)
         targets = self.targets(state, batch, threads)[:, None]
-        state = scaling.with_targets_scaled(state, self.twins.network, targets, group)
+        state = _with_targets_scaled(state, self.twins.network, targets, group)
         rows = Batch(
             {
                 "inputs": self.inputs(state, batch["observations"], batch["actions"]),
@@ -166,7 +181,7 @@ class QLearner(Learner):
         steps = math.ceil(context.counts.sum() / MINIBATCH_ROWS)
         measured = rows.select(slice(_MEASURED_ROWS))
         shared_error, before = self._measure(state, measured, group)
-        state = scaling.with_values_shifted(state, self.twins.network, shared_error)
+        state = _with_values_shifted(state, self.twins.network, shared_error)
         # The networks take a thread each, unless their exchanges must come in order.
         at_once = min(threads, 2) if group.size == 1 else 1
         halved = context._replace(threads=threads // at_once)
@@ -188,3 +203,40 @@ class QLearner(Learner):
         decayed = {**state, "params": state["params"] * math.exp(-rate * _WEIGHT_DECAY * steps)}
         schedule = Schedule(steps, 1, rate, rate)
         return descend(self.twins.engine, NegativeLogLikelihood(), decayed, rows, schedule, context)
+
+
+def _with_targets_scaled(state: State, network: Network, targets: Array, group: Group) -> State:
+    """All accepted rewards may still be in the memory, so their range bounds the std."""
+    mean, var, _ = moments_of(targets, group)
+    low, high = np.nan_to_num(accepted_range(state), posinf=0, neginf=0)
+    size = np.where(differ(low, high), high - low, np.abs(high))
+    least_std = np.maximum(MOST_SHRINKAGE * state["y_std"], REWARD_SHARE * size)
+    return rescaled(state, network, mean[None], np.maximum(np.sqrt(var), least_std))
+
+
+def _with_pessimism(state: State, rewards: Array, group: Group) -> State:
+    """Be as pessimistic as the rewards' interquartile range is large beside their std.
+
+    Where a few rewards dwarf the others, the two networks disagree most wherever those may come.
+    The smaller value then keeps a policy standing still, as on pendulum-swingup.
+    """
+    _, lower, upper, _ = quartiles(rewards, group)[:, 0]
+    (std,) = np.sqrt(moments_of(rewards, group).var)
+    wanted = min(1.0, (upper - lower) / std) if std else 0.0
+    pessimism = _PESSIMISM_MEMORY * state["pessimism"] + (1 - _PESSIMISM_MEMORY) * wanted
+    return {**state, "pessimism": np.asarray(pessimism)}
+
+
+def _with_values_shifted(state: State, network: Network, shared_error: float) -> State:
+    """Add most of an error that all values share, which would drown what tells them apart.
+
+    Without this, a bonus for staying alive spoils the gradients for thousands of steps. While
+    rewards are constant, values sink only where they are fitted, which leads somewhere new.
+    """
+    shift = shared_error - np.clip(shared_error, -_LEARNED_SHIFT, _LEARNED_SHIFT)
+    if shift == 0 or not state["y_started"].all():
+        return state
+    params = state["params"].copy()
+    for own in params:
+        network.split(own)[network.mean_arrays - 1][:] += shift
+    return {**state, "params": params}

@@ -14,6 +14,7 @@ from ...deferred import deferred_kernel
 from ...optimizers.context import State
 from ...ring import Ring
 from ...storage.state_dicts import prefixed, under
+from ..critic.carry import Carry
 
 SEGMENT_STEPS = 16
 _RECENT_ROWS = 1024
@@ -51,11 +52,12 @@ class ReplayMemory:
 
     template: Batch
     capacity: int
+    carry: Carry
     ring: Ring = field(default_factory=Ring)
     count: int = 0
     unseen: int = 0  # The last so many steps have not been fitted.
     latest: Array = field(default_factory=lambda: np.zeros(0, np.int64))  # For each environment.
-    notes: State = field(default_factory=dict)  # What the reader of calls keeps for the next one.
+    notes: State = field(default_factory=dict)  # These give the observations' dtypes.
     # Of two memories with one lineage, the steps with the same number are the same.
     lineage: object = field(default_factory=object)
 
@@ -91,7 +93,8 @@ class ReplayMemory:
     def draw(self, count: int, rng: np.random.Generator) -> Array:
         """Draw steps' numbers: a quarter among the recent ones, and the rest among all."""
         recent = math.ceil(_RECENT_SHARE * count)
-        ages = rng.integers(min(_RECENT_ROWS, self.ring.rows), size=recent)
+        # A log that comes in one call is all equally recent.
+        ages = rng.integers(min(max(_RECENT_ROWS, self.unseen), self.ring.rows), size=recent)
         return self.count - 1 - np.append(ages, rng.integers(self.ring.rows, size=count - recent))
 
     def segments(self, rows: int, rng: np.random.Generator) -> Array:
@@ -118,16 +121,18 @@ class ReplayMemory:
         return {
             **prefixed("steps.", {name: rows[name] for name in rows.columns}),
             **prefixed("notes.", self.notes),
+            **self.carry.entries(),
             **counters,
             "latest": self.latest,
         }
 
     def restored(self, entries: Mapping[str, Any]) -> "ReplayMemory":
         """A smaller memory takes the latest steps. A failure's record has no entries."""
-        empty = ReplayMemory(self.template, self.capacity)
-        if not entries:
-            return empty
         arrays = {name: checks.numeric(f"state['own.{name}']", a) for name, a in entries.items()}
+        empty = ReplayMemory(self.template, self.capacity, self.carry.restored(arrays))
+        if not arrays:
+            return empty
+        arrays |= empty.carry.entries()
         rows = arrays.get("steps.back", np.zeros(0)).size
         for name, like in empty.entries().items():
             shape = (rows, *like.shape[1:]) if name.startswith("steps.") else like.shape
