@@ -120,8 +120,9 @@ def test_a_goal_is_learned_whatever_is_paid_elsewhere(elsewhere):
     ("env", "steps", "goal"), [("Acrobot-v1", 20_000, -130), ("MountainCar-v0", 50_000, -140)]
 )
 def test_a_constant_cost_still_leads_to_the_goal(env, steps, goal):
-    log = bf.train(env, total_steps=steps, seed=0).log
-    assert np.nanmean([row["AverageReturn"] for row in log[-4:]]) > goal
+    logs = [bf.train(env, total_steps=steps, seed=seed).log for seed in range(3)]
+    returns = [np.nanmean([row["AverageReturn"] for row in log[-4:]]) for log in logs]
+    assert np.median(returns) > goal  # Now and then a seed finds the goal late.
 
 
 class Aiming(Toy):
