@@ -26,7 +26,7 @@ from ..parallel.threads import available_threads
 from ..randomness import generator_state, restored_generator
 from ..storage.migrations import current_version, migrated_state, versioned_state
 from ..storage.settings import encode
-from ..storage.state_dicts import checked_mapping, checked_state, prefixed, under
+from ..storage.state_dicts import checked_mapping, checked_state, prefixed, under, without
 from .learner import Learner
 from .options import PROCESS_ARGUMENTS, Options
 
@@ -123,7 +123,7 @@ class Core(Generic[SomeLearner]):
         learner = replace(old, optimizer=optimizer)
         state = self.state
         if optimizer.kind != old.optimizer.kind:
-            kept = {name: a for name, a in state.items() if not name.startswith(OPTIMIZER_PREFIX)}
+            kept = without(state, OPTIMIZER_PREFIX)
             self.commit({**kept, **optimizer.initial_state(old.network.trainable, old.dtype)})
         self.learner = learner
         self.settings["optimizer"] = optimizer
@@ -186,7 +186,7 @@ class Core(Generic[SomeLearner]):
         memory = None
         if self.memory is not None:
             memory = self.memory.restored(under(OWN_PREFIX, entries))
-            entries = {name: a for name, a in entries.items() if not name.startswith(OWN_PREFIX)}
+            entries = without(entries, OWN_PREFIX)
         template = {**learner.initial_state(None), "generator": generator_state(self.rng)}
         state = checked_like(entries, template)
         self.rng = restored_generator(state.pop("generator"))

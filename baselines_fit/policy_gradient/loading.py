@@ -11,7 +11,7 @@ from ..errors import warn
 from ..fitting import saving
 from ..fitting.core import STATE_PREFIX
 from ..storage.files import MAX_BYTES, NewerFormatError, OverLimitError, PathLike, as_path
-from ..storage.state_dicts import prefixed, under
+from ..storage.state_dicts import prefixed, under, without
 from ..training.checkpoints import newest_checkpoint
 from ..training.resuming import BEST_FILE, SEEDS_FILE, saved_settings
 from .environments import Source
@@ -39,18 +39,14 @@ class CheckpointedPolicy:
         return {**self._policy.state_dict(), **self._header, **prefixed(_NOTE_PREFIX, self.notes)}
 
     def load_state_dict(self, state: Mapping[str, Array]) -> None:
-        self._policy.load_state_dict(_without(_NOT_STATE, state))
+        self._policy.load_state_dict(without(state, *_NOT_STATE))
         self.notes.clear()
         self.notes.update(under(_NOTE_PREFIX, state))
 
 
-def _without(prefix: str | tuple[str, ...], arrays: Mapping[str, Array]) -> dict[str, Array]:
-    return {name: array for name, array in arrays.items() if not name.startswith(prefix)}
-
-
 def _header_of(policy: Policy) -> dict[str, Any]:
     """Return the entries of a policy's file other than its state, as numbers and text."""
-    header = _without(STATE_PREFIX, saving.model_arrays(policy))
+    header = without(saving.model_arrays(policy), STATE_PREFIX)
     return {name: array.item() for name, array in header.items()}
 
 
@@ -84,7 +80,7 @@ def load(file: PathLike, *, max_bytes: int = MAX_BYTES, **code: Any) -> Any:
     entries = under("0/policy/", checkpoint)
     if entries:
         header = under(_FILE_PREFIX, entries) or _former_header(path, max_bytes)
-        arrays = {**header, **prefixed(STATE_PREFIX, _without(_NOT_STATE, entries))}
+        arrays = {**header, **prefixed(STATE_PREFIX, without(entries, *_NOT_STATE))}
         policy = saving.model_from(path, arrays, code)
         if policy.state_dict()["x_count"] == 0:
             warn(f"the policy in {path} is untrained, since its run has not yet made an update")

@@ -14,7 +14,7 @@ from ..checks import Array
 from .declaration import plain
 from .files import NewerFormatError
 from .run_settings import COMMAND_SETTINGS
-from .state_dicts import prefixed, under
+from .state_dicts import prefixed, under, without
 
 VERSION_KEY = "version"  # A state of the first version has no such entry.
 
@@ -41,7 +41,7 @@ def _with_ranges_of_rewards(state: Mapping[str, Any]) -> dict[str, Any]:
     records = np.atleast_2d(_entry(state, "record_rewards"))
     is_fitted = np.any(state.get("x_count", 0))
     heads = records.shape[1]
-    return _without(state, "record_rewards", "recent_rewards") | {
+    return without(state, "record_rewards", "recent_rewards") | {
         "y_mean": np.zeros((1, heads)),
         "rewards.records": np.concatenate([-records[::-1], records]),
         "rewards.fits": np.array(float(is_fitted)),
@@ -49,10 +49,6 @@ def _with_ranges_of_rewards(state: Mapping[str, Any]) -> dict[str, Any]:
         "rewards.centred": np.zeros(heads, bool),
         "rewards.terminate": np.array(is_fitted),
     }
-
-
-def _without(state: Mapping[str, Any], *prefixes: str) -> dict[str, Any]:
-    return {name: array for name, array in state.items() if not name.startswith(prefixes)}
 
 
 def _entry(state: Mapping[str, Any], name: str) -> Array:
@@ -64,7 +60,7 @@ def _entry(state: Mapping[str, Any], name: str) -> Array:
 def _with_input_clip(state: Mapping[str, Any]) -> dict[str, Any]:
     """All models clipped their inputs at 10, and had guards on their statistics."""
     limits = {"x_clip": np.array(10.0), "x_one_hot_std": np.zeros(())}
-    return _without(state, "x_weight", "x_surges", "x_narrow") | limits
+    return without(state, "x_weight", "x_surges", "x_narrow") | limits
 
 
 def _with_histogram(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -84,7 +80,7 @@ def _with_histogram(state: Mapping[str, Any]) -> dict[str, Any]:
             counts[cell] += 1
             least[:, *cell] = np.minimum(least[:, *cell], [reward, time])
             greatest[:, *cell] = np.maximum(greatest[:, *cell], [reward, time])
-    return _without(state, "rewards.") | {
+    return without(state, "rewards.") | {
         "rewards.counts": counts,
         "rewards.least": np.where(counts > 0, least, 0),
         "rewards.greatest": np.where(counts > 0, greatest, 0),
@@ -101,7 +97,7 @@ def _last_row(ended: Array, reached: Array) -> dict[str, Array]:
 def _critic_with_declared_resets(state: Mapping[str, Any]) -> dict[str, Any]:
     """It also loses its anchors, which were no steps."""
     started = np.logical_or(_entry(state, "rewards.centred"), _entry(state, "rewards.terminate"))
-    entries = _without(state, "own.anchors", "own.ends.")
+    entries = without(state, "own.anchors", "own.ends.")
     entries |= {"y_started": started, "rare_reward": _entry(state, "rewards.rare")}
     if "own.ends.envs" in state:
         ended, reached = _entry(state, "own.ends.envs") != 0, _entry(state, "own.ends.observations")
@@ -114,7 +110,7 @@ def _critic_with_declared_resets(state: Mapping[str, Any]) -> dict[str, Any]:
 def _q_critic_with_declared_resets(state: Mapping[str, Any]) -> dict[str, Any]:
     """It kept its latest rows. A last one that was truncated still waited to join the memory."""
     prefix = "own.notes.earlier."
-    entries = _without(state, prefix) | {"y_started": _entry(state, "rewards.settled").reshape(1)}
+    entries = without(state, prefix) | {"y_started": _entry(state, "rewards.settled").reshape(1)}
     if under(prefix, state):
         names = ("observations", "actions", "rewards", "next_observations", "terminated", "ends")
         last = {name: _entry(state, prefix + name)[:, -1] for name in (*names, "valid", "waits")}

@@ -51,6 +51,11 @@ def under(prefix: str, state: Mapping[str, Array]) -> dict[str, Array]:
     }
 
 
+def without(state: Mapping[str, Any], *prefixes: str) -> dict[str, Any]:
+    """Return the entries whose names begin with none of the prefixes."""
+    return {name: array for name, array in state.items() if not name.startswith(prefixes)}
+
+
 def prefixed(prefix: str, state: Mapping[str, Array]) -> dict[str, Array]:
     """Return the entries with ``prefix`` before their names. `under` undoes this."""
     return {prefix + name: array for name, array in state.items()}

@@ -14,7 +14,7 @@ from ...batch import Batch, joined
 from ...checks import Array
 from ...optimizers.context import State
 from ...ring import Ring
-from ...storage.state_dicts import checked_state, prefixed, under
+from ...storage.state_dicts import checked_state, prefixed, under, without
 from .carry import CARRY, Carry
 from .sampling import LOG_PROBS, LogProb, is_same_form, log_probs_of, sampled
 from .transitions import SAMPLING, Given, other_observations, transitions
@@ -83,7 +83,7 @@ class Memory(NamedTuple):
         """The arrays' lengths and dtypes vary, but must agree."""
         arrays = {name: checks.numeric(f"state['own.{name}']", a) for name, a in entries.items()}
         carry = self.carry.restored(arrays)
-        arrays = {name: array for name, array in arrays.items() if not name.startswith(CARRY)}
+        arrays = without(arrays, CARRY)
         template: dict[str, Array] = {}
         for store in ("fitted.", "gathered."):
             if given := under(store, arrays):
