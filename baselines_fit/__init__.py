@@ -5,17 +5,21 @@ from typing import Any
 
 from .analysis.reader import read_log
 from .baselines.conv import GaussianConvBaseline
-from .baselines.critic.critic import Critic
 from .baselines.linear import LinearFeatureBaseline
 from .baselines.mlp import GaussianMLPBaseline
-from .baselines.q_critic.critic import QCritic
 from .baselines.value import ValueBaseline
 from .baselines.zero import ZeroBaseline
+from .critics.critic import Critic
+from .critics.q_critic import QCritic
+from .data.advantages import add_advantages, gae
+from .data.grid import to_grid
+from .data.recorder import PathRecorder
+from .data.returns import add_returns, explained_variance
+from .data.rollouts import read_rollouts, write_rollouts
 from .errors import NonFiniteError, NonFiniteWarning, WorkerError
 from .fitting.report import FitReport
 from .fitting.saving import save
 from .logs.logger import TabularLogger, logger
-from .moved import register_former_paths
 from .networks.gaussian import DiagonalGaussian
 from .optimizers.adam import AdamOptimizer, FirstOrderOptimizer
 from .optimizers.conjugate_gradient import ConjugateGradientOptimizer
@@ -23,23 +27,19 @@ from .optimizers.lbfgs import LbfgsOptimizer
 from .optimizers.penalty_lbfgs import PenaltyLbfgsOptimizer
 from .parallel.launch import run_workers
 from .parallel.mpi import MPIGroup
-from .paths.advantages import add_advantages, gae
-from .paths.grid import to_grid
-from .paths.recorder import PathRecorder
-from .paths.returns import add_returns, explained_variance
-from .paths.rollouts import read_rollouts, write_rollouts
-from .policy_gradient.evaluate import evaluate
-from .policy_gradient.export import export
-from .policy_gradient.loading import load
-from .policy_gradient.train import train
 from .regressors.conv import GaussianConvRegressor
 from .regressors.mlp import GaussianMLPRegressor
+from .runs.checkpoints import Checkpoints
+from .runs.hooks import Annealing, Checkpointing, EarlyStopping, Logging, Validation
+from .runs.loop import Hook, TrainingLoop
 from .stats.moments import update_mean_var_count_from_moments
 from .stats.running import RunningMeanStd
 from .stats.shared import Normalizer, SharedStats, StaticNormalizer
-from .training.checkpoints import Checkpoints
-from .training.hooks import Annealing, Checkpointing, EarlyStopping, Logging, Validation
-from .training.loop import Hook, TrainingLoop
+from .storage.migrations.modules import register_former_paths
+from .trainer.evaluate import evaluate
+from .trainer.export import export
+from .trainer.loading import load
+from .trainer.train import train
 
 __version__ = "0.1.0"
 

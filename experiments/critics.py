@@ -15,7 +15,7 @@ import peers
 import torch
 
 import baselines_fit as bf
-from baselines_fit.policy_gradient.ppo import PPO
+from baselines_fit.algorithms.ppo import PPOSettings
 
 DISCOUNT = 0.99
 
@@ -75,8 +75,8 @@ class TorchCritic:
 
 
 class ForgetfulCritic(bf.Critic):
-    def fit(self, paths: Any, *, log_prob: Any = None) -> bf.FitReport:
-        return super().fit(paths)
+    def update(self, *arrays: Any, log_prob: Any = None, **others: Any) -> np.ndarray:
+        return super().update(*arrays, **others)
 
 
 def stock(total_steps: int) -> Callable[..., Any]:
@@ -84,7 +84,7 @@ def stock(total_steps: int) -> Callable[..., Any]:
 
 
 def tuned(total_steps: int) -> Callable[..., Any]:
-    return partial(TorchCritic, rate=1e-3, fits=math.ceil(total_steps / PPO.defaults["steps"]))
+    return partial(TorchCritic, rate=1e-3, fits=math.ceil(total_steps / PPOSettings().steps))
 
 
 def forgetful(total_steps: int) -> Callable[..., Any]:

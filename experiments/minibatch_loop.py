@@ -13,8 +13,8 @@ import peers
 from common import seconds
 
 import baselines_fit as bf
-from baselines_fit.batch import Batch
-from baselines_fit.engines.base import ADAM_BETAS, AdamState, Minibatches
+from baselines_fit.data.batch import Batch
+from baselines_fit.engines.adam import ADAM_BETAS, AdamState, Minibatches
 from baselines_fit.engines.losses import NegativeLogLikelihood
 from baselines_fit.fitting.model import core_of
 from baselines_fit.parallel.group import ALONE

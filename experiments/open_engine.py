@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from baselines_fit.batch import Batch
+from baselines_fit.data.batch import Batch
 from baselines_fit.engines.choice import build_engine
 from baselines_fit.engines.losses import Loss, NegativeLogLikelihood
 from baselines_fit.networks.layers import mlp

@@ -7,7 +7,7 @@ import common
 import gymnasium as gym
 
 import baselines_fit as bf
-from baselines_fit.policy_gradient.ppo import PPO
+from baselines_fit.algorithms.ppo import PPOSettings
 
 ITERATIONS = 30
 
@@ -72,7 +72,7 @@ def main() -> None:
         "one": partial(iterating, 1),
         "two": partial(iterating, 2),
         "unrelated": partial(slower_of_two, task),
-        "doubled": partial(iterating, 2, 2 * PPO.defaults["steps"]),
+        "doubled": partial(iterating, 2, 2 * PPOSettings().steps),
     }
     times = common.race(contestants, rounds)
     print(

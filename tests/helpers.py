@@ -9,6 +9,9 @@ from pathlib import Path
 import numpy as np
 
 import baselines_fit as bf
+from baselines_fit.data.batch import Batch
+from baselines_fit.envs import spaces
+from baselines_fit.fitting.model import core_of
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
@@ -94,3 +97,11 @@ def wait_for(condition, seconds=60):
 def without_times(rows):
     """As text, in which NaN equals NaN."""
     return [{key: repr(value) for key, value in row.items() if "Time" not in key} for row in rows]
+
+
+def update_policy(policy, columns, remaining=1.0):
+    """Update an on-policy learner on rows with advantages."""
+    learner = core_of(policy).learner
+    rows = {name: columns[name] for name in learner.template.columns}
+    rows["observations"] = spaces.flatten(learner.space, rows["observations"], "observations")
+    return policy.update(Batch(rows), {"remaining": np.array(float(remaining))})

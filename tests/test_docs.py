@@ -12,9 +12,11 @@ from groups import NEEDS_MPI, mpiexec
 from helpers import ROOT, episodes, regression, regressor, unbounded
 
 import baselines_fit as bf
-from baselines_fit.baselines.names import BASELINES
+from baselines_fit.algorithms import ALGORITHMS
+from baselines_fit.algorithms.learner import settings_class
 from baselines_fit.cli.main import main
-from baselines_fit.policy_gradient.algorithms import ALGORITHMS
+from baselines_fit.critics.names import BASELINES
+from baselines_fit.runs.settings import declared
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 FIRST_PAGE = ROOT / "docs" / "getting-started.md"
@@ -116,9 +118,10 @@ def test_the_trainers_page_has_each_algorithms_defaults():
     rows = [line.split("|")[1:-1] for line in prose(ROOT / "docs" / "trainer.md").splitlines()]
     rows = [row for row in rows if len(row) == 2 + len(ALGORITHMS)]
     cells = {row[0].strip(" `"): [cell.strip() for cell in row[2:]] for row in rows}
-    for column, kind in enumerate(ALGORITHMS.values()):
+    for column, algo in enumerate(ALGORITHMS):
         documented = {name: own[column] for name, own in list(cells.items())[2:] if own[column]}
-        assert documented == {name: str(value) for name, value in kind.defaults.items()}
+        settings = declared(settings_class(algo)).values()
+        assert documented == {each.name: str(each.default) for each in settings if each.help}
 
 
 def test_every_public_name_is_documented():

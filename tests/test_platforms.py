@@ -127,7 +127,7 @@ def in_copy(copy, code):
 def test_a_constant_from_another_folder_is_not_kept_when_it_changes(copy):
     (copy / "networks" / "relay.py").write_text("from ..number import NUMBER\n")
     (copy / "stats" / "baked.py").write_text(
-        "from ..jit import kernel\nfrom ..networks import relay\n"
+        "from ..compiling.jit import kernel\nfrom ..networks import relay\n"
         "@kernel\ndef baked():\n    return relay.NUMBER\n"
     )
     for number in ("1", "2"):
@@ -140,7 +140,7 @@ def test_a_constant_from_another_folder_is_not_kept_when_it_changes(copy):
 def test_the_engines_kernels_are_named_after_the_constants_that_they_bake_in(copy):
     code = "from baselines_fit.engines.fused.steps import *; print(adam_steps.py_func.__qualname__)"
     names = [in_copy(copy, code)]
-    for file in ("engines/base.py", "networks/gaussian.py", "cli/main.py"):
+    for file in ("engines/adam.py", "networks/gaussian.py", "cli/main.py"):
         with (copy / file).open("a") as source:
             source.write("CHANGED = True\n")
         names.append(in_copy(copy, code))

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..storage.migrations import IMPLIED_SETTINGS
-from ..storage.run_settings import TRAIN
+from ..algorithms import ALGORITHMS
+from ..algorithms.learner import settings_class
+from ..runs.settings import declared
+from ..storage.migrations.settings import FORMER_SETTINGS
 from ..tables.reader import match_name, name_key
 from . import keys
 from .run_log import RunLog
@@ -21,9 +23,8 @@ _RUN_IDENTITY = re.compile(
     re.IGNORECASE,
 )
 # Unless they were set, these follow from a run's algorithm. They are None where they do not apply.
-_OF_THE_ALGORITHM = {
-    name for name, each in TRAIN.items() if each.default is None and each.former is not None
-} - {"steps", "gae_lambda", "hidden_sizes"}  # These say much about a comparison in any case.
+_OF_THE_ALGORITHM = {name for algo in ALGORITHMS for name in declared(settings_class(algo))}
+_OF_THE_ALGORITHM -= {"steps", "gae_lambda", "hidden_sizes"}  # These say much in any comparison.
 _FEW_VALUES = 3
 _AXIS_KEYS = (*keys.ITERATION_KEYS, *keys.STEP_KEYS, keys.EVENT_STEP, keys.EVENT_TIME)
 
@@ -154,7 +155,7 @@ def _value(run: RunLog, name: str) -> str:
     """Return a setting as JSON. One that an earlier release lacked equals the value it implies."""
     value = run.comparable_settings.get(name)
     if value is None:
-        value = IMPLIED_SETTINGS.get(str(run.settings.get("command")), {}).get(name)
+        value = FORMER_SETTINGS.get(str(run.settings.get("command")), {}).get(name)
     # A run's settings hold each list as JSON already.
     return json.dumps(json.dumps(value) if isinstance(value, list) else value)
 

@@ -8,9 +8,9 @@ import numpy as np
 from .comparison import Figure, RunGroup, across_environments
 from .diagnosis import diagnose
 from .learning import learning_of
+from .outlier_seeds import outlier_seeds
 from .run_log import RunLog
 from .scores import Scores
-from .strays import strays
 
 
 def summarise(
@@ -62,7 +62,7 @@ def _summarise_group(group: RunGroup, keys: Sequence[str], scores: Scores) -> di
         ends = [_figures(log, own)["last"] for log in group.runs if (own := log.key(key))]
         if values := [end for end in ends if isinstance(end, int | float)]:
             last[key] = {"mean": sum(values) / len(values), "min": min(values), "max": max(values)}
-    return {**_described(group, scores), "last": last, "astray": list(strays(group.runs))}
+    return {**_described(group, scores), "last": last, "astray": list(outlier_seeds(group.runs))}
 
 
 def _figures(log: RunLog, key: str) -> dict[str, Any]:

@@ -8,8 +8,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from .. import checks
-from ..batch import Batch
 from ..checks import Array
+from ..data.advantages import Scorer
+from ..data.batch import Batch
+from ..data.path import Path, entry, listed
+from ..envs import spaces
 from ..fitting.fit import Fit
 from ..fitting.learner import Learner
 from ..fitting.model import Model
@@ -17,9 +20,6 @@ from ..fitting.options import Options
 from ..fitting.report import FitReport
 from ..optimizers.context import State
 from ..parallel.group import together
-from ..paths import spaces
-from ..paths.advantages import Scorer
-from ..paths.path import Path, entry, listed
 from ..regressors.rows import regression_template
 from ..stats.moments import Moments
 from .features import Features

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from .. import checks
+from ..envs import spaces
 from ..fitting.options import arguments_of
 from ..parallel.group import Group
-from ..paths import spaces
 from ..regressors.conv import GaussianConvRegressor
 from ..storage.files import PathLike
 from .features import Features

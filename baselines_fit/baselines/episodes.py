@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import checks
 from ..checks import Array
-from ..paths.path import Path
+from ..data.path import Path
 
 _SPACING = 10**9
 

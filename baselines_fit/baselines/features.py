@@ -5,11 +5,11 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from ..batch import Batch, rounding_of
 from ..checks import Array, frozen
-from ..deferred import deferred_kernel
-from ..paths import spaces
-from ..paths.path import Path, entry, series, steps_of
+from ..compiling.deferred import deferred_kernel
+from ..data.batch import Batch, rounding_of
+from ..data.path import Path, entry, series, steps_of
+from ..envs import spaces
 
 
 @deferred_kernel

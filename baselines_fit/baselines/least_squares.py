@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..batch import Batch
 from ..checks import Array
+from ..data.batch import Batch
 from ..engines.base import Prediction
 from ..networks.gaussian import HALF_LOG_2PI
 from ..optimizers.base import DivergedError

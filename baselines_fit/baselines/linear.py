@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 
 from .. import checks
-from ..batch import Batch
 from ..checks import Array
+from ..data.batch import Batch
+from ..data.path import Path
 from ..engines.base import Predictor
+from ..envs import spaces
 from ..fitting.learner import Learner, Step
 from ..fitting.options import arguments_of, checked_options
 from ..optimizers.context import Context, State
 from ..parallel.group import Group
-from ..paths import spaces
-from ..paths.path import Path
 from ..stats.moments import batch_mean, batch_moments
 from ..storage.files import PathLike
 from .baseline import Baseline

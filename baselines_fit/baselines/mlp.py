@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from .. import checks
+from ..envs import spaces
 from ..fitting.model import core_of
 from ..fitting.options import PROCESS_ARGUMENTS, arguments_of
 from ..parallel.group import Group
-from ..paths import spaces
 from ..regressors.mlp import GaussianMLPRegressor
 from ..regressors.regressor import GaussianRegressor
 from ..storage.files import PathLike

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..batch import Batch
 from ..checks import Array
+from ..data.batch import Batch
 from ..optimizers.context import Context, State
 from ..stats.normalization import normalize_into
 from .least_squares import solve

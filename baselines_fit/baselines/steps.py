@@ -10,10 +10,10 @@ import math
 import numpy as np
 
 from .. import checks
-from ..batch import Batch
 from ..checks import Array
+from ..data.batch import Batch
+from ..data.path import Path, is_terminated
 from ..parallel.group import Group, gather
-from ..paths.path import Path, is_terminated
 
 UNLIMITED = (-(2.0**53), 2.0**53)
 

@@ -8,9 +8,12 @@ from typing import Any
 import numpy as np
 
 from .. import checks
-from ..batch import Batch
 from ..checks import Array
+from ..data.batch import Batch
+from ..data.path import Path, place_in
+from ..data.returns import reached_by
 from ..engines.base import Prediction, Predictor
+from ..envs import spaces
 from ..fitting.fit import Fit
 from ..fitting.learner import Learner, Step, optimize
 from ..fitting.options import arguments_of, checked_options
@@ -19,9 +22,6 @@ from ..networks.network import Network
 from ..optimizers.adam import AdamOptimizer
 from ..optimizers.context import OPTIMIZER_PREFIX, Context, State
 from ..parallel.group import Group
-from ..paths import spaces
-from ..paths.path import Path, place_in
-from ..paths.returns import discounted
 from ..regressors.gaussian_learner import GaussianLearner
 from ..stats.moments import Moments
 from ..storage.files import PathLike
@@ -30,10 +30,14 @@ from .baseline import Baseline
 from .episodes import Episodes, pieces_of
 from .features import Features
 from .least_squares import predict_in_chunks
-from .outliers import warn_of_rewards
-from .rewards import clipped, initial_histogram, with_rewards_seen
+from .outliers import (
+    differ,
+    initial_histogram,
+    is_outlier,
+    warn_of_rewards,
+    with_rewards_seen,
+)
 from .ridge import CLIP, Ridge
-from .scaling import differ
 from .steps import UNLIMITED, step_range, with_steps_within
 
 HIDDEN_SIZES = (64, 64)
@@ -170,7 +174,7 @@ class ValueBaseline(Baseline):
         state = with_rewards_seen(state, rewards, times, fit.group)
 
         is_last = np.isin(np.arange(len(rewards)) + 1, np.cumsum(lengths))
-        is_reached = discounted(clipped(state, rewards) != rewards, 1.0, is_last)[:, 0] > 0
+        is_reached = reached_by(is_outlier(state, rewards), is_last)[:, 0]
         rows = fit.good
         if is_reached.any():
             warn_of_rewards(self._core.name, state, rewards, partial(place_in, lengths))

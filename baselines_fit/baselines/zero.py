@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from ..batch import Batch
+from ..data.batch import Batch
 from ..engines.base import Prediction, Predictor
+from ..envs import spaces
 from ..fitting.learner import Learner, Step
 from ..fitting.options import arguments_of, checked_options
 from ..optimizers.context import Context, State
 from ..parallel.group import Group
-from ..paths import spaces
 from ..stats.moments import batch_moments
 from ..storage.files import PathLike
 from .baseline import Baseline

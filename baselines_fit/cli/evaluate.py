@@ -10,10 +10,10 @@ import numpy as np
 
 from .. import checks
 from ..errors import NotDoneError, warn
-from ..policy_gradient.evaluate import evaluate, record_video
-from ..policy_gradient.loading import load_policy
-from ..storage.run_settings import TRAIN
-from ..training.resuming import saved_settings
+from ..runs.resuming import saved_settings
+from ..trainer.evaluate import evaluate, record_video
+from ..trainer.loading import load_policy
+from ..trainer.settings import KEYWORDS
 from . import flags, outputs
 from .terminal import print_table
 
@@ -27,9 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--video", type=Path, metavar="FILE", help="write the first episode as MP4")
     add("--env", metavar="ENV", help="a Gymnasium id; default: the run's")
     meaning = "an argument of the environment, over the run's"
-    flags.add_setting(parser, replace(TRAIN["env_kwargs"], help=meaning))
+    flags.add_setting(parser, replace(KEYWORDS["env_kwargs"], help=meaning))
     wrapping = parser.add_mutually_exclusive_group()
-    flags.add_setting(wrapping, TRAIN["wrappers"])
+    flags.add_setting(wrapping, KEYWORDS["wrappers"])
     meaning = "go without the run's wrappers"
     wrapping.add_argument(
         "--no-wrappers", action="store_const", const=[], dest="wrappers", help=meaning

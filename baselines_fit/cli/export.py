@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from .. import checks
-from ..policy_gradient.export import export
-from ..policy_gradient.loading import load_policy
+from ..trainer.export import export
+from ..trainer.loading import load_policy
 from . import flags, outputs
 
 

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ..data.rollouts.minari import minari_folder
 from ..parallel.group import ALONE, together
-from ..paths.rollouts.minari import minari_folder
-from ..storage.declaration import Setting
-from ..storage.run_settings import FIT_EITHER, FIT_ROLLOUTS, FIT_TABLE, STOPPING
-from ..training.resuming import resumed_settings
-from ..training.run import RunOptions, on_workers
-from . import fit_rollouts, fit_table, flags, runs, table_settings
+from ..runs.resuming import resumed_settings
+from ..runs.run import RunOptions, on_workers
+from ..runs.settings import Setting
+from . import fit_rollouts, fit_settings, fit_table, flags, runs
+from .fit_settings import FIT_EITHER, FIT_ROLLOUTS, FIT_TABLE, STOPPING
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,20 +40,25 @@ def run(options: argparse.Namespace) -> None:
     else:
         _refuse_flags(options, FIT_TABLE, "a table, and needs --target")
     declared = (FIT_TABLE if is_table else FIT_ROLLOUTS) | STOPPING | FIT_EITHER
-    settings = {name: flags.chosen(s, options, saved) for name, s in declared.items() if s.help}
+    settings = {name: flags.chosen(s, options, saved) for name, s in declared.items()}
     if group is not None:
         settings["workers"] = group.size
 
     kind: Any = fit_table if is_table else fit_rollouts
     data = together(group or ALONE, lambda: kind.read(options.file, options.max_bytes, settings))
     if is_table:
-        settings = table_settings.completed(settings, len(data.xs))
+        settings = fit_settings.completed(settings, len(data.xs))
     else:
         settings = fit_rollouts.completed(settings, data, resuming=bool(saved))
     source = {"file": str(options.file), "checksum": _checksum(options.file)}
     recorded = {"command": "fit", **source, **settings}
     run_options = RunOptions(
-        options.out, recorded, options.resume, options.tensorboard, progress=True
+        options.out,
+        recorded,
+        fit_settings.MAY_CHANGE,
+        options.resume,
+        options.tensorboard,
+        progress=True,
     )
     rows, last_words = on_workers(kind.fit, group, run_options, data)
     runs.require_a_fit(rows)

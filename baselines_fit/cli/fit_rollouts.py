@@ -9,22 +9,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import checks
-from ..baselines.critic.critic import Critic
-from ..baselines.names import BASELINES
+from ..critics.critic import Critic
+from ..critics.names import BASELINES
+from ..data.advantages import add_advantages
+from ..data.returns import add_returns
+from ..data.rollouts import read_rollouts
+from ..data.rollouts.minari import minari_folder, minari_space
+from ..envs import spaces
+from ..envs.nested import map_nested
+from ..envs.wrappers import is_a
 from ..errors import warn
 from ..logs.episodes import record_episodes, record_explained_variance
 from ..parallel.group import Group
-from ..paths import spaces
-from ..paths.advantages import add_advantages
-from ..paths.nested import map_nested
-from ..paths.returns import add_returns
-from ..paths.rollouts import read_rollouts
-from ..paths.rollouts.minari import minari_folder, minari_space
-from ..paths.wrappers import is_a
-from ..storage.run_settings import STOPPING, VALIDATION
-from ..training.held_out import HeldOutEpisodes
-from ..training.hooks import EarlyStopping
-from ..training.run import Run, RunOptions, open_run
+from ..runs.held_out import HeldOutEpisodes
+from ..runs.hooks import EarlyStopping
+from ..runs.run import Run, RunOptions, open_run
+from .fit_settings import STOPPING, VALIDATION
 
 SHOWN = ("AverageReturn", "ExplainedVariance", "ValidationLoss", "vf_RolledBack", "vf_FitTime")
 

@@ -13,14 +13,14 @@ from ..fitting.saving import model_arrays
 from ..optimizers.adam import AdamOptimizer
 from ..parallel.group import Group
 from ..regressors.mlp import GaussianMLPRegressor
+from ..runs.held_out import Calibration
+from ..runs.hooks import Annealing, EarlyStopping, Validation
+from ..runs.loop import Hook
+from ..runs.run import RunOptions, open_run
 from ..storage.files import write_npz
 from ..tables.reader import Table, listed_numbers, parse_table
 from ..tables.text import read_text
-from ..training.calibration import Calibration
-from ..training.hooks import Annealing, EarlyStopping, Validation
-from ..training.loop import Hook
-from ..training.run import RunOptions, open_run
-from . import table_settings
+from . import fit_settings
 
 SHOWN = ("LossAfter", "ValidationLoss", "LearningRate", "RolledBack", "FitTime")
 
@@ -43,7 +43,7 @@ def read(file: Path, max_bytes: int, settings: dict[str, Any]) -> Data:
     finite = np.isfinite(np.hstack([xs, ys]))
     complete = finite.all(axis=1)
     rows = int(complete.sum())
-    if rows <= table_settings.held_out_rows(settings, rows):
+    if rows <= fit_settings.held_out_rows(settings, rows):
         message = f"{file} has {rows} complete rows, which is too few"
         empty = np.flatnonzero(~finite.any(axis=0))
         if len(xs) and len(empty):
@@ -79,7 +79,7 @@ def fit(group: Group, options: RunOptions, data: Data) -> tuple[list[Any], str]:
     It has no last words for the terminal, since the log holds the held-out score.
     """
     settings = options.settings
-    held_out = table_settings.held_out_rows(settings, len(data.xs))
+    held_out = fit_settings.held_out_rows(settings, len(data.xs))
     checked = slice(group.rank, held_out, group.size)
     trained = slice(held_out + group.rank, None, group.size)
     batch_size = int(np.clip((len(data.xs) - held_out) // 32, 16, 256))

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from .. import checks
-from ..baselines.names import BASELINES
-from ..policy_gradient.algorithms import ALGORITHMS
-from ..storage.declaration import Setting
+from ..algorithms import ALGORITHMS
+from ..critics.names import BASELINES
+from ..runs.settings import Setting
 from ..storage.files import MAX_BYTES
 from ..tables.numbers import DECIMAL_MARKS
 from . import values

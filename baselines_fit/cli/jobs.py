@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 from ..errors import NonFiniteWarning, NotDoneError, is_from_users_code, warn
 from ..parallel.threads import available_threads
-from ..policy_gradient.train import train
-from ..training.checkpoints import steps_in
-from ..training.progress import progress_bar
+from ..runs.checkpoints import steps_in
+from ..runs.progress import progress_bar
+from ..trainer.train import train
 from .messages import is_gymnasiums
 from .runs import require_a_fit
 

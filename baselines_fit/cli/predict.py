@@ -12,22 +12,22 @@ from typing import Any
 import numpy as np
 
 from ..baselines.baseline import Baseline
-from ..baselines.critic.critic import Critic
 from ..checks import Array, printable
+from ..critics.critic import Critic
+from ..data.path import steps_of
+from ..data.rollouts import read_rollouts
 from ..errors import NonFiniteWarning, warn
 from ..fitting.model import core_of
 from ..fitting.saving import model_from
 from ..logs.cells import escape
 from ..logs.csv_output import csv_lines
-from ..paths.path import steps_of
-from ..paths.rollouts import read_rollouts
 from ..regressors.regressor import GaussianRegressor
 from ..storage.atomic import atomic_write
 from ..storage.files import read_npz
-from ..storage.run_settings import FIT_ROLLOUTS, FIT_TABLE
 from ..tables.reader import Table, listed_numbers, parse_table
 from ..tables.text import read_text
 from . import flags, outputs
+from .fit_settings import FIT_ROLLOUTS, FIT_TABLE
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

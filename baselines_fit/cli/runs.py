@@ -15,7 +15,7 @@ from ..analysis.run_log import RunLog
 from ..errors import NotDoneError
 from ..parallel.group import Group
 from ..parallel.mpi import MPIGroup
-from ..storage.declaration import Setting
+from ..runs.settings import Setting
 from . import flags
 from .terminal import print_table
 
@@ -23,13 +23,13 @@ _SUMMARY_ROWS = 8
 
 
 def add_writing_flags(parser: argparse.ArgumentParser, settings: Mapping[str, Setting]) -> None:
-    """Add a flag for each of these settings that users give, and those that any run has."""
+    """Add a flag for each of these settings, and those that any run has."""
     add = parser.add_argument
     add("--out", type=Path, required=True, metavar="DIR", help="where the log and the model go")
     add("--resume", action="store_true", help="go on with the run in DIR, with its settings")
     add("--tensorboard", action="store_true", help="also write scalars to DIR/tensorboard")
     for name, setting in settings.items():
-        if setting.help and name != "workers":
+        if name != "workers":
             flags.add_setting(parser, setting)
     processes = parser.add_mutually_exclusive_group()
     flags.add_setting(processes, settings["workers"])

@@ -14,15 +14,15 @@ from typing import Any
 
 from .. import checks
 from ..errors import NotDoneError, is_from_users_code
-from ..policy_gradient.loading import load_policy
-from ..policy_gradient.starting import Start, name_of_start
-from ..policy_gradient.suiting import trainable_settings
-from ..policy_gradient.train import planned
+from ..runs.checkpoints import steps_in
+from ..runs.resuming import SEEDS_FILE, holds_a_run, require_same_settings
+from ..runs.settings import plain_mapping
 from ..storage.atomic import atomic_write
-from ..storage.declaration import plain_mapping
 from ..storage.files import MAX_BYTES
-from ..training.checkpoints import steps_in
-from ..training.resuming import SEEDS_FILE, holds_a_run, require_same_settings
+from ..trainer.loading import load_policy
+from ..trainer.settings import MAY_CHANGE, planned, recorded
+from ..trainer.validation import validated_alone
+from ..trainer.warm_start import Start, name_of_start
 from . import sweeps
 from .jobs import Job, run_all
 from .terminal import print_table
@@ -62,8 +62,8 @@ def train_seeds(options: argparse.Namespace, given: Settings, saved: Settings) -
             jobs[f"{folder} seed {seed}".strip()] = Job(arguments, settings["iterations"])
 
     with atomic_write(out / SEEDS_FILE) as stream:
-        recorded = {**record, "seeds": sorted({*earlier, *seeds})}
-        stream.write(json.dumps(recorded, indent=2).encode() + b"\n")
+        with_seeds = {**record, "seeds": sorted({*earlier, *seeds})}
+        stream.write(json.dumps(with_seeds, indent=2).encode() + b"\n")
     outcomes = run_all(jobs, at_once)
 
     failed = [name for name, outcome in outcomes.items() if outcome.kind == "failed"]
@@ -78,11 +78,11 @@ def train_seeds(options: argparse.Namespace, given: Settings, saved: Settings) -
 
 def _settings(options: argparse.Namespace, given: Settings, saved: Settings) -> dict[str, Any]:
     """Return what all seeds share, or raise if that cannot be trained or resumed."""
-    recipe, settings = planned(options.env, {**given, "seed": 0}, saved, begun=bool(saved))
+    plan = planned(options.env, {**given, "seed": 0}, saved, has_begun=bool(saved))
+    settings = recorded(validated_alone(plan))
     del settings["seed"]
-    settings = trainable_settings(recipe, settings)
     if saved:
-        require_same_settings(options.out, saved, settings)
+        require_same_settings(options.out, saved, settings, MAY_CHANGE)
     return settings
 
 

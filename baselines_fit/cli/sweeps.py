@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import Any
 
-from ..policy_gradient.settings import KEYWORDS
-from ..storage.declaration import plain
+from ..runs.settings import plain
+from ..trainer.settings import KEYWORDS
 from . import flags, values
 
 MOST_COMBINATIONS = 1000

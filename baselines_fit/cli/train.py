@@ -4,9 +4,9 @@ import argparse
 from dataclasses import replace
 
 from ..parallel.group import ALONE
-from ..policy_gradient.settings import KEYWORDS
-from ..policy_gradient.train import train
-from ..training.resuming import SEEDS_FILE, resumed_settings
+from ..runs.resuming import SEEDS_FILE, resumed_settings
+from ..trainer.settings import KEYWORDS
+from ..trainer.train import train
 from . import flags, runs, seeds, values
 
 _SEED = replace(KEYWORDS["seed"], default=0)  # `train` itself would draw one.

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..batch import Batch
 from ..checks import Array
+from ..data.batch import Batch
 from ..networks.categorical import MASKED, masked
 from ..networks.network import Network
 from ..parallel.group import Group
 from ..stats.normalization import Normalization, identity, normalize_into
+from .adam import AdamState, Minibatches
 from .inputs import Inputs, RawImages
 from .losses import Loss
 
-ADAM_BETAS = (0.9, 0.999)
 _OUTPUT_CHUNK_ROWS = 2**16
 
 
@@ -40,26 +40,6 @@ class Prediction(NamedTuple):
 
     outputs: Array
     bad_rows: int
-
-
-class Minibatches(NamedTuple):
-    """Steps of Adam, of which step k trains on the batch's rows from ``edges[k]`` to the next edge.
-
-    ``schedule[k]`` holds the divisor of the gradient's sum, the step size and epsilon, the last
-    two with Adam's bias corrections folded in.
-    """
-
-    batch: Batch
-    edges: Array
-    schedule: Array
-
-
-class AdamState(NamedTuple):
-    """All of a network's parameters, and Adam's moments for the trainable ones."""
-
-    params: Array
-    first_moment: Array
-    second_moment: Array
 
 
 # A predictor takes raw rows, and whether to give all the outputs or only the means.

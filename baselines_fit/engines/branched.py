@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..batch import Batch
 from ..checks import Array
+from ..data.batch import Batch
 from ..networks.network import Network
 from ..stats.normalization import Normalization, identity
 from .base import Engine, Gradients, Prediction, Predictor

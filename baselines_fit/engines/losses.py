@@ -1,7 +1,7 @@
 """A loss is a frozen value that holds its settings, and a few lines of NumPy under its equation.
 
-The fused engine also has compiled loops for exactly these two classes, and for `SoftValue`.
-A change to one of them must be made there too, and a subclass takes the open path.
+`fused/losses.py` lists the classes that also have a compiled form. A change to one of them must be
+made there too, and a subclass takes the open path.
 """
 
 import math
@@ -10,8 +10,8 @@ from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
-from ..batch import Batch
 from ..checks import Array
+from ..data.batch import Batch
 from ..networks.gaussian import Gaussian
 from ..networks.network import Distribution
 

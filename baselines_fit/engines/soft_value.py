@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..batch import Batch
 from ..checks import Array
+from ..data.batch import Batch
 from ..networks.squashed import SquashedGaussian
 from .base import Engine
 from .losses import Loss
 
 
 @dataclass(frozen=True)
-class CautiousValue:
+class ClippedDoubleQ:
     """Q = (Q₁ + Q₂) / 2 - pessimism × |Q₁ - Q₂| / 2, which at a pessimism of 1 is the smaller."""
 
     engine: Engine
@@ -46,7 +46,7 @@ class SoftValue(Loss):
     """
 
     distribution: SquashedGaussian
-    value: CautiousValue
+    value: ClippedDoubleQ
     action_scale: Array
     alpha: float
 

@@ -12,8 +12,8 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 
 import numpy as np
 
-from ..batch import Batch
 from ..checks import Array, frozen
+from ..data.batch import Batch
 from ..engines.base import Prediction, Predictor
 from ..errors import NonFiniteWarning, warn
 from ..optimizers.adam import AdamOptimizer, FirstOrderOptimizer
@@ -24,8 +24,8 @@ from ..optimizers.penalty_lbfgs import PenaltyLbfgsOptimizer
 from ..parallel.shared_memory import Rendezvous
 from ..parallel.threads import available_threads
 from ..randomness import generator_state, restored_generator
-from ..storage.migrations import current_version, migrated_state, versioned_state
-from ..storage.settings import encode
+from ..storage.arguments import encode
+from ..storage.migrations.states import current_version, migrated_state, versioned_state
 from ..storage.state_dicts import checked_mapping, checked_state, prefixed, under, without
 from .learner import Learner
 from .options import PROCESS_ARGUMENTS, Options
@@ -179,10 +179,9 @@ class Core(Generic[SomeLearner]):
         copies = {name: array.copy() for name, array in {**self.state, **own}.items()}
         return versioned_state(self.kind, {**copies, "generator": generator_state(self.rng)})
 
-    def load_state_dict(self, given: Any, learner: SomeLearner | None = None) -> None:
-        """Take over a state, and with it the ``learner`` that it belongs to, if that is another."""
-        learner = learner or self.learner
+    def load_state_dict(self, given: Any) -> None:
         entries = migrated_state(self.kind, checked_mapping(given))
+        learner = self.learner.matching(entries)
         memory = None
         if self.memory is not None:
             memory = self.memory.restored(under(OWN_PREFIX, entries))

@@ -11,15 +11,15 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ..batch import Batch, joined
 from ..checks import Array
+from ..data.batch import Batch, joined
 from ..logs.logger import TabularLogger
 from ..optimizers.context import Context, State
 from ..parallel.group import gather_bytes, gather_json
 from ..randomness import generator_state
 from ..storage.atomic import append_whole
 from ..storage.files import pack, unpack, write_npz
-from ..storage.migrations import versioned_state
+from ..storage.migrations.states import versioned_state
 from .core import Core
 from .report import Failure
 

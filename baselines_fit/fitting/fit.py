@@ -9,24 +9,26 @@ A model's ``fit`` reads like this. Every rank decides alike at each step.
     return fit.finish(fitted, figures)
 """
 
+import hashlib
+import json
 import math
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from ..batch import AllBut, Batch
 from ..checks import Array
+from ..data.batch import AllBut, Batch
 from ..errors import NonFiniteError, NonFiniteWarning, warn
 from ..logs.logger import TabularLogger, logger
 from ..optimizers.base import DivergedError
 from ..optimizers.context import Context, State
+from ..optimizers.descent import edges_of
 from ..parallel.blas import one_blas_thread
 from ..parallel.group import announcing_errors, gather, gather_json
-from .agreement import agree
-from .batching import batches, subsample
 from .core import Core
 from .failures import Incident, message, record
 from .learner import Step
@@ -51,11 +53,15 @@ class Fit:
         self.group = core.options.group
         self.state = core.state  # Within `on`, this is rank 0's.
         self.steps: list[Step] = []
-        self.has_to_raise = False  # Once `finish` will raise, no more training is of use.
 
     @property
     def has_failed(self) -> bool:
         return bool(self._failures)
+
+    @property
+    def has_to_raise(self) -> bool:
+        """Once `finish` will raise, no more training is of use."""
+        return self.has_failed and self._core.options.on_nonfinite == "raise"
 
     @contextmanager
     def on(self, batch: Batch, bad: Array | None = None) -> Iterator[None]:
@@ -72,7 +78,7 @@ class Fit:
         ranks = np.array([[len(batch), len(self.good), len(self._bad), 0.0]])
         ranks[0, -1] = batch.rounding if len(self.good) else 0
         if group.size > 1:
-            ranks, self.state = agree(core, ranks[0])
+            ranks, self.state = _agree(core, ranks[0])
         given, good, self._bad_counts = ranks[:, :-1].T.astype(np.int64)
         if not given.any():
             raise ValueError("there are no rows to fit" + " in the whole group" * (group.size > 1))
@@ -105,7 +111,7 @@ class Fit:
         if (learner.batchsize is None or on_nonfinite == "drop") and not self.admit(state):
             return None
         if learner.subsample_factor < 1:
-            rows = subsample(rows, learner.subsample_factor, self.context.rng)
+            rows = _subsample(rows, learner.subsample_factor, self.context.rng)
         whole = self.context._replace(counts=gather(self.group, len(rows)))
         begun = learner.begin(state, rows, whole) if whole.counts.any() else state
         changed = {name: array for name, array in begun.items() if array is not state.get(name)}
@@ -118,7 +124,7 @@ class Fit:
             return None
         parts: Any = [(rows, whole)]
         if learner.batchsize is not None:
-            parts = batches(self._with_bad(rows), learner.batchsize, learner.reads_in_order, whole)
+            parts = _batches(self._with_bad(rows), learner.batchsize, learner.reads_in_order, whole)
         trained = []
         for batch, context in parts:
             has_bad = self._bad_counts.any()
@@ -186,7 +192,6 @@ class Fit:
     def _fail(self, incident: Incident) -> None:
         failure, note = record(self._core, incident)
         self._failures.append(failure)
-        self.has_to_raise = self._core.options.on_nonfinite == "raise"
         self._outcomes.append(f"{incident.action}: {incident.reason}. {note}")
 
     def _with_bad(self, rows: Batch) -> Batch:
@@ -254,3 +259,66 @@ def _screen(batch: Batch) -> tuple[Array, Array]:
             bad.append(chunk.numbers()[~finite])
             left_out.append(chunk.numbers()[~usable])
     return np.concatenate(bad), np.concatenate(left_out)
+
+
+def _agree(core: Core[Any], facts: Array) -> tuple[Array, State]:
+    """Return a row of each rank's facts, and rank 0's state. Other settings raise on all ranks."""
+    group, state = core.options.group, core.state
+    with announcing_errors(group):
+        settings = core.description()
+        digests = [
+            _digest(json.dumps(settings, sort_keys=True).encode()),
+            _digest(b"".join(np.ascontiguousarray(array).tobytes() for array in state.values())),
+        ]
+        ranks = gather(group, np.append(facts, digests))
+        settings_differ, states_differ = (ranks[:, -2:] != digests).any(axis=0)
+        if not settings_differ:
+            if states_differ:
+                state = {name: group.broadcast(array) for name, array in state.items()}
+            return ranks[:, :-2], state
+        differences = _differences(gather_json(group, settings))
+    # This is outside the block, since an error that all ranks share does not break the group.
+    raise ValueError(differences)
+
+
+def _digest(data: bytes) -> int:
+    """A hash that is short enough to be exact in a float64."""
+    return int.from_bytes(hashlib.blake2b(data, digest_size=6).digest())
+
+
+def _differences(settings: list[dict[str, Any]]) -> str:
+    first = settings[0]
+    rank = next(rank for rank, other in enumerate(settings) if other != first)
+    other = settings[rank]
+    names = ["class"] if first["class"] != other["class"] else list(first | other)
+    found = [
+        f"{name} is {first.get(name)} on rank 0 and {other.get(name)} on rank {rank}"
+        for name in names
+        if first.get(name) != other.get(name)
+    ]
+    return "the ranks' models differ: " + "; ".join(found)
+
+
+def _subsample(rows: Batch, share: float, rng: np.random.Generator) -> Batch:
+    """Draw a share of the rows, with replacement."""
+    if len(rows) == 0:
+        return rows
+    return rows.select(np.sort(rng.integers(len(rows), size=max(1, int(share * len(rows))))))
+
+
+def _batches(
+    rows: Batch, size: int, in_order: bool, context: Context
+) -> Iterator[tuple[Batch, Context]]:
+    """Yield this rank's part of each batch, which has at most ``size`` rows over the group."""
+    group, counts = context.group, context.counts
+    parts = math.ceil(counts.sum() / size)
+    if parts == 1:
+        yield rows, context
+        return
+    order = None if in_order else context.rng.permutation(len(rows))
+    edges = np.array([edges_of(counts, rank, parts, 0, parts) for rank in range(group.size)])
+    for number, (starts, stops) in enumerate(pairwise(edges.T)):
+        span = slice(starts[group.rank], stops[group.rank])
+        batch = rows.select(span if order is None else np.sort(order[span]))
+        progress = (number / parts, (number + 1) / parts)
+        yield batch, context._replace(counts=stops - starts, progress=progress)

@@ -2,12 +2,13 @@
 
 import math
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ..batch import Batch
 from ..checks import Array
+from ..data.batch import Batch
 from ..engines.base import Predictor
 from ..optimizers.base import Optimizer
 from ..optimizers.context import Context, State
@@ -41,6 +42,10 @@ class Learner(ABC):
     @abstractmethod
     def predictor(self, state: State, threads: int) -> Predictor:
         """Return a function that predicts raw rows from this state."""
+
+    def matching(self, state: Mapping[str, Any]) -> Self:
+        """Return the learner that a state belongs to, which is about to be loaded."""
+        return self
 
     def rows_to_predict(self, batch: Batch) -> Array:
         """Return what the predictor takes for a batch."""

@@ -1,25 +1,28 @@
 """The methods that every regressor, baseline and policy has."""
 
 import copy
+import multiprocessing.context
 from collections.abc import Mapping
 from contextlib import suppress
+from importlib import import_module
+from types import ModuleType
 from typing import Any, ClassVar
 
 import numpy as np
 
 from .. import checks
-from ..batch import Batch
 from ..checks import Array
+from ..data.batch import Batch
 from ..logs.logger import TabularLogger
+from ..logs.logger import logger as default_logger
 from ..optimizers.base import DivergedError
-from ..optimizers.context import Context
+from ..optimizers.context import Context, State
 from ..parallel.group import ALONE
 from ..parallel.shared_memory import Rendezvous, SharedMemoryGroup
-from .core import Core
+from ..storage.migrations.settings import migrated_arguments
+from .core import Core, checked_like
 from .learner import Learner
 from .options import Options
-from .parameters import flat_parameters, with_flat_parameters
-from .pickling import pickled_parts, unpickled_arguments
 from .planning import planning
 
 # The library's own models, by the names under which they are saved.
@@ -53,12 +56,12 @@ class Model:
 
         With ``trainable``, it leaves out those that the optimiser holds still, such as a fixed std.
         """
-        return flat_parameters(self._core.learner, self._core.state, trainable)
+        return _flat_parameters(self._core.learner, self._core.state, trainable)
 
     def set_param_values(self, flat: Any, trainable: bool = False) -> None:
         """Replace the parameters with a finite vector like that of `get_param_values`."""
         core = self._core
-        core.commit(with_flat_parameters(core.learner, core.state, flat, trainable))
+        core.commit(_with_flat_parameters(core.learner, core.state, flat, trainable))
 
     def state_dict(self) -> dict[str, Array]:
         """Return copies of all that a fit changes, the optimiser and the generator included."""
@@ -110,14 +113,15 @@ class Model:
             core.predict(core.learner.rows_to_predict(batch))
 
     def __getstate__(self) -> dict[str, Any]:
-        parts = pickled_parts(self._core)
+        parts = _pickled_parts(self._core)
         if self._core.first_optimizer is not getattr(self._core.learner, "optimizer", None):
             parts["first_optimizer"] = self._core.first_optimizer
         return {**parts, "state": self.state_dict(), "attributes": dict(vars(self))}
 
     def __setstate__(self, pickled: Mapping[str, Any]) -> None:
         with planning(steps=0):
-            MODELS[self._kind].__init__(self, **unpickled_arguments(pickled))
+            arguments = migrated_arguments(self._kind, _unpickled_arguments(pickled))
+            MODELS[self._kind].__init__(self, **arguments)
         self._core.rendezvous = pickled.get("rendezvous")
         self._core.first_optimizer = pickled.get("first_optimizer", self._core.first_optimizer)
         vars(self).update(pickled["attributes"])
@@ -142,3 +146,52 @@ class Model:
 def core_of(model: Model) -> Core[Any]:
     """The inside of a model, for the library's packages. It is no part of the public API."""
     return model._core  # noqa: SLF001  This is the one door to it.
+
+
+def _flat_parameters(learner: Learner, state: State, trainable: bool) -> Array:
+    sizes = learner.param_sizes(state, trainable)
+    parts = [state[name].ravel()[:size] for name, size in sizes.items()]
+    return np.concatenate(parts) if parts else np.zeros(0)
+
+
+def _with_flat_parameters(learner: Learner, state: State, flat: Any, trainable: bool) -> State:
+    """The state, with the entries that make up the vector replaced."""
+    flat = checks.numeric("flat", flat)
+    sizes = learner.param_sizes(state, trainable)
+    total = sum(sizes.values())
+    if flat.shape != (total,):
+        raise ValueError(f"flat must have shape ({total},), got {flat.shape}")
+    if not np.isfinite(flat).all():
+        raise ValueError(f"flat must be finite, got {flat[~np.isfinite(flat)][0]} in it")
+
+    changed = dict(state)
+    start = 0
+    for name, size in sizes.items():
+        # The check below casts it back, and refuses a value that its dtype cannot hold.
+        changed[name] = state[name].astype(np.float64)
+        changed[name].flat[:size] = flat[start : start + size]
+        start += size
+    return checked_like(changed, state)
+
+
+def _pickled_parts(core: Core[Any]) -> dict[str, Any]:
+    """The constructor's arguments. The logger and the rendezvous go only into a new process."""
+    arguments = {**core.settings, "error_file": core.options.error_file}
+    if multiprocessing.context.get_spawning_popen() is None:
+        return {"arguments": arguments}
+    arguments["logger"] = _portable(core.options.logger)
+    return {"arguments": arguments, "rendezvous": core.rendezvous}
+
+
+def _unpickled_arguments(pickled: Mapping[str, Any]) -> dict[str, Any]:
+    arguments = dict(pickled["arguments"])
+    if isinstance(arguments.get("logger"), str):
+        arguments["logger"] = import_module(arguments["logger"])
+    return arguments
+
+
+def _portable(logger: Any) -> Any:
+    """rllab's logger is a module, which travels by name. Each process has its own default one."""
+    if isinstance(logger, ModuleType):
+        return logger.__name__
+    return None if logger is default_logger else logger

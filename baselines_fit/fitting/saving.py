@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from ..checks import Array
+from ..storage.arguments import decode
 from ..storage.files import MAX_BYTES, PathLike, as_path, check_version, read_npz, write_npz
-from ..storage.migrations import current_version
-from ..storage.settings import decode
+from ..storage.migrations.settings import migrated_arguments
+from ..storage.migrations.states import current_version
 from ..storage.state_dicts import under
 from .core import SAVED_OPTIMIZERS, STATE_PREFIX
 from .model import MODELS, Model, core_of
@@ -56,6 +57,7 @@ def model_from(path: Path, arrays: Mapping[str, Array], code: Mapping[str, Any])
     of_this_process = {name: unused.pop(name, None) for name in PROCESS_ARGUMENTS}
     try:
         arguments = decode(json.loads(str(arrays["settings"])), SAVED_OPTIMIZERS, unused)
+        arguments = migrated_arguments(kind, arguments)
         inner = arguments.get("regressor_args")
         if isinstance(inner, dict):
             # A file never chooses where this process writes.

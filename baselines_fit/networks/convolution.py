@@ -41,20 +41,22 @@ class Image(Layer):
         """Each value's place in the flat image, as (channels, height, width)."""
         shape = self.shape
         checks.choice("data_format", self.data_format, (None, "channels_first", "channels_last"))
-        if len(shape) not in (2, 3):
-            raise ValueError(f"input_shape must be that of an image, with 2 or 3 axes, got {shape}")
+        if len(shape) not in (2, 3, 4):
+            raise ValueError(f"input_shape must be that of an image, with 2 to 4 axes, got {shape}")
         places = np.arange(math.prod(shape)).reshape(shape)
         if len(shape) == 2:
             return places[None]
-        if self.data_format is None and shape[0] == shape[2]:
+
+        if self.data_format is None and shape[-3] == shape[-1]:
             raise ValueError(
                 f"either end of input_shape {shape} could be the channels; "
                 "pass data_format='channels_first' or 'channels_last'"
             )
         channels_first = self.data_format == "channels_first"
         if self.data_format is None:
-            channels_first = shape[0] < shape[2]
-        return places if channels_first else places.transpose(2, 0, 1)
+            channels_first = shape[-3] < shape[-1]
+        places = places if channels_first else np.moveaxis(places, -1, -3)
+        return places.reshape(-1, *places.shape[-2:])  # Stacked frames are more channels.
 
     @cached_property
     def channels(self) -> Array:

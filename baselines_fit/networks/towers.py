@@ -8,19 +8,25 @@ from .convolution import Filters, Image, convnet
 from .layers import Branches, Dense, RMSNorm, Shape, Tower, mlp
 
 # A smaller array is more likely a table of features than a picture.
-_LEAST_SIDE = {3: 5, 2: 16}  # The key is the number of axes.
+_LEAST_SIDE = {4: 5, 3: 5, 2: 16}  # The key is the number of axes.
 _LARGE_SIDE = 64
 _FINAL_SIDE = 10
 _FIRST_FILTERS = 16
 _LATER_FILTERS = 32
 
 
+Shapes = Sequence[Sequence[int]]
+
+
 def is_image(shape: Sequence[int]) -> bool:
-    """Say whether observations of this shape are images. The shorter end of three is channels."""
+    """Say whether observations of this shape are images.
+
+    The shorter end of three axes is the channels. A fourth axis, before those, is stacked frames.
+    """
     return len(shape) in _LEAST_SIDE and min(_sides(shape)) >= _LEAST_SIDE[len(shape)]
 
 
-def tower_for(shapes: Sequence[Sequence[int]], hidden_sizes: Shape, outputs: int) -> Tower:
+def tower_for(shapes: Shapes, hidden_sizes: Shape, outputs: int) -> Tower:
     """Return a tanh MLP, or a ReLU network with convolutions if any part of a row is an image."""
     if not any(map(is_image, shapes)):
         return mlp((sum(map(math.prod, shapes)), *hidden_sizes, outputs), "tanh")
@@ -60,11 +66,11 @@ def normed_mlp(sizes: Sequence[int]) -> Tower:
 
 
 def _channels_first(shape: Sequence[int]) -> bool:
-    return len(shape) == 3 and shape[0] < shape[2]
+    return len(shape) > 2 and shape[-3] < shape[-1]
 
 
 def _sides(shape: Sequence[int]) -> Shape:
-    return tuple(shape[1:] if _channels_first(shape) else shape[:2])
+    return tuple(shape[-2:] if _channels_first(shape) else shape[-3:][:2])
 
 
 def _stride(side: int, is_first: bool) -> int:

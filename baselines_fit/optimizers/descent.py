@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..batch import Batch
 from ..checks import Array
-from ..engines.base import ADAM_BETAS, AdamState, Engine, Minibatches
+from ..data.batch import Batch
+from ..engines.adam import ADAM_BETAS, AdamState, Minibatches
+from ..engines.base import Engine
 from ..engines.losses import Loss
 from .context import OPTIMIZER_PREFIX, Context, State
 

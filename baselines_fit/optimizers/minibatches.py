@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..batch import Batch
 from ..checks import Array
-from ..deferred import deferred_kernel
+from ..compiling.deferred import deferred_kernel
+from ..data.batch import Batch
 from .descent import edges_of
 from .objective import Objective
 

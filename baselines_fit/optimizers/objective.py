@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from ..batch import Batch
 from ..checks import Array
+from ..data.batch import Batch
 from ..engines.base import Engine, Sums
 from ..engines.losses import Loss
 from .context import Context

@@ -10,14 +10,39 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from multiprocessing.connection import wait
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
 from .. import checks, limits
 from ..errors import WorkerError, WorkerTracebackError, is_from_users_code
-from .portable import Portable
+from .exchange import failure_message
 from .shared_memory import Rendezvous, SharedMemoryGroup
-from .waiting import failure_message
+
+
+@dataclass(frozen=True)
+class Portable:
+    """A value that is pickled as usual where it can be, and otherwise with its code.
+
+    The usual way comes first, because it keeps a class the same class in both processes.
+    """
+
+    value: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            data = bytes(ForkingPickler.dumps(self.value))
+        except (pickle.PicklingError, AttributeError):
+            import cloudpickle
+
+            data = cloudpickle.dumps(self.value)
+        return _unpickled, (data,)
+
+
+def _unpickled(data: bytes) -> Portable:
+    return Portable(pickle.loads(data))
+
 
 _GRACE_SECONDS = 3.0  # After a failure, the other ranks have this long to end by themselves.
 _PARENT = 2**20  # The parent locks this byte of the rendezvous for as long as it lives.

@@ -4,8 +4,11 @@ Sums go up a binomial tree and the result comes back down it, so every rank gets
 Nothing blocks in MPI: a rank that waits also listens for notices from ranks that are gone.
 """
 
+import atexit
 import json
+import sys
 import time
+from types import TracebackType
 from typing import Any
 
 import numpy as np
@@ -13,9 +16,7 @@ import numpy as np
 from .. import checks
 from ..checks import Array
 from ..errors import WorkerError
-from .exchange import Exchange
-from .mpi_exit import leave_at_exit
-from .waiting import out_of_step, timed_out, wait_until
+from .exchange import Exchange, out_of_step, timed_out, wait_until
 
 # These are the tags of the two kinds of message.
 _DATA = 1
@@ -74,7 +75,7 @@ class MPIGroup(Exchange):
         self._notices: list[dict[str, Any]] = []
         self._sending: list[Any] = []  # Requests keep their buffers alive.
         self._roll_call: float | None = None  # This is when the rank asked who is present.
-        leave_at_exit(self._mpi, self)
+        _leave_at_exit(self._mpi, self)
 
     def announce_exit(self) -> None:
         self.broken = self.broken or f"rank {self.rank} has exited"
@@ -168,3 +169,62 @@ class MPIGroup(Exchange):
         }
         others = [rank for rank in range(self.size) if rank != self.rank]
         self._send(others, _NOTICE, json.dumps(notice).encode())
+
+
+_GRACE_SECONDS = 5.0  # After a failure, the other ranks have this long to end by themselves.
+_groups: list[MPIGroup] = []
+
+
+def _leave_at_exit(mpi: Any, group: MPIGroup) -> None:
+    """End a rank's groups together when it exits, so that no job hangs.
+
+    MPI_Finalize waits for all ranks. So a rank that ends must first release those that wait for it
+    in a group, and one that has failed must abort the job, since the others may wait anywhere.
+    One handler serves all groups. With one for each group, each would wait for the next.
+    """
+    if not _groups:
+        _abandon_on_uncaught(mpi)
+        atexit.register(_leave, mpi)
+    _groups.append(group)
+
+
+def _abandon_on_uncaught(mpi: Any) -> None:
+    previous_hook = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        previous_hook(kind, error, trace)
+        if not mpi.Is_finalized():
+            for group in _groups:
+                group.abandon(error)
+
+    sys.excepthook = hook
+
+
+def _leave(mpi: Any) -> None:
+    if mpi.Is_finalized():
+        return
+    for group in _groups:
+        group.announce_exit()
+    # Python keeps an uncaught exception here, even if the program has replaced our hook.
+    raised = hasattr(sys, "last_value")
+    failed = raised or any(group.has_timed_out() for group in _groups)
+    # Nothing is known of the ranks that share no group with this one.
+    knows_all = max(group.size for group in _groups) == mpi.COMM_WORLD.Get_size()
+    # Under `python -m mpi4py`, mpi4py aborts after this handler if the exit status is not 0.
+    may_give_up = failed or "mpi4py.run" in sys.modules
+
+    def all_have_exited() -> bool:
+        exited = [group.all_have_exited() for group in _groups]  # Each must take messages.
+        return all(exited) and (knows_all or not failed)
+
+    def check(waited: float) -> None:
+        if may_give_up and waited > _GRACE_SECONDS:
+            raise TimeoutError
+
+    try:
+        wait_until(all_have_exited, check)
+    except TimeoutError:
+        if failed:
+            sys.stdout.flush()
+            sys.stderr.flush()
+            mpi.COMM_WORLD.Abort(1)

@@ -12,9 +12,8 @@ import numpy as np
 from .. import checks
 from ..checks import Array
 from ..errors import WorkerError
-from .exchange import Exchange, signature_of
+from .exchange import Exchange, out_of_step, signature_of, timed_out, wait_until
 from .segment import Segment, fence
-from .waiting import out_of_step, timed_out, wait_until
 
 SLOT_BYTES = 2**20  # A longer array takes several rounds. Pages that are never used cost nothing.
 

@@ -6,14 +6,14 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from ..batch import Batch
 from ..checks import Array
+from ..data.batch import Batch
 from ..engines.base import Engine, Predictor
 from ..engines.choice import build_engine
 from ..engines.inputs import readable_in_place
 from ..engines.losses import Loss, NegativeLogLikelihood
 from ..fitting.learner import Learner, Step, optimize
-from ..fitting.rewriting import preserve_outputs, reset_std
+from ..fitting.popart import preserve_outputs, reset_std
 from ..networks import gaussian
 from ..networks.network import MIN_LOG_STD, Network
 from ..optimizers.base import Optimizer

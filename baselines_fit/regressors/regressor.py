@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .. import symbolic
 from ..checks import Array
+from ..compiling import symbolic
 from ..engines.graph.mirror import Mirror
 from ..errors import NonFiniteWarning, warn
 from ..fitting.core import Core

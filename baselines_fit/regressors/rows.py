@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from .. import checks
-from ..batch import Batch, rounding_of
 from ..checks import Array
-from ..engines.aligned import aligned_zeros
+from ..data.batch import Batch, rounding_of
+from ..engines.fused.allocator import aligned_zeros
 from ..engines.inputs import RawImages
 from ..stats.normalization import Normalization, normalize_into
 

@@ -12,14 +12,14 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecTransposeImage, unwrap_vec_wrapper
 
 from ..baselines.baseline import Baseline
-from ..baselines.critic.critic import Critic
 from ..checks import Array
+from ..critics.critic import Critic
+from ..data.advantages import add_advantages
+from ..data.grid import to_grid
+from ..data.path import Path
+from ..envs.spaces import box_shapes, describe
 from ..fitting.model import core_of
 from ..fitting.saving import model_arrays, model_from
-from ..paths.advantages import add_advantages
-from ..paths.grid import to_grid
-from ..paths.path import Path
-from ..paths.spaces import box_shapes, describe
 from ..storage.state_dicts import prefixed, under
 from .hooks import AfterTheOthers, train_once_without_value_loss
 from .recording import Recording

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ..checks import Array
-from ..paths.path import Path
-from ..paths.recorder import PathRecorder
+from ..data.path import Path
+from ..data.recorder import PathRecorder
 from .units import Units
 
 _FINAL = "terminal_observation"

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..batch import Batch
 from ..checks import Array, frozen
-from ..deferred import deferred_kernel
-from ..parallel.group import ALONE, Group
+from ..compiling.deferred import deferred_kernel
+from ..data.batch import Batch
+from ..parallel.group import ALONE, Group, gather
 
 _NO_WEIGHTS = frozen(np.zeros(0))
 _CHUNK_VALUES = 2**18
@@ -52,6 +52,19 @@ def moments_from(sums_about: Callable[[Array], Array], width: int, group: Group)
 def moments_of(rows: Array, group: Group = ALONE) -> Moments:
     """Return the moments of the columns of all ranks' rows, which count equally."""
     return moments_from(partial(centred_sums, rows), rows.shape[1], group)
+
+
+def quartiles(values: Array, group: Group) -> Array:
+    """Return the group's least values, its ranks' median outer quartiles, and its greatest."""
+    own = np.full((4, values.shape[1]), np.nan)
+    if rows := len(values):
+        own = np.sort(values, axis=0)[[0, rows // 4, -1 - rows // 4, -1]]
+    if group.size == 1:
+        return own
+    ranks = gather(group, own)
+    ranks = ranks[~np.isnan(ranks[:, 0, 0])]
+    lower, upper = np.median(ranks[:, 1:3], axis=0)
+    return np.array([ranks[:, 0].min(axis=0), lower, upper, ranks[:, 3].max(axis=0)])
 
 
 def batch_moments(batch: Batch, name: str, group: Group) -> Moments:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..checks import Array, frozen
-from ..deferred import deferred_kernel
+from ..compiling.deferred import deferred_kernel
 from .moments import kernel_ready
 
 CONSTANT_TARGET_SCALE = 1e-8

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import checks, symbolic
+from .. import checks
 from ..checks import Array, frozen
+from ..compiling import symbolic
 from ..parallel.group import Group, announcing_errors, checked_group, gather, gather_json
 from ..storage.state_dicts import checked_state
 from .moments import Moments, merged, moments_of, pooled

@@ -10,7 +10,7 @@ import scipy.stats
 
 from analysis.test_show import shown
 from baselines_fit.analysis import plots, statistics
-from baselines_fit.analysis.strays import _without_each
+from baselines_fit.analysis.outlier_seeds import _without_each
 from baselines_fit.cli.main import main
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from policy_gradient.test_masks import TAXI
+from envs.test_masks import TAXI
 
 import baselines_fit as bf
 from analysis.test_comparisons import write_run

@@ -5,7 +5,6 @@ import json
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -13,12 +12,15 @@ import pytest
 from helpers import episodes
 
 import baselines_fit as bf
+from baselines_fit.algorithms import ALGORITHMS
+from baselines_fit.algorithms.learner import settings_class
+from baselines_fit.algorithms.on_policy import OnPolicy
+from baselines_fit.cli import fit_settings as fit
 from baselines_fit.cli.flags import flag_of
 from baselines_fit.cli.main import main
 from baselines_fit.fitting.model import core_of
-from baselines_fit.policy_gradient.algorithms import ALGORITHMS, defaults_by_algorithm
-from baselines_fit.policy_gradient.settings import KEYWORDS
-from baselines_fit.storage.run_settings import COMMAND_SETTINGS, FIT_ROLLOUTS, TRAIN
+from baselines_fit.runs.settings import declared
+from baselines_fit.trainer.settings import KEYWORDS, MAY_CHANGE
 
 # These are two values for a setting, each with the text that its flag takes.
 BY_TYPE = {
@@ -37,6 +39,10 @@ BY_NAME = {
     "replay_ratio": [1.5, 2.5],
 }
 NEEDING_MORE = ("wrappers", "masks", "start_from", "log_info")  # Each has tests of its own.
+COMMAND_SETTINGS = {
+    "train": KEYWORDS,
+    "fit": fit.FIT_ROLLOUTS | fit.FIT_TABLE | fit.STOPPING | fit.FIT_EITHER,
+}
 GIVEN = [
     pytest.param(command, setting, id=f"{command}-{name}")
     for command, settings in COMMAND_SETTINGS.items()
@@ -61,13 +67,13 @@ def short_run(command, name, folder):
     """Give the arguments of a short run to which this setting applies, but without its flag."""
     if command == "train":
         source = "Pendulum-v1"
-        algo = next(iter(defaults_by_algorithm(name)), "ppo")
+        algo = next((each for each in ALGORITHMS if name in declared(settings_class(each))), "ppo")
         others = {"algo": algo, "steps": 32, "iterations": 1, "baseline": "zero"}
-        if algo == "sac":
+        if not issubclass(ALGORITHMS[algo], OnPolicy):
             del others["baseline"]
         if name == "total_steps":
             del others["iterations"]
-    elif name in FIT_ROLLOUTS:
+    elif name in fit.FIT_ROLLOUTS:
         source = folder / "rollouts.npz"
         bf.write_rollouts(source, [episodes(2, 5), episodes(2, 5)])
         others = {"baseline": "zero"}
@@ -97,7 +103,7 @@ def test_a_setting_has_a_flag_is_recorded_and_is_compared(command, setting, tmp_
     assert recorded(run)[name] == first
 
     status = main([*arguments, "--resume", *second_flags])
-    if setting.may_change:
+    if name in (MAY_CHANGE if command == "train" else fit.MAY_CHANGE):
         assert (status, recorded(run)[name]) == (0, second)
     else:
         assert (status, recorded(run)[name]) == (2, first)
@@ -106,12 +112,8 @@ def test_a_setting_has_a_flag_is_recorded_and_is_compared(command, setting, tmp_
 
 
 def test_only_what_does_not_change_the_learning_and_a_runs_length_may_change():
-    changing = {
-        command: {name for name, setting in settings.items() if setting.may_change}
-        for command, settings in COMMAND_SETTINGS.items()
-    }
-    of_train = {"iterations", "total_steps", "tags", "evaluate_every", "log_info"}
-    assert changing == {"train": of_train, "fit": {"epochs", "file"}}
+    assert set(MAY_CHANGE) == {"iterations", "total_steps", "tags", "evaluate_every", "log_info"}
+    assert set(fit.MAY_CHANGE) == {"epochs", "file"}
 
 
 def test_a_run_that_records_only_what_the_first_release_did_gets_the_former_values(tmp_path):
@@ -125,18 +127,14 @@ def test_a_run_that_records_only_what_the_first_release_did_gets_the_former_valu
 
 
 @pytest.mark.parametrize("algo", ALGORITHMS)
-def test_an_algorithms_settings_are_declared_and_fill_its_learners_fields(algo):
-    kind = ALGORITHMS[algo]
-    assert kind.defaults.keys() <= KEYWORDS.keys()
-    lacking = [name for name in kind.defaults if TRAIN[name].former is None]
-    assert algo == "sac" or not lacking, "stored runs need each setting's former value"
-    names = [field.name for field in fields(kind) if field.name in kind.defaults]
-    given = {name: examples(TRAIN[name])[0][0] for name in names}
+def test_an_algorithms_settings_reach_its_learner(algo):
+    names = KEYWORDS.keys() & declared(settings_class(algo)).keys() - {"steps", "hidden_sizes"}
+    given = {name: examples(KEYWORDS[name])[0][0] for name in names}
     with warnings.catch_warnings(action="ignore", category=bf.NonFiniteWarning):  # They are wild.
         trained = bf.train("Pendulum-v1", algo=algo, iterations=1, steps=16, **given)
     learner = core_of(trained.policy).learner
     assert names
-    assert {name: getattr(learner, name) for name in names} == given
+    assert {name: getattr(learner.settings, name) for name in names} == given
 
 
 def test_the_signature_and_the_docstring_show_the_settings():

@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import assume
 from hypothesis import strategies as st
 
-from baselines_fit.batch import Batch
+from baselines_fit.data.batch import Batch
 from baselines_fit.engines.base import Engine
 from baselines_fit.engines.choice import build_engine
 from baselines_fit.engines.inputs import RawImages

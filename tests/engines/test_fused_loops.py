@@ -10,7 +10,8 @@ import scipy.stats
 from helpers import python
 from hypothesis import example, given, settings
 
-from baselines_fit.engines.base import AdamState, Engine, Minibatches
+from baselines_fit.engines.adam import AdamState, Minibatches
+from baselines_fit.engines.base import Engine
 from baselines_fit.engines.choice import build_engine
 from baselines_fit.engines.fused.vectors import VECTOR_BYTES
 from baselines_fit.engines.losses import NegativeLogLikelihood, Surrogate

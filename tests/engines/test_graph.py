@@ -6,7 +6,7 @@ from conftest import NO_THEANO
 from helpers import STD_KINDS, r_squared, regression, regressor, unbounded
 
 import baselines_fit as bf
-from baselines_fit import symbolic
+from baselines_fit.compiling import symbolic
 
 XS, YS = regression()
 pytestmark = pytest.mark.parametrize("name", ["pytensor", pytest.param("theano", marks=NO_THEANO)])

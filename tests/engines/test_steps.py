@@ -9,13 +9,14 @@ import pytest
 from helpers import wait_for
 
 import baselines_fit as bf
-from baselines_fit.batch import Batch
-from baselines_fit.engines.base import AdamState, Engine, Minibatches
+from baselines_fit.data.batch import Batch
+from baselines_fit.engines.adam import AdamState, Minibatches
+from baselines_fit.engines.base import Engine
 from baselines_fit.engines.choice import build_engine
 from baselines_fit.engines.fused import stepping
 from baselines_fit.engines.fused.engine import FusedEngine
 from baselines_fit.engines.losses import NegativeLogLikelihood
-from baselines_fit.engines.soft_value import CautiousValue, SoftValue
+from baselines_fit.engines.soft_value import ClippedDoubleQ, SoftValue
 from baselines_fit.networks.layers import mlp
 from baselines_fit.networks.network import Network
 from baselines_fit.networks.squashed import SquashedGaussian
@@ -44,7 +45,7 @@ def actors(observed=17, actions=6, hidden=(128, 128), pessimism=0.7, std=1.0, ba
     tower = normed_mlp((observed + actions, *hidden, 1))
     critic = Network(observed + actions, 1, tower, "vector", learn_std=False)
     twins = np.stack([critic.initial_params(rng, "float32") for _ in range(2)])
-    value = CautiousValue(build_engine("fused", critic, "float32"), twins, pessimism)
+    value = ClippedDoubleQ(build_engine("fused", critic, "float32"), twins, pessimism)
     loss = SoftValue(SquashedGaussian(actions), value, 2 * np.float32(np.arange(actions) != 1), 0.1)
     sizes = [128, 127, 65, 3] * 3
     widths = {"inputs": observed, "noise": actions}

@@ -62,7 +62,7 @@ def test_the_convolution_against_scipy(engine, channels_last):
 
 
 def test_the_gradient_against_differences(engine):
-    from baselines_fit.batch import Batch
+    from baselines_fit.data.batch import Batch
     from baselines_fit.engines.losses import NegativeLogLikelihood
 
     model, rng = (

@@ -7,7 +7,7 @@ import pytest
 from helpers import DATA, Row
 
 import baselines_fit as bf
-from baselines_fit.batch import Batch
+from baselines_fit.data.batch import Batch
 from baselines_fit.fitting.model import core_of
 from baselines_fit.optimizers.context import Context
 from baselines_fit.parallel.group import ALONE

@@ -158,10 +158,10 @@ def test_each_algorithm_gets_the_critics_advantages(algorithm, policy, remembers
         buffer.values.ravel(), before.values(buffer.observations).ravel(), 1e-5
     )
     state = critic.state_dict()
-    assert ("own.fitted.rewards" in state) == remembers
+    assert ("own.steps.rewards" in state) == remembers
     if remembers:
         np.testing.assert_allclose(
-            np.sort(state["own.fitted.sampling.log_probs"][-256:]),
+            np.sort(state["own.steps.sampling.log_probs"][-256:]),
             np.sort(buffer.log_probs, axis=None),
             atol=1e-5,
         )

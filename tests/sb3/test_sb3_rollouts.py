@@ -87,7 +87,7 @@ def test_another_callbacks_bonus_counts(bonus, place):
     buffer = model.rollout_buffer
     assert len(callbacks) == 2
     assert slope(buffer.advantages, buffer.actions) == pytest.approx(10, abs=1e-3)
-    remembered = ours.baseline.state_dict()["own.fitted.rewards"]
+    remembered = ours.baseline.state_dict()["own.steps.rewards"]
     assert set(remembered.round(3).ravel()) == {1, 11}
 
 
@@ -173,7 +173,7 @@ def test_a_critic_that_was_stored_in_the_normalisers_units_goes_on_in_them(tmp_p
 def test_a_second_learn_under_stacked_frames_begins_new_episodes():
     model = model_on(partial(Counting, 901), partial(wrappers.VecFrameStack, n_stack=2), count=2)
     model.learn(256, bf.BaselineCallback()).learn(256, callback := bf.BaselineCallback())
-    remembered = callback.baseline.state_dict()["own.fitted.observations"]
+    remembered = callback.baseline.state_dict()["own.steps.observations"]
     assert remembered[:, -1].tolist() == list(range(128)) * 4
 
 
@@ -186,5 +186,5 @@ def test_masks_may_come_and_go():
     model = model_on(Masked, algorithm=contrib.MaskablePPO)
     for use_masking in (True, False, True):
         model.learn(512, callback := bf.BaselineCallback(), use_masking=use_masking)
-        remembered = callback.baseline.state_dict()["own.fitted.sampling.log_probs"]
+        remembered = callback.baseline.state_dict()["own.steps.sampling.log_probs"]
         np.testing.assert_allclose(remembered, model.rollout_buffer.log_probs.ravel(), atol=1e-5)

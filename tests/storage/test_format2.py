@@ -28,7 +28,7 @@ def test_a_critic_predicts_as_it_did_and_has_its_memory(name):
     np.testing.assert_allclose(critic.values(XS[:, :2]), EXPECTED["critic"], rtol=1e-5)
     critic.update(**remembered(next(drifting(32, 8, seed=2, width=2))))
     # These are the fitted steps, the gathered ones and the new ones.
-    assert len(critic.state_dict()["own.fitted.rewards"]) == 1024 + 32 + 256
+    assert len(critic.state_dict()["own.steps.rewards"]) == 1024 + 32 + 256
     np.testing.assert_allclose(critic.values(XS[:, :2]), EXPECTED["critic"], atol=2.5)
 
 

@@ -10,6 +10,8 @@ from trainers import as_paths, drifting, regulated, remembered
 
 import baselines_fit as bf
 from baselines_fit.cli.main import main
+from baselines_fit.critics.replay_buffer import recalled
+from baselines_fit.storage.state_dicts import under
 
 FORMAT3 = DATA / "format3"
 with np.load(FORMAT3 / "expected.npz") as archive:
@@ -40,8 +42,10 @@ def test_a_q_critic_goes_on_with_its_memory_and_its_last_ends():
     critic.update(**batch, policy=lambda x: -0.5 * x)
 
     state = critic.state_dict()
-    columns = ("observations", "actions", "rewards", "next_observations")
-    steps = np.hstack([state[f"own.steps.{name}"] for name in columns])
+    kept = recalled(under("own.steps.", state))
+    steps = np.hstack(
+        [kept[n] for n in ("observations", "actions", "rewards", "next_observations")]
+    )
     assert len(steps) == 13 * 128 - 2
     assert EXPECTED["q_last_step"].tolist() in steps.tolist()
     assert row["qf_ClippedReward"] == 1e6
@@ -58,7 +62,7 @@ def test_a_critic_predicts_as_it_did_and_has_its_memory_and_its_last_ends(name):
     batch["rewards"][0, 3] = 0
     advantages = critic.update(**remembered(batch))
     assert np.argwhere(advantages == 0).tolist() == [[0, 3]]
-    assert len(critic.state_dict()["own.fitted.rewards"]) == 6 * 256 + 32 + 255
+    assert len(critic.state_dict()["own.steps.rewards"]) == 6 * 256 + 32 + 255
     assert np.abs(critic.values(XS[:, :2])).max() < 1000  # Its memory has a reward of -1e9.
 
 

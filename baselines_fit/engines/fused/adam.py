@@ -7,8 +7,8 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from ...checks import Array
-from ...jit import device, kernel
-from ..base import ADAM_BETAS
+from ...compiling.jit import device, kernel
+from ..adam import ADAM_BETAS
 from .vectors import Pointer, Value, Vectors, at, cast_like, vector_routine
 
 # Moments below this become 0: dead units decay into denormals, which are very slow.

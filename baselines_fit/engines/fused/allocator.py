@@ -1,10 +1,21 @@
 """Hands out the places in a packed vector or a workspace."""
 
 import math
+from typing import Any
 
 import numpy as np
 
-from ..aligned import LINE_BYTES
+from ...checks import Array
+
+LINE_BYTES = 64
+
+
+def aligned_zeros(size: int, dtype: Any) -> Array:
+    """Return a vector of zeros whose first element begins a cache line."""
+    padded = np.zeros(size + LINE_BYTES, dtype)
+    bytes_to_next_line = -padded.ctypes.data % LINE_BYTES
+    start = bytes_to_next_line // padded.itemsize
+    return padded[start : start + size]
 
 
 class Allocator:

@@ -5,9 +5,10 @@ The distributions are independent, and each has a run of the outputs as its logi
 
 import math
 
-from ...jit import device
+from ...compiling.jit import device
 from ...networks.categorical import MASKED
-from .outputs import LossSettings, Targets, Tile, surrogate_of_row
+from .memory import choice_edges_of
+from .outputs import LossData, Targets, Tile, surrogate_of_row
 from .plan import TILE
 from .vectors import Pointer, at
 
@@ -26,7 +27,7 @@ def _log_sum_exp(logits: Pointer, start: int, stop: int, stride: int) -> float:
 @device
 def _choice_count(tile: Tile) -> int:
     count = 1
-    while tile.choice_edges[count] < tile.header.outputs:
+    while choice_edges_of(tile.memory.plan)[count] < tile.header.outputs:
         count += 1
     return count
 
@@ -41,14 +42,13 @@ def mask_logits(tile: Tile, targets: Targets) -> None:
                 tile.out[output * TILE + row] = MASKED
 
 
-@device
-def categorical_loss(tile: Tile, targets: Targets, settings: LossSettings) -> tuple[float, float]:
-    """Return the sums of the loss and of the KL, and write the gradient of the logits."""
-    outputs = tile.header.outputs
-    edges = tile.choice_edges
+def categorical_surrogate(tile: Tile, targets: Targets, data: LossData) -> None:
+    """`Surrogate`. Its numbers are the KL's penalty, the clip and the entropy's weight."""
+    kl_penalty, clip, entropy_weight = data.numbers[0], data.numbers[1], data.numbers[2]
+    outputs, scratch = tile.header.outputs, tile.scratch
+    edges = choice_edges_of(tile.memory.plan)
     choices = _choice_count(tile)
-    loss = 0.0
-    kl = 0.0
+    mask_logits(tile, targets)
     for row in range(tile.rows):
         logits = at(tile.out, row)
         old_logits = at(targets.old_outputs, tile.indices[row] * outputs)
@@ -60,26 +60,30 @@ def categorical_loss(tile: Tile, targets: Targets, settings: LossSettings) -> tu
             log_ratio -= _log_sum_exp(logits, edges[choice], edges[choice + 1], TILE)
         for output in range(outputs):
             log_ratio += y[output] * (logits[output * TILE] - old_logits[output])
-        loss += surrogate_of_row(tile, targets, row, log_ratio, settings.clip)
-
+        scratch.loss[row] += surrogate_of_row(tile, targets, row, log_ratio, clip)
         for choice in range(choices):
-            entropy, choice_kl = _one_choice(tile, row, old_logits, y, choice, settings)
-            loss -= tile.scratch.weight[row] * settings.entropy * entropy
-            kl += tile.scratch.weight[row] * choice_kl
-    return loss, kl
+            entropy, kl = _one_choice(tile, row, old_logits, y, choice, kl_penalty, entropy_weight)
+            scratch.loss[row] -= scratch.weight[row] * entropy_weight * entropy
+            scratch.kl[row] += scratch.weight[row] * kl
 
 
 @device
 def _one_choice(
-    tile: Tile, row: int, old_logits: Pointer, y: Pointer, choice: int, settings: LossSettings
+    tile: Tile,
+    row: int,
+    old_logits: Pointer,
+    y: Pointer,
+    choice: int,
+    kl_penalty: float,
+    entropy_weight: float,
 ) -> tuple[float, float]:
     """Return one distribution's entropy H and KL, and replace its logits with their gradient.
 
     The gradients are p - y for -log p(y), p - p_old for the KL, and p (log p + H) for -H.
     """
     logits = at(tile.out, row)
-    start = tile.choice_edges[choice]
-    stop = tile.choice_edges[choice + 1]
+    start = choice_edges_of(tile.memory.plan)[choice]
+    stop = choice_edges_of(tile.memory.plan)[choice + 1]
     log_normalizer = _log_sum_exp(logits, start, stop, TILE)
     old_log_normalizer = _log_sum_exp(old_logits, start, stop, 1)
 
@@ -95,7 +99,7 @@ def _one_choice(
         p = math.exp(log_p)
         old_p = math.exp(old_log_p)
         kl += old_p * (old_log_p - log_p)
-        penalties = settings.kl_penalty * (p - old_p) + settings.entropy * p * (log_p + entropy)
+        penalties = kl_penalty * (p - old_p) + entropy_weight * p * (log_p + entropy)
         surrogate = tile.scratch.gradient_scale[row] * (p - y[output])
         logits[output * TILE] = surrogate + tile.scratch.weight[row] * penalties
     return entropy, kl
@@ -106,8 +110,8 @@ def categorical_fisher_metric(tile: Tile, tangents: Pointer) -> None:
     """The Fisher matrix of each distribution's logits is diag(p) - p pᵀ."""
     out = tile.out
     for choice in range(_choice_count(tile)):
-        start = tile.choice_edges[choice]
-        stop = tile.choice_edges[choice + 1]
+        start = choice_edges_of(tile.memory.plan)[choice]
+        stop = choice_edges_of(tile.memory.plan)[choice + 1]
         for row in range(tile.rows):
             log_normalizer = _log_sum_exp(at(out, row), start, stop, TILE)
             mean_tangent = 0.0

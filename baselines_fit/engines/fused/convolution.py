@@ -5,7 +5,7 @@ Each is a few matrix products that read and write through tables, so no patch is
 
 from typing import NamedTuple
 
-from ...jit import device
+from ...compiling.jit import device
 from .elementwise import apply_epilogue, begin_nonlinearity, finish_sigmoid
 from .images import Images, read_image
 from .layers import ADDING, ONE, STORING

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from llvmlite import ir
 from numba.core import cgutils
 
-from ...jit import device
+from ...compiling.jit import device
 from .plan import ADD, RELU, RELU_GRADIENT, SIGMOID, SIGMOID_GRADIENT, STORE, TANH_GRADIENT
 from .vectors import INT32, INT64, Pointer, Value, Vectors, cases, cast_like, vector_routine
 

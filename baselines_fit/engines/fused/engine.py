@@ -7,44 +7,36 @@ from typing import Any
 
 import numpy as np
 
-from ...batch import Batch
 from ...checks import Array, frozen
+from ...data.batch import Batch
 from ...networks.network import Network
 from ...parallel.group import Group
 from ...parallel.threads import run_tasks
-from ...stats.normalization import Normalization
-from ..aligned import aligned_zeros
-from ..base import AdamState, Engine, Gradients, Minibatches, Predictor, Sums
+from ...stats.normalization import Normalization, identity
+from ..adam import AdamState, Minibatches
+from ..base import Engine, Gradients, Predictor, Sums
 from ..inputs import Inputs, RawImages
-from ..losses import Loss, NegativeLogLikelihood, Surrogate
-from ..soft_value import SoftValue
+from ..losses import Loss
 from . import kernels
+from .allocator import aligned_zeros
 from .images import Images, images_of
 from .layout import Layout
-from .outputs import SCRATCH_SIZE, LossSettings
-from .pathwise import Critics
+from .losses import CompiledLoss, compiled_loss
+from .memory import pack_parameters, unpack_parameters
+from .outputs import SCRATCH_SIZE
 from .plan import TILE
-from .prediction import CHUNKS_PER_THREAD, make_predictor, plain_constants, predict_rows
+from .prediction import CHUNKS_PER_THREAD, constants_for, make_predictor, predict_rows
 from .prefetch import QUEUE_SIZE
-from .stepping import (
-    CALL_FLOP,
-    NO_MAILBOX,
-    TEAM_STEP_FLOP,
-    critics_of,
-    take_steps,
-    team_size,
-    with_own_room,
-)
-from .steps import STAGES, Steps, adam_steps, copy_parameters
+from .stepping import CALL_FLOP, pool_size, take_steps
+from .steps import Steps
 from .tapes import backward_rows, forward_rows
-from .team import BOARD_WORDS, YIELD_ADDRESS
+from .task_queue import QUEUE_WORDS, YIELD_ADDRESS
 
 _CHUNK_FLOP = 4e7  # This takes about half a millisecond, which hides the cost of a call.
 _MAX_PARTIAL_SUMS = 2**22  # The totals of all chunks together hold at most this many values.
 _MAX_CHUNKS = 256
 _FEW_ROWS = 2048
 _MAX_TAPE_VALUES = 2**22
-_NO_SETTINGS = LossSettings(False, 0.0, math.inf, 0.0)
 _UNSHUFFLED = frozen(np.zeros(0, np.int64))
 
 
@@ -57,7 +49,10 @@ class FusedEngine(Engine):
         spans = round(_CHUNK_FLOP / layout.row_flop / kernels.SPAN)
         self._fused_rows = kernels.SPAN * min(max(spans, 1), 4)
         self._no_rows = frozen(np.zeros((0, 0), dtype))
-        self._as_they_are = plain_constants(network.inputs, network.outputs, self.input_limit)
+        self._no_loss = kernels.LossOperands(0, np.zeros(0), layout.plan, *np.zeros((2, 0), dtype))
+        self._as_they_are = constants_for(
+            identity(network.inputs, network.outputs), self.input_limit
+        )
         self._tile_values = layout.header.workspace + layout.input_values
         self.chunk_rows = min(TILE * max(1, _MAX_TAPE_VALUES // self._tile_values), kernels.SPAN)
         self._tape_format = (layout.plan, layout.runs, layout.open_packed_size, self._tile_values)
@@ -118,19 +113,23 @@ class FusedEngine(Engine):
     def sums(
         self, params: Array, batch: Batch, loss: Loss, threads: int, *, with_gradient: bool
     ) -> Sums:
-        if (settings := _settings_of(loss)) is None:
+        compiled = compiled_loss(loss, self)
+        if compiled is None or compiled.is_only_gradient:
             return super().sums(params, batch, loss, threads, with_gradient=with_gradient)
         width = 2 + self.layout.header.size if with_gradient else 2
         packed = self.pack(params, with_transposes=with_gradient)
-        totals = self._add_up(kernels.add_sums, packed, batch, settings, width, threads)
+        totals = self._add_up(kernels.add_sums, packed, batch, compiled, width, threads)
         gradient = totals[2:][self.layout.trainable_positions] if with_gradient else None
         return Sums(loss=totals[0], kl=totals[1], gradient=gradient)
 
     def fisher_product(self, params: Array, batch: Batch, vector: Array, threads: int) -> Array:
         packed = self.pack(params, with_transposes=True)
-        width = self.layout.header.size
         direction = self.pack(vector)
-        totals = self._add_up(kernels.add_fisher_product, packed, batch, direction, width, threads)
+
+        def add_product(*arguments: Any) -> None:
+            kernels.add_fisher_product(*arguments, direction)
+
+        totals = self._add_up(add_product, packed, batch, None, self.layout.header.size, threads)
         return totals[self.layout.trainable_positions]
 
     def descend(
@@ -143,31 +142,29 @@ class FusedEngine(Engine):
         threads: int,
     ) -> AdamState:
         """Adam works on packed vectors here. Padding has no gradient, so it stays 0."""
-        critics = critics_of(loss, self) if type(loss) is SoftValue else None
-        settings = _NO_SETTINGS if critics else _settings_of(loss)
-        if settings is None:
+        if (compiled := compiled_loss(loss, self)) is None:
             return super().descend(start, pieces, loss, max_norm, group, threads)
         layout = self.layout
         packed = self.pack(start.params, with_transposes=True)
         first, second = (self.pack(moment)[: layout.header.trainable] for moment in start[1:])
         needs_sum = bool(max_norm < math.inf or group.size > 1)
         for batch, edges, schedule in pieces:
-            plan = frozen(edges), frozen(schedule), first, second, float(max_norm), needs_sum
-            steps = Steps(*plan, np.zeros(1), aligned_zeros(BOARD_WORDS, np.int64), YIELD_ADDRESS)
-            largest = max(int(np.diff(edges).max()), TILE)
-            step_flop = largest * layout.row_flop
-            if group.size > 1 or critics or step_flop >= TEAM_STEP_FLOP or largest > kernels.SPAN:
-                self._take_steps(packed, batch, steps, settings, critics, group, threads)
-                continue
-            gradient = aligned_zeros(layout.header.size, self.dtype)
-            operands = self._operands(packed, batch, settings, gradient)
-            arguments = (*operands, None, settings, steps, NO_MAILBOX[self.dtype.name])
-            stop, at_once = STAGES * len(schedule), STAGES * math.ceil(CALL_FLOP / step_flop)
-            for position in range(0, stop, at_once):
-                adam_steps(*arguments, position, min(position + at_once, stop))
+            steps = Steps(
+                frozen(edges),
+                frozen(schedule),
+                first,
+                second,
+                float(max_norm),
+                needs_sum,
+                factor=np.zeros(1),
+                queue=aligned_zeros(QUEUE_WORDS, np.int64),
+                yield_address=YIELD_ADDRESS,
+            )
+            self._take_steps(packed, batch, steps, compiled, group, threads)
+
         result = AdamState(*(np.empty(len(flat), self.dtype) for flat in start))
         for vector, flat in zip((packed, first, second), result, strict=True):
-            copy_parameters(layout.plan, layout.runs, frozen(vector), flat, False, 0)
+            unpack_parameters(layout.runs, vector, flat)
         return result
 
     def _take_steps(
@@ -175,32 +172,26 @@ class FusedEngine(Engine):
         packed: Array,
         batch: Batch,
         steps: Steps,
-        settings: LossSettings,
-        critics: Critics | None,
+        loss: CompiledLoss,
         group: Group,
         threads: int,
     ) -> None:
-        """Take steps that need a group, critics or threads. The largest are added up in chunks."""
+        """Threads share a minibatch by its tiles. The largest minibatches are added up in chunks."""
         size, sizes = self.layout.header.size, np.diff(steps.edges)
-        largest, row_flop = int(sizes.max()), self.layout.row_flop
-        if critics is not None:
-            batch = Batch({**batch.columns, "targets": batch.columns["noise"]}, batch.index)
-            row_flop += 4 * critics.packed.shape[1]
+        largest = int(sizes.max())
+        row_flop = self.layout.row_flop + 2 * loss.constants.size
 
         def added_in_chunks(step: int) -> Array:
             rows = batch.select(slice(*steps.edges[step : step + 2]))
-            return self._add_up(kernels.add_sums, packed, rows, settings, 2 + size, threads)[2:]
+            return self._add_up(kernels.add_sums, packed, rows, loss, 2 + size, threads)[2:]
 
-        is_chunked = critics is None and largest >= 2 * CHUNKS_PER_THREAD * self._fused_rows
-        # Convolutions add to the gradient several times in a tile, so a team would change its bits.
+        is_chunked = largest >= 2 * CHUNKS_PER_THREAD * self._fused_rows
+        # Convolutions add to the gradient several times in a tile, so a pool would change its bits.
         is_alone = is_chunked or self.layout.stem is not None
-        threads_used = 1 if is_alone else team_size(sizes, row_flop, size, threads)
+        threads_used = 1 if is_alone else pool_size(sizes, row_flop, size, threads)
         copies = math.ceil(largest / TILE) if threads_used > 1 else 1
         gradients = aligned_zeros(size * copies, self.dtype)
-        members = [
-            (*self._operands(packed, batch, settings, gradients), with_own_room(critics), settings)
-            for _ in range(threads_used)
-        ]
+        members = [self._operands(packed, batch, loss, gradients) for _ in range(threads_used)]
         differentiate = added_in_chunks if is_chunked else None
         step_flop = row_flop * max(largest, TILE)
         take_steps(members, steps, gradients[:size], group, step_flop, differentiate)
@@ -211,7 +202,7 @@ class FusedEngine(Engine):
         packed = aligned_zeros(layout.packed_size, self.dtype)
         flat = frozen(np.ascontiguousarray(flat, self.dtype))
         transposes = layout.header.inner_transposes if with_transposes else 0
-        copy_parameters(layout.plan, layout.runs, flat, packed, True, transposes)
+        pack_parameters(layout.plan, layout.runs, flat, packed, transposes)
         packed[layout.header.ones] = 1
         return packed
 
@@ -225,35 +216,37 @@ class FusedEngine(Engine):
         return self._no_rows, images_of(self.layout.stem.plan, inputs)
 
     def _operands(
-        self, packed: Array, batch: Batch, argument: LossSettings | Array, gradient: Array
+        self, packed: Array, batch: Batch, loss: CompiledLoss | None, gradient: Array
     ) -> tuple[kernels.Operands, Images | None]:
-        """Columns become read-only matrices, so that one compilation serves every batch."""
+        """Columns become read-only matrices, so that one compilation serves every batch.
+
+        Without a loss, they are for a Fisher product.
+        """
         is_in_order = isinstance(batch.index, range)
         columns = batch.with_columns().columns if is_in_order else batch.columns
         x, images = self._readable(columns["inputs"])
         header = self.layout.header
-        widths = {"weights": 1, "old_outputs": self.network.width}
-        widths = {name: width for name, width in widths.items() if name in columns}
-        if isinstance(argument, LossSettings) and argument.surrogate:
-            widths |= {"actions": header.outputs, "advantages": 1}
-            widths["old_outputs"] = self.network.width
-        elif isinstance(argument, LossSettings):
-            widths["targets"] = header.outputs
-        given = dict.fromkeys(("targets", "weights", "advantages", "old_outputs"), self._no_rows)
-        for name, width in widths.items():
+        widths = {
+            "y": header.outputs,
+            "weights": 1,
+            "advantages": 1,
+            "old_outputs": self.network.width,
+        }
+        names = {name: name for name in ("weights", "old_outputs") if name in columns}
+        targets = dict.fromkeys(widths, self._no_rows)
+        for target, name in {**names, **(loss.columns if loss else {})}.items():
             # The kernels check no bounds, so a column of another shape must fail here.
             column = np.ascontiguousarray(columns[name], self.dtype)
-            given[name] = frozen(column.reshape(len(columns["inputs"]), width))
+            targets[target] = frozen(column.reshape(len(columns["inputs"]), widths[target]))
+
         # A Fisher product needs room for the activations, their tangents and a partial product.
-        work = header.workspace * (1 if isinstance(argument, LossSettings) else 3)
+        work = header.workspace * (1 if loss else 3)
         operands = kernels.Operands(
             plan=self.layout.plan,
             packed=packed,
             x=x,
-            y=given.get("actions", given["targets"]),
-            weights=given["weights"],
-            advantages=given["advantages"],
-            old_outputs=given["old_outputs"],
+            **targets,
+            loss=loss.operands(self.dtype) if loss else self._no_loss,
             order=_UNSHUFFLED if is_in_order else frozen(batch.index[:]),
             work=aligned_zeros(work if len(gradient) else header.forward_workspace, self.dtype),
             gradient=gradient,
@@ -264,12 +257,17 @@ class FusedEngine(Engine):
         return operands, images
 
     def _add_up(
-        self, kernel: Any, packed: Array, batch: Batch, argument: Any, width: int, threads: int
+        self,
+        kernel: Any,
+        packed: Array,
+        batch: Batch,
+        loss: CompiledLoss | None,
+        width: int,
+        threads: int,
     ) -> Array:
         """Run a kernel over chunks of rows, and add the chunks' ``width`` totals in order.
 
-        ``argument`` is the one that is the kernel's own: a loss's settings, or a direction. The
-        chunks depend on the shapes alone, so the number of threads cannot change a bit.
+        The chunks depend on the shapes alone, so the number of threads cannot change a bit.
         """
         rows = len(batch)
         max_chunks = max(1, min(_MAX_CHUNKS, _MAX_PARTIAL_SUMS // self.layout.header.size))
@@ -283,22 +281,13 @@ class FusedEngine(Engine):
 
         def make_worker() -> Callable[[int], None]:
             gradient = aligned_zeros(self.layout.header.size if width > 2 else 0, self.dtype)
-            operands = self._operands(packed, batch, argument, gradient)
+            operands = self._operands(packed, batch, loss, gradient)
 
             def add_chunks(number: int) -> None:
                 start = number * rows_per_call
-                kernel(*operands, start, min(start + rows_per_call, rows), chunk, argument, totals)
+                kernel(*operands, start, min(start + rows_per_call, rows), chunk, totals)
 
             return add_chunks
 
         run_tasks(make_worker, math.ceil(rows / rows_per_call), threads)
         return totals.sum(axis=0)
-
-
-def _settings_of(loss: Loss) -> LossSettings | None:
-    """Return a loss as the fused loops take it, or None if they do not have it."""
-    if type(loss) is Surrogate:
-        return LossSettings(True, float(loss.kl_penalty), float(loss.clip), float(loss.entropy))
-    if type(loss) is NegativeLogLikelihood:
-        return LossSettings(False, float(loss.kl_penalty), math.inf, 0.0)
-    return None

@@ -1,9 +1,9 @@
 """A round of `SharedMemoryGroup.allreduce`, compiled. Other ranks may take theirs in Python."""
 
-from ...jit import device
+from ...compiling.jit import device
 from ...parallel.shared_memory import HEADER_WORDS, ROUNDS, SIGNATURES, Mailbox
 from . import atomics
-from .team import lend_core
+from .task_queue import lend_core
 from .vectors import Pointer, at
 
 _BUSY_LOOKS = 2000  # These take a few microseconds. After them a rank lends its core between looks.

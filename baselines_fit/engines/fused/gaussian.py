@@ -4,11 +4,10 @@ import math
 
 import numpy as np
 
-from ...jit import device
+from ...compiling.jit import device
 from ...networks.gaussian import HALF_LOG_2PI, KL_EPSILON
 from ...networks.network import MIN_LOG_STD
-from .elementwise import total_of
-from .outputs import LossSettings, Scratch, Targets, Tile, surrogate_of_row
+from .outputs import LossData, Targets, Tile, surrogate_of_row
 from .plan import ROW_STD, TILE
 from .vectors import Pointer, at
 
@@ -30,7 +29,7 @@ def _load_std(tile: Tile, output: int) -> None:
             scratch.log_std[row] = log_stds[row]
             scratch.precision[row] = math.exp(-2 * floored(log_stds[row]))
     else:
-        log_std = tile.packed[header.log_std + output]
+        log_std = tile.memory.packed[header.log_std + output]
         precision = math.exp(-2 * floored(log_std))
         for row in range(tile.rows):
             scratch.log_std[row] = log_std
@@ -62,46 +61,44 @@ def _load_targets(tile: Tile, targets: Targets, output: int) -> None:
             scratch.old_variance[row] = old_variance
 
 
-@device
-def gaussian_loss(tile: Tile, targets: Targets, settings: LossSettings) -> tuple[float, float]:
-    """Return the sums of the loss and of the KL, and write the gradient of every output."""
+def gaussian_likelihood(tile: Tile, targets: Targets, data: LossData) -> None:
+    """`NegativeLogLikelihood`. Its number is the KL's penalty."""
     scratch = tile.scratch
-    for row in range(tile.rows):
-        scratch.loss[row] = 0.0
-        scratch.kl[row] = 0.0
-    if settings.surrogate:
-        _add_surrogate(tile, targets, settings.clip)
     for output in range(tile.header.outputs):
         _load_std(tile, output)
         _load_targets(tile, targets, output)
-        _gaussian_output(
-            at(tile.out, output * TILE),
-            at(tile.out, (tile.header.outputs + output) * TILE),
-            tile.rows,
-            scratch,
-            targets.has_old_outputs,
-            settings,
-        )
-    return total_of(scratch.loss, tile.rows), total_of(scratch.kl, tile.rows)
+        for row in range(tile.rows):
+            error = tile.out[output * TILE + row] - scratch.y[row]
+            z_squared = error * error * scratch.precision[row]
+            log_std = floored(scratch.log_std[row])
+            scratch.loss[row] += scratch.weight[row] * (0.5 * z_squared + log_std + HALF_LOG_2PI)
+        _differentiate(tile, output, targets.has_old_outputs, data.numbers[0], 0.0)
+
+
+def gaussian_surrogate(tile: Tile, targets: Targets, data: LossData) -> None:
+    """`Surrogate`. Its numbers are the KL's penalty, the clip and the entropy's weight."""
+    kl_penalty, clip, entropy = data.numbers[0], data.numbers[1], data.numbers[2]
+    _add_surrogate(tile, targets, clip)
+    for output in range(tile.header.outputs):
+        _load_std(tile, output)
+        _load_targets(tile, targets, output)
+        _differentiate(tile, output, targets.has_old_outputs, kl_penalty, entropy)
 
 
 @device
-def _gaussian_output(
-    means: Pointer,
-    log_stds: Pointer,
-    rows: int,
-    scratch: Scratch,
-    has_old_outputs: bool,
-    settings: LossSettings,
+def _differentiate(
+    tile: Tile, output: int, has_old_outputs: bool, kl_penalty: float, entropy: float
 ) -> None:
-    """Do the work of `gaussian_loss` for one output, whose means and log stds become gradients.
+    """Replace one output's means and log stds with their gradients, and add its entropy and KL.
 
     -log p = z² / 2 + log σ + log(2π) / 2, where z = (μ - y) / σ.
     KL = ((μ - μ_old)² + σ_old² - σ²) / (2σ² + ε) + log σ - log σ_old.
     The entropy is log σ + log(2πe) / 2.
     """
-    kl_penalty = settings.kl_penalty
-    for row in range(rows):
+    scratch = tile.scratch
+    means = at(tile.out, output * TILE)
+    log_stds = at(means, tile.header.outputs * TILE)
+    for row in range(tile.rows):
         at_floor = scratch.log_std[row] < MIN_LOG_STD
         log_std = MIN_LOG_STD if at_floor else scratch.log_std[row]
         weight = scratch.weight[row]
@@ -110,11 +107,8 @@ def _gaussian_output(
         z_squared = error * error * precision
         mean_gradient = scratch.gradient_scale[row] * error * precision
         log_std_gradient = scratch.gradient_scale[row] * (1 - z_squared)
-        if settings.surrogate:
-            scratch.loss[row] -= settings.entropy * weight * (log_std + HALF_LOG_2PI + 0.5)
-            log_std_gradient -= settings.entropy * weight
-        else:
-            scratch.loss[row] += weight * (0.5 * z_squared + log_std + HALF_LOG_2PI)
+        log_std_gradient -= entropy * weight
+        scratch.loss[row] -= entropy * weight * (log_std + HALF_LOG_2PI + 0.5)
         if has_old_outputs:
             shift = means[row] - scratch.old_mean[row]
             half = 1 / (2 + KL_EPSILON * precision)  # This is σ² / (2σ² + ε), just under 1/2.
@@ -128,7 +122,7 @@ def _gaussian_output(
 
 @device
 def _add_surrogate(tile: Tile, targets: Targets, clip: float) -> None:
-    """Add the surrogate to each row's loss, and set the gradient scales for `_gaussian_output`."""
+    """Add the surrogate to each row's loss, and set the gradient scales for `_differentiate`."""
     scratch = tile.scratch
     # The log of p / p_old is added up over the outputs in the place of the scales.
     log_ratios = scratch.gradient_scale

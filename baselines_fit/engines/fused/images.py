@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...checks import Array, frozen
-from ...jit import device
+from ...compiling.jit import device
 from ..inputs import Inputs, RawImages
 from .plan import Stem
 from .vectors import Pointer, at, pointer_as

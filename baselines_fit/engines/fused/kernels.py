@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from ...checks import Array
-from ...jit import device, kernel
+from ...compiling.jit import device, kernel
 from .images import Images
 from .memory import Memory
-from .outputs import LossSettings, Targets
+from .outputs import LossData, Targets
 from .plan import TILE
 from .tiles import Source, fisher_sums, loss_sums
 from .vectors import at
@@ -14,6 +14,16 @@ from .vectors import at
 # Tiles add their gradients in the working precision over this many rows, then go into float64.
 SPAN = 16 * TILE
 _NEAR_VALUES = 2**18  # Prefetching costs more than it saves on inputs no larger than this.
+
+
+class LossOperands(NamedTuple):
+    """A `CompiledLoss` as Numba can take it."""
+
+    address: int
+    numbers: Array
+    plan: Array
+    constants: Array
+    room: Array
 
 
 class Operands(NamedTuple):
@@ -26,6 +36,7 @@ class Operands(NamedTuple):
     weights: Array
     advantages: Array
     old_outputs: Array
+    loss: LossOperands
     order: Array  # If it is empty, the rows are read as they lie.
     # One thread writes to these.
     work: Array
@@ -52,9 +63,14 @@ def pointers(given: Operands) -> tuple[Memory, Source]:
         has_weights=len(given.weights) > 0,
         has_old_outputs=len(given.old_outputs) > 0,
     )
+    loss = given.loss
     return memory, Source(
         x=at(given.x, 0),
         targets=targets,
+        loss_address=loss.address,
+        loss_data=LossData(
+            at(loss.numbers, 0), at(loss.plan, 0), at(loss.constants, 0), at(loss.room, 0)
+        ),
         order=at(given.order, 0),
         order_length=len(given.order),
         is_far=given.x.size > _NEAR_VALUES,
@@ -65,13 +81,7 @@ def pointers(given: Operands) -> tuple[Memory, Source]:
 
 @kernel
 def add_sums(
-    operands: Operands,
-    images: Images | None,
-    start: int,
-    stop: int,
-    chunk: int,
-    settings: LossSettings,
-    totals: Array,
+    operands: Operands, images: Images | None, start: int, stop: int, chunk: int, totals: Array
 ) -> None:
     """Add to ``totals`` the loss, the KL and, if it has room, the packed gradient.
 
@@ -81,9 +91,7 @@ def add_sums(
     gradient_size = totals.shape[1] - 2
     for span_start in range(start, stop, SPAN):
         span_stop = min(span_start + SPAN, stop)
-        loss, kl = loss_sums(
-            memory, source, images, None, span_start, span_stop, settings, gradient_size > 0
-        )
+        loss, kl = loss_sums(memory, source, images, span_start, span_stop, gradient_size > 0)
         total = at(totals, span_start // chunk * totals.shape[1])
         total[0] += loss
         total[1] += kl
@@ -98,8 +106,8 @@ def add_fisher_product(
     start: int,
     stop: int,
     chunk: int,
-    direction: Array,
     totals: Array,
+    direction: Array,
 ) -> None:
     """Add to each chunk's row of ``totals`` its Fisher matrices times ``direction``, packed."""
     memory, source = pointers(operands)

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from ...jit import device
+from ...compiling.jit import device
 from ...networks.layers import Dense, RMSNorm
 from .elementwise import apply_epilogue, begin_nonlinearity, finish_sigmoid, total_of
 from .memory import Memory, header_of, layer_of

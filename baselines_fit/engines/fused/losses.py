@@ -1,44 +1,106 @@
-"""The losses of a tile's outputs. Each replaces the outputs with its gradient in them.
+"""The losses that the fused loops have compiled. A loop calls one by its address.
 
 They work in float64: a KL is a small difference of large terms, and a penalty magnifies its error.
 """
 
-from ...jit import device
-from .categorical import categorical_fisher_metric, categorical_loss, mask_logits
-from .gaussian import gaussian_fisher_metric, gaussian_loss
-from .outputs import LossSettings, Targets, Tile
-from .plan import NO_STD
-from .vectors import Pointer, at
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...checks import Array
+from ...compiling.jit import routine
+from ...networks.layers import Dense
+from ..base import Engine
+from ..losses import Loss, NegativeLogLikelihood, Surrogate
+from ..soft_value import SoftValue
+from .allocator import aligned_zeros
+from .categorical import categorical_surrogate
+from .gaussian import gaussian_likelihood, gaussian_surrogate
+from .kernels import LossOperands
+from .outputs import loss_signature
+from .pathwise import pathwise_gradient, room_for
 
 
-@device
-def loss_and_kl(tile: Tile, targets: Targets, settings: LossSettings) -> tuple[float, float]:
-    """Return the tile's sums of the loss and the KL, and leave the gradient in its outputs."""
-    _load_weights(tile, targets)
-    if tile.header.std == NO_STD:
-        mask_logits(tile, targets)
-        return categorical_loss(tile, targets, settings)
-    return gaussian_loss(tile, targets, settings)
+class CompiledLoss(NamedTuple):
+    """A function with the `loss_signature`, and all that it reads."""
+
+    function: Callable[..., None]
+    columns: Mapping[str, str]  # For each of the `Targets` that it needs, the batch's column.
+    numbers: Sequence[float]
+    # A loss that goes through other networks has their plan, their packed parameters, and room.
+    plan: Array = np.zeros(0, np.int64)
+    constants: Array = np.zeros(0)
+    room: int = 0
+    is_only_gradient: bool = False  # Whether it leaves out the loss's own value.
+
+    def operands(self, dtype: np.dtype) -> LossOperands:
+        """Return the loss for one thread, which needs room of its own."""
+        return LossOperands(
+            address=_address(self.function, dtype),
+            numbers=np.array(self.numbers, np.float64),
+            plan=self.plan,
+            constants=self.constants.astype(dtype, copy=False),
+            room=aligned_zeros(self.room, dtype),
+        )
 
 
-@device
-def fisher_metric(tile: Tile, targets: Targets, direction: Pointer) -> None:
-    """Replace the outputs with the distribution's Fisher matrix times their tangents.
-
-    The tangents lie at the outputs' place in the next workspace, where `tangents` put them.
-    """
-    _load_weights(tile, targets)
-    tangents = at(tile.out, tile.header.workspace)
-    if tile.header.std == NO_STD:
-        mask_logits(tile, targets)
-        categorical_fisher_metric(tile, tangents)
-    else:
-        gaussian_fisher_metric(tile, tangents, direction)
+@cache
+def _address(function: Callable[..., None], dtype: np.dtype) -> int:
+    return routine(function, loss_signature(dtype)).address
 
 
-@device
-def _load_weights(tile: Tile, targets: Targets) -> None:
-    for row in range(tile.rows):
-        weight = targets.weights[tile.indices[row]] if targets.has_weights else 1.0
-        tile.scratch.weight[row] = weight
-        tile.scratch.gradient_scale[row] = weight
+def compiled_loss(loss: Loss, engine: Engine) -> CompiledLoss | None:
+    """Return the loss as this fused engine's loops take it, or None if they do not have it."""
+    make = _BY_CLASS.get(type(loss))
+    return None if make is None else make(loss, engine)
+
+
+def _likelihood(loss: NegativeLogLikelihood, engine: Engine) -> CompiledLoss | None:
+    if engine.network.std_kind == "none":
+        return None
+    return CompiledLoss(gaussian_likelihood, {"y": "targets"}, [loss.kl_penalty])
+
+
+def _surrogate(loss: Surrogate, engine: Engine) -> CompiledLoss:
+    function = categorical_surrogate if engine.network.std_kind == "none" else gaussian_surrogate
+    columns = {"y": "actions", "advantages": "advantages", "old_outputs": "old_outputs"}
+    return CompiledLoss(function, columns, [loss.kl_penalty, loss.clip, loss.entropy])
+
+
+def _soft_value(loss: SoftValue, actor: Any) -> CompiledLoss | None:
+    """It needs MLPs, and critics whose first layer is a hidden one."""
+    critic: Any = loss.value.engine
+    first, *others = critic.network.mean
+    is_alike = type(critic) is type(actor) and critic.dtype == actor.dtype
+    if actor.layout.stem or actor.network.std_kind != "shared":
+        return None
+    if not (is_alike and isinstance(first, Dense) and others):
+        return None
+
+    actions = actor.network.outputs
+    shapes = critic.network.inputs, critic.network.outputs, loss.action_scale.shape
+    if shapes != (actor.network.inputs + actions, 1, (actions,)):  # The kernels check no bounds.
+        raise ValueError(f"the critics' inputs, outputs and scale do not fit the policy: {shapes}")
+    layout = critic.layout
+    packed = aligned_zeros(2 * layout.packed_size, actor.dtype)
+    np.concatenate(
+        [critic.pack(own, with_transposes=True) for own in loss.value.params], out=packed
+    )
+    return CompiledLoss(
+        pathwise_gradient,
+        columns={"y": "noise"},
+        numbers=[loss.value.pessimism, loss.alpha, layout.packed_size, *loss.action_scale],
+        plan=layout.plan,
+        constants=packed,
+        room=layout.header.workspace + room_for(actions),
+        is_only_gradient=True,
+    )
+
+
+_BY_CLASS: dict[type[Loss], Callable[[Any, Engine], CompiledLoss | None]] = {
+    NegativeLogLikelihood: _likelihood,
+    Surrogate: _surrogate,
+    SoftValue: _soft_value,
+}

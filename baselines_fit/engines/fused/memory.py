@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from ...jit import device
+from ...checks import Array
+from ...compiling.jit import device, kernel
 from .plan import Header, Layer, Transpose
 from .products import transpose
 from .vectors import Pointer, at, record_at
@@ -48,3 +49,25 @@ def transpose_weights(plan: Pointer, packed: Pointer, count: int) -> None:
         out = at(packed, each.target)
         weights = at(packed, each.source)
         transpose((out, each.target_stride, weights, each.source_stride, each.rows, each.columns))
+
+
+@kernel
+def pack_parameters(plan: Array, runs: Array, flat: Array, packed: Array, transposes: int) -> None:
+    """Pack flat parameters, or any prefix of them, and make so many transposes."""
+    for run in range(len(runs) - 1):
+        count = min(runs[run + 1, 0], len(flat)) - runs[run, 0]
+        copy_values(at(packed, runs[run, 1]), at(flat, runs[run, 0]), count)
+    transpose_weights(at(plan, 0), at(packed, 0), transposes)
+
+
+@kernel
+def unpack_parameters(runs: Array, packed: Array, flat: Array) -> None:
+    for run in range(len(runs) - 1):
+        count = min(runs[run + 1, 0], len(flat)) - runs[run, 0]
+        copy_values(at(flat, runs[run, 0]), at(packed, runs[run, 1]), count)
+
+
+@device
+def copy_values(target: Pointer, source: Pointer, count: int) -> None:
+    for i in range(count):
+        target[i] = source[i]

@@ -1,21 +1,15 @@
 """What the losses work on: a tile's outputs, its targets, and float64 scratch for each row."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ...jit import device
+import numpy as np
+from numba import from_dtype, types
+
+from ...compiling.jit import device
 from .memory import Memory
 from .plan import TILE, VECTOR_STD, Header
 from .vectors import Pointer, at
-
-
-class LossSettings(NamedTuple):
-    """A `Loss` as Numba can take it. Every loss has this one type, so none compiles anew."""
-
-    surrogate: bool
-    kl_penalty: float
-    clip: float
-    entropy: float
 
 
 class Targets(NamedTuple):
@@ -30,6 +24,15 @@ class Targets(NamedTuple):
     old_outputs: Pointer
     has_weights: bool
     has_old_outputs: bool
+
+
+class LossData(NamedTuple):
+    """What a compiled loss reads besides the batch. `CompiledLoss` describes the parts."""
+
+    numbers: Pointer
+    plan: Pointer
+    constants: Pointer
+    room: Pointer
 
 
 class Scratch(NamedTuple):
@@ -62,12 +65,30 @@ class Tile(NamedTuple):
     """
 
     header: Header
-    choice_edges: Pointer
-    packed: Pointer
+    memory: Memory
     out: Pointer
     indices: Pointer
     rows: int
     scratch: Scratch
+
+
+def loss_signature(dtype: np.dtype) -> tuple[Any, ...]:
+    """Return the types of ``loss(tile, targets, data)``, which every compiled loss has.
+
+    It replaces the tile's outputs with the gradient in them, and adds to each row's ``loss`` and
+    ``kl`` in the scratch.
+    """
+    floats, doubles = types.CPointer(from_dtype(dtype)), types.CPointer(types.float64)
+    integers, flag = types.CPointer(types.int64), types.boolean
+    record = types.BaseTuple.from_types
+    header = record([types.int64] * len(Header._fields), Header)
+    memory = record([integers, floats, floats, floats, integers], Memory)
+    scratch = record([doubles] * len(Scratch._fields), Scratch)
+    return (
+        record([header, memory, floats, integers, types.int64, scratch], Tile),
+        record([floats, floats, floats, floats, flag, flag], Targets),
+        record([doubles, integers, floats, floats], LossData),
+    )
 
 
 @device

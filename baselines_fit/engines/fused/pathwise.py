@@ -1,31 +1,23 @@
-"""The gradient of `SoftValue` in a tile's outputs: draw actions, and go through both critics."""
+"""The gradient of `SoftValue` in a tile's outputs: draw actions, and go through both critics.
+
+The loss's numbers are the pessimism, α, the distance between the two critics' packed parameters, and
+then each action's scale. Its room has the critics' workspace, and then `room_for` values.
+"""
 
 import math
-from typing import NamedTuple
 
-from ...checks import Array
-from ...jit import device
+from ...compiling.jit import device
 from ...networks.network import MIN_LOG_STD
 from ...networks.squashed import LOG_STD_BOUNDS
 from .elementwise import copy_padded, tanh_in_place
 from .layers import FIRST_LAYER, NO, YES, backward, forward
 from .memory import Memory, header_of, layer_of
-from .outputs import Tile
+from .outputs import LossData, Targets, Tile
 from .plan import TILE
 from .products import dot_rows
 from .vectors import Pointer, at, cast_like
 
-
-class Critics(NamedTuple):
-    """Two networks of one plan, whose first layer is a hidden one, and a thread's room for them."""
-
-    plan: Array
-    packed: Array  # It has a row for each network.
-    work: Array
-    room: Array  # It has `room_for` values.
-    action_scale: Array
-    pessimism: float
-    alpha: float
+_PESSIMISM, _ALPHA, _TWIN_STRIDE, _SCALES = range(4)
 
 
 def room_for(actions: int) -> int:
@@ -40,13 +32,13 @@ def _bounded(log_std: float) -> float:
     return low if log_std < low else high if log_std > high else log_std
 
 
-@device
-def pathwise_gradient(actor: Memory, tile: Tile, noise: Pointer, critics: Critics) -> None:
-    """Replace the actor's outputs with the loss's gradient. As they lie, a part's rows adjoin."""
-    parts, rows = tile.header.outputs, tile.rows
+def pathwise_gradient(tile: Tile, targets: Targets, data: LossData) -> None:
+    """`SoftValue`, whose targets are the noise. In the room, as in the outputs, a part's rows adjoin."""
+    parts, rows, noise = tile.header.outputs, tile.rows, targets.y
+    pessimism, alpha = data.numbers[_PESSIMISM], data.numbers[_ALPHA]
     size = parts * TILE
-    actions, offsets = at(critics.room, 0), at(critics.room, size)
-    slopes, values = at(critics.room, 2 * size), at(critics.room, 4 * size)
+    actions = at(data.room, header_of(data.plan).workspace)
+    offsets, slopes, values = at(actions, size), at(actions, 2 * size), at(actions, 4 * size)
     means, log_stds = tile.out, at(tile.out, size)
     for part in range(parts):
         for row in range(rows):
@@ -56,22 +48,20 @@ def pathwise_gradient(actor: Memory, tile: Tile, noise: Pointer, critics: Critic
             actions[i] = means[i] + offsets[i]
     tanh_in_place((actions, size))
 
-    _evaluate(actor, critics, rows, actions, slopes, values)
+    _evaluate(tile, data, actions, slopes, values)
 
     shares = values  # The first critic's share takes the place of its value.
     for row in range(rows):
         gap = values[TILE + row] - values[row]
         sign = 1.0 if gap > 0 else -1.0 if gap < 0 else gap
-        shares[row] = 0.5 + 0.5 * critics.pessimism * sign
+        shares[row] = 0.5 + 0.5 * pessimism * sign
     for part in range(parts):
-        scale = critics.action_scale[part]
+        scale = cast_like(data.numbers[_SCALES + part], means)
         for row in range(rows):
             i = part * TILE + row
             slope = shares[row] * slopes[i] + (1 - shares[row]) * slopes[size + i]
-            of_mean = (
-                -scale * slope * (1 - actions[i] * actions[i]) + 2 * critics.alpha * actions[i]
-            )
-            of_log_std = of_mean * offsets[i] - critics.alpha
+            of_mean = -scale * slope * (1 - actions[i] * actions[i]) + 2 * alpha * actions[i]
+            of_log_std = of_mean * offsets[i] - alpha
             # A log std beyond its bounds has no effect, but descent must be able to bring it back.
             is_pushed_out = (log_stds[i] - _bounded(log_stds[i])) * of_log_std < 0
             means[i] = of_mean
@@ -81,22 +71,22 @@ def pathwise_gradient(actor: Memory, tile: Tile, noise: Pointer, critics: Critic
 
 @device
 def _evaluate(
-    actor: Memory, critics: Critics, rows: int, actions: Pointer, slopes: Pointer, values: Pointer
+    tile: Tile, data: LossData, actions: Pointer, slopes: Pointer, values: Pointer
 ) -> None:
     """Write each critic's values, and their slopes in the actions that it is given."""
-    plan, work = at(critics.plan, 0), at(critics.work, 0)
+    actor, rows, parts = tile.memory, tile.rows, tile.header.outputs
+    plan, work = data.plan, data.room
     header, first = header_of(plan), layer_of(plan, FIRST_LAYER)
-    parts = len(critics.action_scale)
     observed = header.inputs - parts
     actor_stride = layer_of(actor.plan, FIRST_LAYER).in_stride
     for row in range(rows):
         inputs = at(work, row * first.in_stride)
         copy_padded((inputs, at(actor.work, row * actor_stride), observed))
         for part in range(parts):
-            inputs[observed + part] = critics.action_scale[part] * actions[part * TILE + row]
+            inputs[observed + part] = data.numbers[_SCALES + part] * actions[part * TILE + row]
 
     for twin in range(2):
-        packed = at(critics.packed, twin * critics.packed.shape[1])
+        packed = at(data.constants, twin * int(data.numbers[_TWIN_STRIDE]))
         memory = Memory(plan, packed, work, work, actor.queue)
         forward(memory, rows)
         for row in range(rows):

@@ -5,13 +5,13 @@ import math
 import numpy as np
 
 from ...checks import Array
-from ...jit import device, kernel
+from ...compiling.jit import device, kernel
 from ...parallel.threads import run_tasks
 from ...stats.moments import kernel_ready
 from ...stats.normalization import Normalization
-from ..aligned import LINE_BYTES
 from ..base import Prediction, Predictor
 from ..inputs import RawImages
+from .allocator import LINE_BYTES
 from .convolution import forward_stem
 from .gaussian import floored
 from .images import Images, images_of
@@ -27,24 +27,24 @@ _MAX_CHUNK_VALUES = 2**20  # A chunk's inputs may be copied, so their number is 
 _NO_ROWS = kernel_ready(np.zeros((0, 0), np.float32))
 
 
-def plain_constants(inputs: int, outputs: int, limit: float) -> Array:
-    """Return the constants with which `predict_rows` leaves rows and outputs as they are."""
-    return np.repeat([limit, 0, 1, 0, 0, 1], [1, outputs, outputs, outputs, inputs, inputs])
+def constants_for(scaling: Normalization, limit: float) -> Array:
+    """Return the ``constants`` of `predict_rows`."""
+    x_mean, x_std, y_mean, y_std = scaling
+    return np.concatenate([limit, y_mean, y_std, np.log(y_std), x_mean, 1 / x_std], None)
 
 
 def make_predictor(
     layout: Layout, packed: Array, scaling: Normalization, limit: float, chunk: int, threads: int
 ) -> Predictor:
     plan, header, stem = layout.plan, layout.header, layout.stem
-    x_mean, x_std, y_mean, y_std = scaling
-    constants = np.concatenate([limit, y_mean, y_std, np.log(y_std), x_mean, 1 / x_std], None)
+    constants = constants_for(scaling, limit)
     widths = header.outputs, header.outputs * (1 if header.std == NO_STD else 2)
     chunk = max(TILE, min(chunk, _MAX_CHUNK_VALUES // header.inputs))
 
     def fill(xs: Array, outputs: Array) -> int:
         if stem is None:
             return predict_rows(plan, packed, constants, kernel_ready(xs), None, outputs)
-        images = images_of(stem.plan, RawImages(xs, x_mean, x_std, limit))
+        images = images_of(stem.plan, RawImages(xs, scaling.x_mean, scaling.x_std, limit))
         predict_rows(plan, packed, constants, _NO_ROWS, images, outputs)
         if xs.dtype.kind != "f":
             return 0

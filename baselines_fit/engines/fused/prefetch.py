@@ -12,8 +12,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ...jit import device
-from ..aligned import LINE_BYTES
+from ...compiling.jit import device
+from .allocator import LINE_BYTES
 from .plan import TILE
 from .vectors import INT32, INT64, Pointer, Value
 

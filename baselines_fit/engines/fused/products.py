@@ -10,7 +10,7 @@ import numpy as np
 from numba import from_dtype, types
 from numba.core import cgutils
 
-from ...jit import device, routine
+from ...compiling.jit import device, routine
 from .elementwise import epilogues
 from .prefetch import emit_prefetches
 from .vectors import (

@@ -1,4 +1,4 @@
-"""The Python side of Adam's compiled loop: its team of threads, its group and any critics."""
+"""The Python side of Adam's compiled loop: its pool of threads, and its group."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,66 +8,31 @@ from typing import Any
 import numpy as np
 
 from ...checks import Array
-from ...jit import compiled_for
-from ...networks.layers import Dense
+from ...compiling.jit import compiled_for
 from ...parallel.group import Group
 from ...parallel.shared_memory import Mailbox, SharedMemoryGroup
 from ...parallel.threads import run_tasks
-from ..aligned import aligned_zeros
-from ..soft_value import SoftValue
-from . import team
-from .pathwise import Critics, room_for
-from .plan import TILE, Header
+from . import task_queue
+from .plan import TILE
 from .steps import DIFFERENTIATE, HELPING, POST, STAGES, Steps, adam_steps
 
 CALL_FLOP = 2e9  # A kernel returns to Python this often, so that Ctrl-C is heard.
 # With less work than this, a step is not worth sharing out, or a thread worth starting.
-TEAM_STEP_FLOP = 2e7
-_TEAM_FLOP = 2e8
+_POOL_STEP_FLOP = 2e7
+_POOL_FLOP = 2e8
 _MOST_GRADIENT_VALUES = 2**25
-NO_MAILBOX = {
+_NO_MAILBOX = {
     dtype: Mailbox(np.zeros(0, np.int64), np.zeros((0, 0, 0), dtype), 0, 0)
     for dtype in ("float32", "float64")
 }
 
 
-def critics_of(loss: SoftValue, actor: Any) -> Critics | None:
-    """Return the critics of a `SoftValue` as this fused engine's loop takes them, if it can."""
-    if actor.layout.stem or actor.network.std_kind != "shared":
-        return None
-    critic: Any = loss.value.engine
-    first, *others = critic.network.mean
-    is_alike = type(critic) is type(actor) and critic.dtype == actor.dtype
-    if not (is_alike and isinstance(first, Dense) and others):
-        return None
-    actions = actor.network.outputs
-    shapes = critic.network.inputs, critic.network.outputs, loss.action_scale.shape
-    if shapes != (actor.network.inputs + actions, 1, (actions,)):  # The kernels check no bounds.
-        raise ValueError(f"the critics' inputs, outputs and scale do not fit the policy: {shapes}")
-    packed = aligned_zeros(2 * critic.layout.packed_size, actor.dtype).reshape(2, -1)
-    for own, params in zip(packed, loss.value.params, strict=True):
-        own[:] = critic.pack(params, with_transposes=True)
-    no_room = np.zeros(0, actor.dtype)
-    numbers = loss.action_scale.astype(actor.dtype), float(loss.value.pessimism), float(loss.alpha)
-    return Critics(critic.layout.plan, packed, no_room, no_room, *numbers)
-
-
-def with_own_room(critics: Critics | None) -> Critics | None:
-    """Give one thread its workspace and its room."""
-    if critics is None:
-        return None
-    header = Header(*critics.plan[: len(Header._fields)].tolist())
-    sizes = header.workspace, room_for(len(critics.action_scale))
-    work, room = (aligned_zeros(size, critics.packed.dtype) for size in sizes)
-    return critics._replace(work=work, room=room)
-
-
-def team_size(sizes: Array, row_flop: float, gradient_size: int, threads: int) -> int:
+def pool_size(sizes: Array, row_flop: float, gradient_size: int, threads: int) -> int:
     """Return the threads that minibatches of these sizes can use, with a gradient for each tile."""
     tiles = math.ceil(sizes.max() / TILE)
-    is_worth_it = sizes.max() * row_flop >= TEAM_STEP_FLOP and sizes.sum() * row_flop >= _TEAM_FLOP
+    is_worth_it = sizes.max() * row_flop >= _POOL_STEP_FLOP and sizes.sum() * row_flop >= _POOL_FLOP
     has_room = tiles * gradient_size <= _MOST_GRADIENT_VALUES
-    return min(threads, tiles) if is_worth_it and has_room and team.YIELD_ADDRESS else 1
+    return min(threads, tiles) if is_worth_it and has_room and task_queue.YIELD_ADDRESS else 1
 
 
 def take_steps(
@@ -84,7 +49,9 @@ def take_steps(
     """
     count = len(steps.schedule)
     mailbox = group.mailbox(gradient) if isinstance(group, SharedMemoryGroup) else None
-    arguments = [(*member, steps, mailbox or NO_MAILBOX[gradient.dtype.name]) for member in members]
+    arguments = [
+        (*member, steps, mailbox or _NO_MAILBOX[gradient.dtype.name]) for member in members
+    ]
     is_whole = differentiate is None and (group.size == 1 or mailbox is not None)
     # Finding the arguments' types at each of many calls would be too slow.
     loop = adam_steps if is_whole else compiled_for(adam_steps, *arguments[0], 0, 0)
@@ -116,5 +83,5 @@ def take_steps(
             lead()
             dismiss()  # This thread goes on to play any helper that could not start.
 
-    dismiss = partial(team.dismiss, steps.board)
+    dismiss = partial(task_queue.dismiss, steps.queue)
     run_tasks(lambda: take_part, len(members), len(members), dismiss)

@@ -6,17 +6,25 @@ A tape is one vector: the packed parameters, room for their gradient, and a work
 import numpy as np
 
 from ...checks import Array
-from ...jit import device, kernel
+from ...compiling.jit import device, kernel
 from ...networks.network import MIN_LOG_STD
 from .convolution import image_gradients
 from .gaussian import floored
 from .images import Images
 from .layers import FIRST_LAYER, YES
-from .memory import Memory, header_of, layer_of, transpose_weights
+from .memory import (
+    Memory,
+    copy_values,
+    header_of,
+    layer_of,
+    pack_parameters,
+    transpose_weights,
+    unpack_parameters,
+)
 from .outputs import raw_output
 from .plan import TILE
 from .tiles import backward_tile, forward_tile
-from .vectors import Pointer, at
+from .vectors import at
 
 
 @device
@@ -25,12 +33,6 @@ def _memory(plan: Array, tape: Array, packed_size: int, offset: int, idle: Array
     gradient = at(tape, packed_size)
     work = at(gradient, header_of(at(plan, 0)).size + offset)
     return Memory(at(plan, 0), at(tape, 0), work, gradient, at(idle, len(idle) - 2))
-
-
-@device
-def _copy(target: Pointer, source: Pointer, count: int) -> None:
-    for i in range(count):
-        target[i] = source[i]
 
 
 @kernel
@@ -47,8 +49,7 @@ def forward_rows(
 ) -> None:
     """Fill the tape, and write the outputs."""
     header = header_of(at(plan, 0))
-    for run in range(len(runs) - 1):
-        _copy(at(tape, runs[run, 1]), at(params, runs[run, 0]), runs[run + 1, 0] - runs[run, 0])
+    pack_parameters(plan, runs, params, tape, np.int64(0))
     tape[header.ones] = 1
     indices = np.zeros(TILE + 2, np.int64)
     for start in range(0, len(outputs), TILE):
@@ -98,9 +99,7 @@ def backward_rows(
             stride = layer_of(memory.plan, FIRST_LAYER).in_stride
             for row in range(rows):
                 source = at(memory.work, header.workspace + row * stride)
-                _copy(at(of_inputs, (start + row) * header.inputs), source, header.inputs)
+                copy_values(at(of_inputs, (start + row) * header.inputs), source, header.inputs)
         else:
             image_gradients(memory, images, rows, at(of_inputs, start * header.inputs))
-    for run in range(len(runs) - 1):
-        count = min(runs[run + 1, 0], len(of_params)) - runs[run, 0]
-        _copy(at(of_params, runs[run, 0]), at(tape, packed_size + runs[run, 1]), count)
+    unpack_parameters(runs, tape[packed_size:], of_params)

@@ -1,23 +1,23 @@
 """A run of rows, tile by tile: gather, forward pass, loss and backward pass.
 
 An MLP has None as its ``images``. Numba then drops each branch that tests for them, so the
-convolutions are compiled only for a network that has some. The same goes for ``critics``.
+convolutions are compiled only for a network that has some.
 """
 
 from typing import NamedTuple
 
-from ...jit import device
+from ...compiling.jit import device
 from . import prefetch
+from .categorical import categorical_fisher_metric, mask_logits
 from .convolution import backward_stem, forward_stem, stem_tangents
 from .elementwise import copy_padded, total_of
+from .gaussian import gaussian_fisher_metric
 from .images import Images
 from .layers import FIRST_LAYER, NO, YES, backward, forward, tangents
-from .losses import fisher_metric, loss_and_kl
-from .memory import Memory, choice_edges_of, header_of, layer_of
-from .outputs import LossSettings, Targets, Tile, scratch_in
-from .pathwise import Critics, pathwise_gradient
-from .plan import TILE, VECTOR_STD
-from .vectors import Pointer, at
+from .memory import Memory, header_of, layer_of
+from .outputs import LossData, Targets, Tile, scratch_in
+from .plan import NO_STD, TILE, VECTOR_STD
+from .vectors import Pointer, at, call_routine
 
 
 class Source(NamedTuple):
@@ -28,6 +28,8 @@ class Source(NamedTuple):
 
     x: Pointer
     targets: Targets
+    loss_address: int
+    loss_data: LossData
     order: Pointer
     order_length: int
     is_far: bool  # The rows are too many to stay in the core's own caches.
@@ -94,15 +96,13 @@ def _tile_at(
     if source.is_far:
         _prefetch_tile(memory, source, start + rows)
     forward_tile(memory, source.x, images, source.indices, rows, keep)
-    return Tile(
-        header=header,
-        choice_edges=choice_edges_of(memory.plan),
-        packed=memory.packed,
-        out=at(memory.work, header.out),
-        indices=source.indices,
-        rows=rows,
-        scratch=scratch_in(source.scratch),
-    )
+
+    scratch, targets = scratch_in(source.scratch), source.targets
+    for row in range(rows):
+        weight = targets.weights[source.indices[row]] if targets.has_weights else 1.0
+        scratch.weight[row] = scratch.gradient_scale[row] = weight
+        scratch.loss[row] = scratch.kl[row] = 0.0
+    return Tile(header, memory, at(memory.work, header.out), source.indices, rows, scratch)
 
 
 @device
@@ -110,27 +110,19 @@ def loss_sums(
     memory: Memory,
     source: Source,
     images: Images | None,
-    critics: Critics | None,
     start: int,
     stop: int,
-    settings: LossSettings,
     with_gradient: bool,
 ) -> tuple[float, float]:
-    """Return the sums of the loss and the KL. If asked for, the gradient replaces the memory's.
-
-    With ``critics`` the loss is `SoftValue`, whose targets are the noise. It gives no sums.
-    """
+    """Return the sums of the loss and the KL. If asked for, the gradient replaces the memory's."""
     loss = 0.0
     kl = 0.0
     for position in range(start, stop, TILE):
         rows = min(TILE, stop - position)
         tile = _tile_at(memory, source, images, position, rows, with_gradient)
-        if critics is None:
-            tile_loss, tile_kl = loss_and_kl(tile, source.targets, settings)
-            loss += tile_loss
-            kl += tile_kl
-        else:
-            pathwise_gradient(memory, tile, source.targets.y, critics)
+        call_routine(source.loss_address, (tile, source.targets, source.loss_data))
+        loss += total_of(tile.scratch.loss, rows)
+        kl += total_of(tile.scratch.kl, rows)
         if with_gradient:
             backward_tile(memory, images, rows, position == start, YES, NO)
     return loss, kl
@@ -147,5 +139,11 @@ def fisher_sums(
         if images is not None:
             stem_tangents(memory, images, rows, direction)
         tangents(memory, rows, direction)
-        fisher_metric(tile, source.targets, direction)
+        # The outputs become the distribution's Fisher matrix times their tangents.
+        of_outputs = at(tile.out, tile.header.workspace)
+        if tile.header.std == NO_STD:
+            mask_logits(tile, source.targets)
+            categorical_fisher_metric(tile, of_outputs)
+        else:
+            gaussian_fisher_metric(tile, of_outputs, direction)
         backward_tile(memory, images, rows, position == start, YES, NO)

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ... import symbolic
-from ...batch import Batch
 from ...checks import Array
+from ...compiling import symbolic
+from ...data.batch import Batch
 from ...networks.layers import UsersNetwork
 from ...networks.network import Network
 from ...parallel.blas import one_blas_thread

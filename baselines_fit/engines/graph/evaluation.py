@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ...checks import Array
-from ...symbolic import Library
+from ...compiling.symbolic import Library
 
 Program = Callable[..., tuple[Array, Callable[..., list[Array]]]]
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from ... import symbolic
 from ...checks import Array
+from ...compiling import symbolic
 from ...networks.gaussian import log_density
 from ...networks.network import Network
 from ...stats.normalization import Normalization

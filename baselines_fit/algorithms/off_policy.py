@@ -1,0 +1,268 @@
+"""What the algorithms share whose actor follows the gradients of a `QCritic`.
+
+An iteration is short rounds, which each take some steps, update the critic, and then the actor.
+"""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from .. import checks
+from ..checks import Array
+from ..critics.action_values import ACTION_RANGE, MINIBATCH_ROWS, annealed
+from ..critics.critic import Critic
+from ..critics.learner import LEAST_STD
+from ..critics.names import BASELINES
+from ..critics.q_critic import QCritic, latest_steps, replay_warm_up
+from ..critics.twin_q import TwinQ
+from ..data.batch import Batch
+from ..engines.losses import Loss
+from ..engines.soft_value import ClippedDoubleQ
+from ..envs import spaces
+from ..envs.actions import describe_actions, open_parts
+from ..envs.collector import Steps
+from ..envs.scoring import Episode
+from ..envs.wrappers import action_space_of
+from ..fitting.model import core_of
+from ..fitting.report import FitReport
+from ..fitting.standardizing import STATISTICS
+from ..networks.towers import is_image
+from ..optimizers.context import Context, State
+from ..optimizers.descent import Schedule, adam_entries, descend
+from ..runs.settings import setting
+from ..storage.state_dicts import prefixed, under
+from .base import Algorithm, Plan, require_same
+from .learner import PolicyLearner
+from .policy import Policy
+from .settings import AlgorithmSettings
+
+ROUND_STEPS = 128  # Early rounds are shorter, as their steps are replayed more.
+FIRST_ROUND_STEPS = 512
+_CRITIC = "critic."
+_OF_VALUES = ("params", "pessimism", "y_mean", "y_std")
+_OF_THE_RUN = (*STATISTICS, "x_rounding", "remaining", "rate_multiplier")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OffPolicySettings(AlgorithmSettings):
+    steps: int = 1000
+    envs: int = 2
+    hidden_sizes: Sequence[int] = (128, 128)
+    learning_rate: float = setting(2e-3, "Adam's greatest rate")
+    replay_ratio: float = setting(
+        32.0,
+        "the remembered rows that are fitted for each step, which trades time for samples",
+        check=partial(checks.number, low=1, closed="["),
+    )
+    memory: int = setting(1_000_000, "the most steps that are remembered")
+    critic_sizes: Sequence[int] = setting(())  # These follow from the critic that the run builds.
+
+
+@dataclass(frozen=True, kw_only=True)
+class ActorLearner(PolicyLearner):
+    """An actor, whose actions lie within ±1. It has the critic's input statistics and its rate.
+
+    A learner cannot call another model, so its state holds a copy of the critic's networks.
+    """
+
+    settings: OffPolicySettings
+
+    uses_blas = False
+
+    @abstractmethod
+    def next_actions(self, state: State, outputs: Array, rng: Any) -> tuple[Array, Any]:
+        """Draw the actions of the critic's targets, from the network's outputs.
+
+        Return them with the bonus that is added to their values, in units of the values' std.
+        """
+
+    @cached_property
+    def twin_q(self) -> TwinQ:
+        return TwinQ(self.observed + self.actions.width, tuple(self.settings.critic_sizes))
+
+    def initial_state(self, rng: np.random.Generator | None) -> State:
+        critic: State = {
+            "params": np.zeros((2, self.twin_q.network.size), np.float32),
+            "pessimism": np.ones(()),
+            "y_mean": np.zeros((1, 1)),
+            "y_std": np.full((1, 1), LEAST_STD),
+            "action_scale": np.zeros(self.actions.width, np.float32),
+        }
+        return {
+            **super().initial_state(rng),
+            **adam_entries(self.network.size, "float32"),
+            **prefixed(_CRITIC, critic),
+            "rate_multiplier": np.ones(()),
+        }
+
+    def warm_started(self, state: State, trained: State) -> State:
+        return {
+            **super().warm_started(state, trained),
+            **prefixed(_CRITIC, under(_CRITIC, trained)),
+        }
+
+    def copied_from(self, critic: State) -> State:
+        """Return the entries that the actor takes from the critic's state before each update."""
+        actions: Any = self.actions
+        copied = {name: critic[name] for name in _OF_VALUES}
+        # A part of an action that has no range was never seen to vary.
+        copied["action_scale"] = (ACTION_RANGE * (actions.unit > 0)).astype(np.float32)
+        return {name: critic[name] for name in _OF_THE_RUN} | prefixed(_CRITIC, copied)
+
+    def critic_entries(self, state: State) -> State:
+        """Return the entries of a critic's state that give the values which it last followed."""
+        own = {name: state[_CRITIC + name] for name in _OF_VALUES}
+        return own | {name: state[name] for name in STATISTICS}
+
+    def critic(self, state: State) -> tuple[ClippedDoubleQ, Array]:
+        """Return the critic, and an action's scale.
+
+        The critic takes the actor's own inputs and then the scaled action. It gives values in
+        units of their std, so that the rewards' unit does not matter.
+        """
+        entries = under(_CRITIC, state)
+        return self.twin_q.clipped_double_q(entries), entries["action_scale"]
+
+    def values(self, state: State, inputs: Array, actions: Array) -> Array:
+        """Return the critic's values, where no gradient is needed."""
+        entries = under(_CRITIC, state)
+        return self.twin_q.values(
+            entries, np.hstack([inputs, entries["action_scale"] * actions]), 1
+        )
+
+    def descended(
+        self, state: State, loss: Loss, rows: Batch, context: Context
+    ) -> tuple[State, int]:
+        """Take one pass of Adam over rows with ``inputs``. Return the state, and the pass's steps."""
+        steps = math.ceil(context.counts.sum() / MINIBATCH_ROWS)
+        rate = annealed(self.settings.learning_rate, state)
+        return descend(
+            self.engine, loss, state, rows, Schedule(steps, 1, rate, rate), context
+        ), steps
+
+
+class OffPolicy(Algorithm[OffPolicySettings]):
+    baseline: QCritic
+
+    @classmethod
+    def validated(cls, plan: Plan[OffPolicySettings], env: Any) -> Plan[OffPolicySettings]:
+        space = action_space_of(env)
+        actions = describe_actions(space)
+        images = list(filter(is_image, spaces.box_shapes(spaces.describe(env))))
+        if "choices" in actions:
+            problem = f"needs actions in a Box, got {space}"
+        elif open_parts(actions).any():
+            problem = f"needs finite bounds on every action, got {space}"
+        elif images and not plan.saved:
+            problem = f"cannot learn from images, got observations of shape {tuple(images[0])}"
+        elif plan.run.baseline in BASELINES.keys() - {"critic"}:
+            problem = f"has its own critic, and cannot use the baseline {plan.run.baseline!r}"
+        else:
+            return plan
+        raise ValueError(f'{cls.__name__} {problem}; use PPO (algo="ppo", or --algo ppo)')
+
+    def make_baseline(self, env: Any, **arguments: Any) -> QCritic:
+        """A user's function chooses the critic's settings itself, but these must be the run's."""
+        settings, make = self.settings, self.plan.make_baseline
+        shared = {"discount": self.plan.run.discount, "replay_ratio": settings.replay_ratio}
+        shared["memory"] = settings.memory
+        if make in (Critic, QCritic):
+            arguments |= {
+                "hidden_sizes": settings.hidden_sizes,
+                "action_space": action_space_of(env),
+            }
+            arguments |= {"learning_rate": settings.learning_rate, **shared}
+            make, env = QCritic, spaces.describe(env)
+        critic = self.built_baseline(make, env, **arguments)
+
+        if not isinstance(critic, QCritic):
+            kind = type(critic).__name__
+            raise ValueError(f"{type(self).__name__}'s baseline must be a QCritic, got a {kind}")
+        for name, value in shared.items():
+            if (own := core_of(critic).settings[name]) != value:
+                raise ValueError(f"{name} is {value}, but the QCritic's is {own}")
+        return critic
+
+    def policy_arguments(self, env: Any) -> dict[str, Any]:
+        critic_sizes = core_of(self.baseline).learner.hidden_sizes
+        return super().policy_arguments(env) | {"critic_sizes": critic_sizes}
+
+    def warm_start(self, trained: Policy) -> None:
+        """The critic starts from the copy that the trained actor holds."""
+        super().warm_start(trained)
+        actor, critic = core_of(trained), core_of(self.baseline)
+        sizes = actor.settings["critic_sizes"], critic.learner.hidden_sizes
+        require_same("a critic with hidden_sizes", *sizes)
+        values = actor.learner.critic_entries(actor.state)
+        critic.commit(critic.learner.warm_started(critic.state, values))
+
+    def iteration(self, number: int) -> list[Episode]:
+        episodes = []
+        done = number * self.settings.steps
+        for size in _rounds(done, self.settings.steps, least=self.settings.envs * self.group.size):
+            steps = self.collect(size, self.exploration_noise())
+            episodes += steps.episodes
+            report = self.update_critic(steps, remaining=1 - done / self.plan.total_steps)
+            if report.batches and not self.is_policy_held(done):
+                self.update_actor(report.evaluations // 2)  # Each of the twins took so many steps.
+            done += size
+        return episodes
+
+    def exploration_noise(self) -> Any:
+        """Return what stands in for the generator that draws the actions, if anything does."""
+        return None
+
+    def update_critic(self, steps: Steps, remaining: float) -> FitReport:
+        actions = self.policy.actions.for_environment(steps.actions.reshape(steps.valid.size, -1))
+        report = self.baseline.update(
+            steps.observations,
+            actions.reshape(steps.valid.shape + actions.shape[1:]),
+            steps.rewards,
+            steps.next_observations,
+            steps.terminated,
+            steps.truncated,
+            policy=self._next_actions,
+            valid=steps.valid,
+            remaining=remaining,
+        )
+        self.add_seconds(f"{core_of(self.baseline).options.name}_FitTime", report.seconds)
+        return report
+
+    def update_actor(self, adam_steps: int, **given: Array) -> None:
+        """Train on replayed observations. ``given`` joins the actor's state first."""
+        actor = core_of(self.policy)
+        batch = actor.template
+        if len(latest_steps(self.baseline, 1)):  # All of this rank's steps may have been dropped.
+            rows = math.ceil(adam_steps * MINIBATCH_ROWS / self.group.size)
+            batch = Batch({"observations": self._flat(self.baseline.sample(rows))})
+        copied = actor.learner.copied_from(core_of(self.baseline).state)
+        self.add_seconds("policy_FitTime", self.policy.update(batch, copied | given).seconds)
+
+    def _next_actions(self, observations: Any) -> tuple[Array, Any]:
+        """This is the critic's ``policy``."""
+        actor = core_of(self.policy)
+        learner, state = actor.learner, actor.state
+        inputs = learner.standardized(state, self._flat(observations))
+        outputs = learner.engine.outputs(state["params"], inputs, 1)
+        actions, bonus = learner.next_actions(state, outputs, actor.rng)
+        return self.policy.actions.for_environment(actions), state[_CRITIC + "y_std"][0, 0] * bonus
+
+    def _flat(self, observations: Any) -> Array:
+        return spaces.flatten(self.collector.envs.space, observations, "observations")
+
+
+def _rounds(done: int, steps: int, least: int) -> list[int]:
+    """Split an iteration's steps, such that every environment takes a step in each round."""
+    first = min(math.ceil(FIRST_ROUND_STEPS / least) * least, steps) if done == 0 else 0
+    if steps - first < least:
+        return [steps]
+    rest = steps - first
+    count = min(math.ceil(rest * replay_warm_up(done) / ROUND_STEPS), rest // least)
+    edges = np.arange(count + 1) * (rest // least) // count * least
+    edges[-1] = rest
+    return [first] * (first > 0) + np.diff(edges).tolist()

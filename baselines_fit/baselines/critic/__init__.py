@@ -1,1 +1,0 @@
-"""The baseline that is given rewards, and makes its own targets."""

@@ -1,1 +1,0 @@
-"""The critic of action values, which learns from every step ever taken."""

@@ -1,0 +1,1 @@
+"""The two compilers, Numba and PyTensor. Each is imported on first use."""

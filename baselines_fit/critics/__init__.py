@@ -1,0 +1,1 @@
+"""The critics, which are given rewards and make their own targets."""

@@ -1,0 +1,1 @@
+"""Steps of experience: batches, paths, their returns and advantages, and rollout files."""

@@ -1,0 +1,1 @@
+"""Environments: their spaces, wrappers and masks, and the collector that steps them."""

@@ -1,0 +1,171 @@
+"""The one collector of steps, which training and evaluation share."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from ..checks import Array
+from ..randomness import generator_state, restored_generator
+from ..storage.migrations.states import migrated_state, versioned_state
+from .actions import Actions
+from .base import Envs, Outcome
+from .env_list import EnvList
+from .masks import checked_masks
+from .nested import map_nested
+from .scoring import Episode, Scorekeeper
+from .seeding import seed_globals
+from .vector import Vector
+from .wrappers import is_vector
+
+# This takes stacked observations, and any masks. It gives the actions as the policy keeps them,
+# and the rows whose observation was not finite, where the action is arbitrary.
+Draw = Callable[[Any, Array | None], tuple[Array, list[int]]]
+
+
+class Actor(Protocol):
+    """What a collector needs of a policy."""
+
+    @property
+    def actions(self) -> Actions: ...
+
+    @property
+    def takes_masks(self) -> bool: ...
+
+    def drawing(self, rng: Any) -> Draw: ...
+
+
+class Steps(NamedTuple):
+    """Arrays that begin with the axes (steps, envs). Observations may be nested."""
+
+    observations: Any
+    actions: Array  # They are as the policy keeps them.
+    rewards: Array
+    next_observations: Any
+    terminated: Array
+    truncated: Array
+    valid: Array  # It is false where an environment took no step, or only reset.
+    masks: Array | None
+    first_steps: Array  # For each environment, this is its first row's number in its episode.
+    episodes: list[Episode]  # These have ended, and have a finite return.
+
+
+class Row(NamedTuple):
+    """One step of all the environments, and the whole episodes that are known after it."""
+
+    observations: Any
+    masks: Array | None
+    actions: Array
+    outcome: Outcome
+    episodes: dict[int, Episode]
+
+
+def adapted(envs: list[Any], seeds: Callable[[], int | None]) -> Envs:
+    """Reset a list of environments, or the one vector that it holds."""
+    return Vector(envs[0], seeds) if is_vector(envs[0]) else EnvList(envs, seeds)
+
+
+class Collector:
+    """Steps environments behind one call of a policy. Episodes go on from one batch to the next.
+
+    ``rng`` draws the actions, and is saved with the environments. None takes the most likely ones.
+    """
+
+    def __init__(self, envs: Envs, policy: Actor, rng: Any) -> None:
+        self.envs = envs
+        self._policy = policy
+        self._rng = rng
+        self._begin_scoring()
+
+    def _begin_scoring(self) -> None:
+        self._scorekeeper = Scorekeeper(self.envs.recorded_members())
+        self._spoiled: set[int] = (
+            set()
+        )  # These episodes have had an observation that is not finite.
+
+    def masks(self) -> Array | None:
+        """Return the masks of the next actions, if the policy takes them."""
+        envs, space = self.envs, self._policy.actions
+        if not self._policy.takes_masks:
+            return None
+        given = envs.given_masks()
+        for env in envs.resetting:  # Their actions are ignored.
+            given[env] = np.ones(space.width, bool)
+        return checked_masks(space, given, envs.place)
+
+    def step(self, draw: Draw, count: int, cut: Sequence[int] = ()) -> Row:
+        """Take a step in the first ``count`` environments, and end the episodes to be ``cut``."""
+        envs = self.envs
+        observations, masks = envs.observations, self.masks()
+        actions, blind = draw(observations, masks)
+        if blind:
+            blind = [env for env in blind if env < count and env not in envs.resetting]
+            self._spoiled.update(blind)
+            cut = [*cut, *blind]
+        outcome = envs.step(self._policy.actions, actions, count, cut)
+        ended = outcome.ended
+        for env in self._spoiled & ended.keys() if self._spoiled else ():
+            ended[env] = ended[env]._replace(total=math.nan)
+            self._spoiled.remove(env)
+        episodes = self._scorekeeper.whole(ended, envs.resetting)
+        return Row(observations, masks, actions, outcome, episodes)
+
+    def collect(self, steps: int, noise: Any = None) -> Steps:
+        """Take so many steps. ``noise`` stands in for the generator that draws the actions.
+
+        Where a list's environments do not divide the steps, the first ones take one more each.
+        In a vector a step that only resets counts, unless all do.
+        """
+        envs = self.envs
+        draw = self._policy.drawing(noise or self._rng)
+        first_steps = envs.lengths
+        seed_globals(envs.entropy())
+        rows = []
+        while steps > 0:
+            rows.append(self.step(draw, min(steps, envs.count)))
+            steps -= envs.count if len(rows[-1].outcome.idle) < envs.count else 0
+        batch = _stacked(rows, first_steps)
+        envs.remember(batch.actions, batch.valid)
+        return batch
+
+    def state_dict(self) -> dict[str, Array]:
+        own = self.envs.state_dict(self._policy.actions)
+        return versioned_state("Sampler", {"generator": generator_state(self._rng), **own})
+
+    def load_state_dict(self, state: Mapping[str, Array]) -> None:
+        state = migrated_state("Sampler", state)
+        # The generator itself stays, since the environments' seeds come from it too.
+        self._rng.bit_generator.state = restored_generator(state["generator"]).bit_generator.state
+        self.envs.load_state_dict(self._policy.actions, state)
+        self._begin_scoring()
+
+
+def _stacked(rows: list[Row], first_steps: Array) -> Steps:
+    observations, masks, actions, outcomes, episodes = zip(*rows, strict=True)
+    following, rewards, ended, idle = zip(*outcomes, strict=True)
+    terminated, truncated, is_idle = np.zeros((3, len(rows), len(first_steps)), bool)
+    for time, (own_ended, own_idle) in enumerate(zip(ended, idle, strict=True)):
+        for env, episode in own_ended.items():
+            (terminated if episode.terminated else truncated)[time, env] = True
+        if own_idle:
+            is_idle[time, own_idle] = True
+    return Steps(
+        observations=map_nested(_by_env, *observations),
+        actions=_by_env(*actions),
+        rewards=np.array(rewards, np.float64),
+        next_observations=map_nested(_by_env, *following),
+        terminated=terminated,
+        truncated=truncated,
+        valid=~is_idle,
+        masks=None if masks[0] is None else _by_env(*masks),
+        first_steps=first_steps,
+        episodes=[each for own in episodes for each in own.values() if math.isfinite(each.total)],
+    )
+
+
+def _by_env(*rows: Array) -> Array:
+    """Stack rows so that each environment's steps adjoin in memory, as the critics read them."""
+    first = rows[0]
+    joined = np.concatenate(rows, axis=1) if first.ndim > 1 else np.column_stack(rows)
+    return joined.reshape(len(first), len(rows), *first.shape[1:]).swapaxes(0, 1)

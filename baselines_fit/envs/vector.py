@@ -1,0 +1,129 @@
+"""A user's vector environment, in any autoreset mode. A resumed run begins new episodes."""
+
+from collections.abc import Callable, Collection, Mapping
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from .. import checks
+from ..checks import Array
+from . import spaces
+from .actions import Actions
+from .autoreset import FinalObservations, declared_mode, has_final_observation, reset_rows
+from .base import Envs, Outcome
+from .masks import held_mask, holds_mask, masks_in
+from .nested import map_nested
+from .scoring import Episode, copied_info, tapped_rewards
+from .seeding import seed_member, seed_spaces
+from .wrappers import Members
+
+
+class Vector(Envs):
+    def __init__(self, envs: Any, seeds: Callable[[], int | None]) -> None:
+        super().__init__(envs, envs.num_envs, Members(envs))
+        self._seeds = seeds
+        self._mode = declared_mode(envs)
+        self._tap = tapped_rewards(envs)
+        self._finals = FinalObservations()
+        self._begin()
+
+    def _begin(self) -> None:
+        # Each member gets the next seed, and a simulator may take only 32 signed bits.
+        seed = (self._seeds() or 0) % (2**31 - self.count)
+        self.members.map(seed_member, None, range(seed, seed + self.members.count))
+        seed_spaces(self.env, seed + self.count)
+        observations, self._info = self.env.reset(seed=seed)
+        self.observations = self._copied(observations)
+        self._reset_by_hand: tuple[list[int], Any] = [], None  # These are its members and info.
+        self._totals = np.zeros(self.count)
+        self.lengths = np.zeros(self.count, np.int64)
+        self.resetting = []
+
+    def recorded_members(self) -> Members:
+        """A recorder around the vector is the outermost, and so the one that counts."""
+        return self.members if self._tap is None else Members([])
+
+    def held_masks(self) -> list[Any] | None:
+        return list(held_mask(self.env)) if holds_mask(self.env) else super().held_masks()
+
+    def info_masks(self) -> list[Any]:
+        masks = masks_in(self._info, self.count)
+        envs, info = self._reset_by_hand
+        after_reset = masks_in(info, self.count)
+        for env in envs:
+            masks[env] = after_reset[env]
+        return masks
+
+    def place(self, env: int) -> str:
+        return f"at step {self.lengths[env]} of an episode in environment {env}"
+
+    def entropy(self) -> list[int]:
+        return [self._seeds() or 0]
+
+    def step(self, space: Actions, actions: Array, count: int, cut: Collection[int]) -> Outcome:
+        """All the environments step, and no episode can be cut."""
+        observations, *columns, info = self.env.step(space.for_environment(actions))
+        rewards, terminated, truncated = (
+            checks.numeric(name, column).reshape(self.count)
+            for name, column in zip(("rewards", "terminated", "truncated"), columns, strict=True)
+        )
+        is_step = np.ones(self.count, bool)
+        is_step[self.resetting] = False
+        self._totals[is_step] += (rewards if self._tap is None else self._tap.rewards)[is_step]
+        self.lengths = self.lengths + is_step
+        done = np.logical_or(terminated, truncated) & is_step
+        ended = {env: self._ended(env, terminated, info) for env in np.flatnonzero(done).tolist()}
+        self._totals[done] = self.lengths[done] = 0
+
+        before, idle = self.observations, self.resetting
+        following = self.observations = self._copied(observations)
+        self._info, self._reset_by_hand = info, ([], None)
+        if self._mode is None and has_final_observation(info):
+            self._mode = "SameStep"
+        self.resetting = np.flatnonzero(reset_rows(self._mode, after_end=done)).tolist()
+        if ended and self._mode == "SameStep":
+            following = self._with_finals(ended, before, info)
+        elif ended and self._mode == "Disabled":
+            observations, info = self.env.reset(options={"reset_mask": done})
+            self.observations, self._reset_by_hand = self._copied(observations), (list(ended), info)
+        return Outcome(following, rewards.copy(), ended, idle)
+
+    def _ended(self, env: int, terminated: Array, infos: Any) -> Episode:
+        info = _entry(infos, env)
+        if isinstance(final := info.get("final_info"), Mapping):  # The others are the reset's.
+            info = dict(final)
+        total, length = float(self._totals[env]), int(self.lengths[env])
+        return Episode(total, length, bool(terminated[env]), copied_info(info))
+
+    def _with_finals(self, envs: Collection[int], before: Any, info: Any) -> Any:
+        """Return the observations with the final ones in place of those after a reset."""
+
+        def patched(batch: Array, *finals: Array) -> Array:
+            batch = batch.astype(np.result_type(batch, *{final.dtype for final in finals}))
+            batch[list(envs)] = finals
+            return batch
+
+        finals = (self._finals.of(info, env, map_nested(itemgetter(env), before)) for env in envs)
+        return map_nested(patched, self.observations, *finals)
+
+    def _copied(self, observations: Any) -> Any:
+        return map_nested(np.array, spaces.as_arrays(self.space, observations, "observations"))
+
+    def load_state_dict(self, space: Actions, state: Mapping[str, Array]) -> None:
+        self._begin()
+
+
+def _entry(infos: Any, env: int) -> dict[str, Any]:
+    """Return one environment's info. Beside each key, ``_key`` may say which ones have it."""
+    if isinstance(infos, list | tuple):
+        return dict(infos[env])
+    own: dict[str, Any] = {}
+    for key, values in infos.items():
+        if f"_{key}" in infos and not infos[f"_{key}"][env]:
+            continue
+        if isinstance(values, Mapping):
+            own[key] = _entry(values, env)
+        elif getattr(values, "ndim", 0) or isinstance(values, list):
+            own[key] = values[env] if env < len(values) else None
+    return own

@@ -1,1 +1,0 @@
-"""Trajectories: returns, observation spaces and rollout files."""

@@ -1,1 +1,0 @@
-"""A complete trainer: policies, a sampler, PPO, TRPO and VPG, evaluation and export."""
