@@ -12,8 +12,7 @@ from .baselines.zero import ZeroBaseline
 from .critics.critic import Critic
 from .critics.q_critic import QCritic
 from .data.advantages import add_advantages, gae
-from .data.grid import to_grid
-from .data.recorder import PathRecorder
+from .data.recorder import PathRecorder, to_grid
 from .data.returns import add_returns, explained_variance
 from .data.rollouts import read_rollouts, write_rollouts
 from .errors import NonFiniteError, NonFiniteWarning, WorkerError

@@ -15,7 +15,7 @@ import baselines_fit as bf
 from baselines_fit.algorithms import ALGORITHMS
 from baselines_fit.algorithms.learner import settings_class
 from baselines_fit.cli.main import main
-from baselines_fit.critics.names import BASELINES
+from baselines_fit.critics import BASELINES
 from baselines_fit.runs.settings import declared
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -14,7 +14,7 @@ from ..envs.making import Source
 from ..envs.scoring import Episode
 from ..envs.wrappers import action_space_of
 from ..fitting.model import core_of
-from ..fitting.planning import planning
+from ..fitting.options import planning
 from ..parallel.group import ALONE, Group
 from .learner import PolicyLearner
 from .policy import Policy, take_actions_of
@@ -144,7 +144,7 @@ class Algorithm(ABC, Generic[Settings]):
         self.seconds[key] = self.seconds.get(key, 0.0) + seconds
 
     def is_policy_held(self, steps_done: int) -> bool:
-        """Whether a trained policy still waits for its critic, whose first values could wreck it."""
+        """Whether a trained policy still waits for its critic, whose first values may wreck it."""
         total = self.plan.total_steps
         held = min(_HELD_STEPS, int(_MOST_HELD_SHARE * total), total - self.settings.steps)
         return self.plan.run.start_from is not None and steps_done < held

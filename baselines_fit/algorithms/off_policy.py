@@ -14,10 +14,10 @@ import numpy as np
 
 from .. import checks
 from ..checks import Array
+from ..critics import BASELINES
 from ..critics.action_values import ACTION_RANGE, MINIBATCH_ROWS, annealed
 from ..critics.critic import Critic
 from ..critics.learner import LEAST_STD
-from ..critics.names import BASELINES
 from ..critics.q_critic import QCritic, latest_steps, replay_warm_up
 from ..critics.twin_q import TwinQ
 from ..data.batch import Batch
@@ -138,7 +138,7 @@ class ActorLearner(PolicyLearner):
     def descended(
         self, state: State, loss: Loss, rows: Batch, context: Context
     ) -> tuple[State, int]:
-        """Take one pass of Adam over rows with ``inputs``. Return the state, and the pass's steps."""
+        """Take one pass of Adam over rows with ``inputs``. Return the state, and its steps."""
         steps = math.ceil(context.counts.sum() / MINIBATCH_ROWS)
         rate = annealed(self.settings.learning_rate, state)
         return descend(

@@ -12,8 +12,7 @@ from ..critics.critic import Critic
 from ..critics.q_critic import QCritic
 from ..data.advantages import add_advantages
 from ..data.batch import Batch, rounding_of
-from ..data.grid import to_grid
-from ..data.recorder import paths_of
+from ..data.recorder import paths_of, to_grid
 from ..data.returns import reached_by
 from ..envs import spaces
 from ..envs.actions import GaussianActions, describe_actions, open_parts, units_of
@@ -63,7 +62,7 @@ class OnPolicy(Algorithm[OnPolicySettings]):
         return baseline
 
     def policy_arguments(self, env: Any) -> dict[str, Any]:
-        """Where an action lacks a bound, ``init_std`` is its unit, and the first std is one unit."""
+        """Where an action lacks a bound, ``init_std`` is its unit, and the std begins at 1."""
         actions, arguments = describe_actions(action_space_of(env)), super().policy_arguments(env)
         if arguments["init_std"] is not None and open_parts(actions).any():
             arguments |= {"action_units": units_of(actions, arguments["init_std"]), "init_std": 1.0}

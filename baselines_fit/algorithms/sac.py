@@ -69,7 +69,7 @@ class SACLearner(ActorLearner):
         return {**super().warm_started(state, trained), "log_alpha": trained["log_alpha"]}
 
     def next_actions(self, state: State, outputs: Array, rng: Any) -> tuple[Array, Array]:
-        """The bonus is 0 at the target entropy, so it neither rewards nor punishes staying alive."""
+        """The bonus is 0 at the target entropy, so that staying alive neither pays nor costs."""
         noise = rng.standard_normal((len(outputs), self.actions.width), np.float32)
         actions, entropy = self.distribution.draw(outputs, noise)
         excess = entropy - self.actions.width * state["target_entropy"]
@@ -158,7 +158,7 @@ class CorrelatedNoise:
         return self._finds_left > 0
 
     def judge(self, found: bool, remaining: float) -> None:
-        """Begin if the first steps have no signal, and end once later ones have had enough of one."""
+        """Begin if the first steps have no signal, and end once later ones have had enough."""
         if remaining <= _LAST_SHARE:
             self._finds_left = 0
         elif self.is_on:

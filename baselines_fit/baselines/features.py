@@ -8,7 +8,7 @@ import numpy as np
 from ..checks import Array, frozen
 from ..compiling.deferred import deferred_kernel
 from ..data.batch import Batch, rounding_of
-from ..data.path import Path, entry, series, steps_of
+from ..data.path import Path, entry, path_number, series, steps_of
 from ..envs import spaces
 
 
@@ -63,10 +63,9 @@ class Features:
                 steps.append(steps_of(path, name, len(own)))
         xs = self._join(observations, steps) if paths else np.zeros((0, self.width))
         ys = np.concatenate(returns or [np.zeros(0)])[:, None]
-        starts = np.cumsum([0, *map(len, returns)])
 
         def locate(row: int) -> str:
-            number = int(np.searchsorted(starts, row, side="right")) - 1
+            number = path_number(list(map(len, returns)), row)
             return self._origin(paths[number], number, observations[number])
 
         dtypes = {part.dtype for part in observations if len(part)}

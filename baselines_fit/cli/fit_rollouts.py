@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import checks
+from ..critics import BASELINES
 from ..critics.critic import Critic
-from ..critics.names import BASELINES
 from ..data.advantages import add_advantages
 from ..data.returns import add_returns
 from ..data.rollouts import read_rollouts

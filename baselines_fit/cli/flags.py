@@ -9,7 +9,7 @@ from typing import Any
 
 from .. import checks
 from ..algorithms import ALGORITHMS
-from ..critics.names import BASELINES
+from ..critics import BASELINES
 from ..runs.settings import Setting
 from ..storage.files import MAX_BYTES
 from ..tables.numbers import DECIMAL_MARKS

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 from ..errors import NonFiniteWarning, NotDoneError, is_from_users_code, warn
 from ..parallel.threads import available_threads
 from ..runs.checkpoints import steps_in
-from ..runs.progress import progress_bar
+from ..runs.run import progress_bar
 from ..trainer.train import train
-from .messages import is_gymnasiums
 from .runs import require_a_fit
+from .terminal import is_gymnasiums
 
 _POLL_SECONDS = 0.2
 

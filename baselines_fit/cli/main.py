@@ -15,7 +15,7 @@ from typing import NoReturn
 from .. import __version__
 from ..errors import NotDoneError, WorkerError, is_from_users_code
 from . import evaluate, export, fit, plot, predict, replay, show, train
-from .messages import say, warnings_as_lines
+from .terminal import say, warnings_as_lines
 
 COMMANDS = {
     "fit": fit,

@@ -42,14 +42,16 @@ def run(options: argparse.Namespace) -> None:
     else:
         _print_groups(groups, figures)
         print_scores(report)
-    strays = [stray for group in groups for stray in group["astray"]]
-    for stray in strays:
-        _print_stray(stray, next(log.count.noun for log in logs if log.name == stray["run"]))
+    outliers = [outlier for group in groups for outlier in group["astray"]]
+    for outlier in outliers:
+        _print_outlier_seed(
+            outlier, next(log.count.noun for log in logs if log.name == outlier["run"])
+        )
     for summary in summaries:
         prefix = f"{summary['name']}: " if len(logs) > 1 else ""
         for finding in summary["findings"]:
             _print_finding(finding, prefix)
-    if not strays and not any(summary["findings"] for summary in summaries):
+    if not outliers and not any(summary["findings"] for summary in summaries):
         print("Nothing looks amiss.")
 
 
@@ -98,11 +100,11 @@ def _last_value_cell(group: Mapping[str, Any], figure: Figure) -> str:
     return f"{number(last['mean'])} ({number(last['min'])} to {number(last['max'])})"
 
 
-def _print_stray(stray: Mapping[str, Any], noun: str) -> None:
-    seed = "" if stray["seed"] is None else f" (seed {stray['seed']})"
+def _print_outlier_seed(outlier: Mapping[str, Any], noun: str) -> None:
+    seed = "" if outlier["seed"] is None else f" (seed {outlier['seed']})"
     message = (
-        f"Warning: {stray['run']}{seed} went astray: its {stray['key']} leaves the other "
-        f"runs' from {noun} {number(stray['iteration'])}."
+        f"Warning: {outlier['run']}{seed} went astray: its {outlier['key']} leaves the other "
+        f"runs' from {noun} {number(outlier['iteration'])}."
     )
     print(printable(message))
 

@@ -1,16 +1,20 @@
-"""Tables on a terminal. Nothing that users wrote is read as markup."""
+"""Tables and messages on a terminal. Nothing that users wrote is read as markup."""
 
 import math
 import os
+import re
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
 from ..checks import Array, printable
+from ..errors import NonFiniteWarning
 
 _SPARKLINE_WIDTH = 16
 _MOST_CELL_WIDTH = 200
@@ -82,3 +86,35 @@ def print_table(
     for row in rows:
         table.add_row(*(Text(shortened(number(value), _MOST_CELL_WIDTH)) for value in row))
     Console(width=_width()).print(table)
+
+
+_COLOURED = re.compile(r"\x1b\[[\d;]*m(?:WARN: |ERROR: )?")
+
+
+def say(kind: str, message: object) -> None:
+    with suppress(OSError):  # A run must not end because nobody reads its warnings.
+        print(f"baselines-fit: {kind}: {printable(message)}", file=sys.stderr)
+
+
+def is_gymnasiums(warning: object) -> bool:
+    return _COLOURED.match(str(warning)) is not None
+
+
+@contextmanager
+def warnings_as_lines() -> Iterator[None]:
+    """Say each warning once, though every environment may give it. Each failure is said."""
+    said: set[str] = set()
+
+    def show(message: object, category: type[Warning], *_: object, **__: object) -> None:
+        text = _COLOURED.sub("", str(message)) if is_gymnasiums(message) else str(message)
+        if issubclass(category, NonFiniteWarning):
+            say("warning", text)
+        elif text not in said:
+            said.add(text)
+            say("warning", text)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", UserWarning)
+        warnings.simplefilter("always", NonFiniteWarning)
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield

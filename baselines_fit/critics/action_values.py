@@ -12,7 +12,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from ..baselines.figures import batch_figures
+from ..baselines.baseline import batch_figures
 from ..baselines.outliers import accepted_range, clipped, differ, largest_outlier
 from ..checks import Array
 from ..data.batch import Batch
@@ -171,7 +171,7 @@ class ActionValueLearner(CriticLearner):
         new = sweep.select(np.flatnonzero(sweep["new"])).with_columns()
         targets = self.targets(before, new, context.threads)
         values = self.values(before, new["observations"], new["actions"], context.threads)
-        # The values rest on the whole buffer, so its rewards bound them, and not the new ones alone.
+        # The values rest on the whole buffer, so its rewards bound them, not the new ones alone.
         rewards = np.abs(accepted_range(after)) + np.abs(sweep["bonus"]).max(initial=0)
         columns = np.column_stack([targets, values])
         figures, _ = batch_figures(

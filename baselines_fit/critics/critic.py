@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from .. import checks
-from ..baselines.baseline import Baseline
+from ..baselines.baseline import Baseline, batch_figures
 from ..baselines.features import Features
-from ..baselines.figures import batch_figures
 from ..checks import Array
 from ..data.batch import Batch, joined
 from ..data.path import listed
@@ -226,7 +225,7 @@ class Critic(Baseline):
         return of_all_rows, fit.finish(state, figures, memory)
 
     def _importance(self, new: NewSteps, log_prob: LogProb | None) -> Importance | None:
-        """A rank without paths cannot ask the policy, since nothing shows the form that it takes."""
+        """A rank without paths cannot ask the policy, since nothing shows what form it takes."""
         if log_prob is None or new.actions is None:
             return None
         return Importance(log_prob, new, is_box="box" in self._reader.space)
@@ -278,7 +277,7 @@ class Critic(Baseline):
 
 
 def _for_a_fit(steps: Batch, replayed: int) -> Batch:
-    """Give kept steps the columns of a fit. All are new but for the first, which are ``replayed``."""
+    """Give kept steps the columns of a fit. All but the first ``replayed`` ones are new."""
     rows = len(steps)
     new = np.arange(rows) >= replayed
     return steps.with_columns(valid=np.ones(rows, bool), new=new, ratios=np.ones(rows))

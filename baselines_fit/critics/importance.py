@@ -52,7 +52,7 @@ class Importance:
         return np.exp(np.minimum(self._log_probs(steps) - steps[LOG_PROBS], 0))
 
     def can_ask_about(self, earlier: Batch) -> bool:
-        """Steps with other parts, such as a mask, are another policy's. Another shape is a mistake."""
+        """Steps with other parts, such as a mask, are another policy's. A new shape is an error."""
         names = {name for name in earlier.columns if name.startswith(SAMPLING)}
         if names != {*self.columns, LOG_PROBS}:
             return False

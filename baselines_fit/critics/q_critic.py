@@ -18,8 +18,7 @@ from ..envs.wrappers import action_space_of, is_a
 from ..fitting.core import Core
 from ..fitting.fit import Fit
 from ..fitting.model import Model, core_of
-from ..fitting.options import arguments_of, checked_options
-from ..fitting.planning import planned_steps
+from ..fitting.options import arguments_of, checked_options, planned_steps
 from ..fitting.report import FitReport
 from ..networks.towers import is_image
 from ..optimizers.context import State

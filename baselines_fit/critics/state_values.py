@@ -94,7 +94,7 @@ class StateValueLearner(CriticLearner):
     def _scale_for(self, state: State, rewards: Array, group: Group) -> tuple[State, Array, Array]:
         """Note any rare reward, and return a fit's centre and its least std.
 
-        The centre stays put, since one that followed the targets would stop MountainCar's exploration.
+        The centre stays put, since one that followed the targets stops exploring MountainCar.
         It only gives way to rewards that have become too small to add up to it.
         """
         least, lower, upper, greatest = quartiles(rewards, group)

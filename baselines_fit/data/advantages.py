@@ -9,7 +9,16 @@ from .. import checks
 from ..checks import Array
 from ..envs.nested import map_nested
 from ..errors import NonFiniteWarning, warn
-from .path import Path, entry, is_terminated, listed, require_one_episode, rewards_of, steps_of
+from .path import (
+    Path,
+    entry,
+    is_terminated,
+    listed,
+    path_number,
+    require_one_episode,
+    rewards_of,
+    steps_of,
+)
 from .returns import discounted, generalized_advantages
 
 
@@ -175,7 +184,7 @@ def write_advantages(
         path.update({key: array[stop - length : stop] for key, array in results.items()})
 
     if not valid.all():
-        number = int(np.searchsorted(stops, valid.argmin(), side="right"))
+        number = path_number(lengths, int(valid.argmin()))
         # A non-finite number spreads backwards in time, so it arose at the last step it reached.
         step = int(np.flatnonzero(~paths[number]["valid"])[-1])
         cause = "value or the next" if np.isfinite(parts[number][step]).all() else "reward"

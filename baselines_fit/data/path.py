@@ -90,9 +90,13 @@ def require_one_episode(path: Path, name: str) -> None:
             )
 
 
+def path_number(lengths: list[int], row: int) -> int:
+    """Return the path that a row lies in, among paths of these lengths that are laid end to end."""
+    return int(np.searchsorted(np.cumsum(lengths), row, side="right"))
+
+
 def place_in(lengths: list[int], row: int) -> str:
-    """Say where a row lies, among paths of these lengths that are laid end to end."""
-    number = int(np.searchsorted(np.cumsum(lengths), row, side="right"))
+    number = path_number(lengths, row)
     return f"in path {number} at step {row - sum(lengths[:number])}"
 
 

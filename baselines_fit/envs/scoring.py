@@ -1,8 +1,8 @@
 """The returns that are logged and evaluated: all in one unit, and over one kind of episode.
 
 A recorder of episodes among the wrappers sees the rewards before an outer wrapper rescales them,
-and its episodes are the ones that count. An outer wrapper may end one of them early, as a time limit
-does, or split it, as one that ends an episode at each lost life does. Only the reset shows which.
+and its episodes are the ones that count. An outer wrapper may end one of them early, as a time
+limit does, or split it, as one does that ends an episode at each life. Only the reset shows which.
 """
 
 import math

@@ -70,7 +70,7 @@ class Members:
         which: Sequence[int] | None = None,
         *columns: Iterable[Any],
     ) -> list[Any]:
-        """Call the function on these members, by default all, each with its entry of any columns."""
+        """Call the function on these members, by default all, each with its entry of a column."""
         numbers = range(self.count) if which is None else which
         if self._remote is None:
             return list(map(function, (self.local[number] for number in numbers), *columns))

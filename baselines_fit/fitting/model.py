@@ -22,8 +22,7 @@ from ..parallel.shared_memory import Rendezvous, SharedMemoryGroup
 from ..storage.migrations.settings import migrated_arguments
 from .core import Core, checked_like
 from .learner import Learner
-from .options import Options
-from .planning import planning
+from .options import Options, planning
 
 # The library's own models, by the names under which they are saved.
 MODELS: dict[str, type["Model"]] = {}

@@ -1,6 +1,9 @@
 """The arguments that every model takes."""
 
+import math
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -61,3 +64,24 @@ def _detached(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         value = value.tolist()
     return tuple(value) if isinstance(value, list | Iterator) else value
+
+
+_steps: ContextVar[float] = ContextVar("planned_steps", default=math.inf)
+
+
+def planned_steps() -> float:
+    return _steps.get()
+
+
+@contextmanager
+def planning(steps: int) -> Iterator[None]:
+    """Tell a model's constructor how many steps it is going to get, where the caller knows.
+
+    A constructor refuses a buffer that the machine cannot hold. That must not stop a short run, or
+    the loading of a file from a larger machine, and neither is an argument of the model.
+    """
+    token = _steps.set(steps)
+    try:
+        yield
+    finally:
+        _steps.reset(token)

@@ -13,8 +13,7 @@ from ..storage.migrations.states import current_version
 from ..storage.state_dicts import under
 from .core import SAVED_OPTIMIZERS, STATE_PREFIX
 from .model import MODELS, Model, core_of
-from .options import PROCESS_ARGUMENTS
-from .planning import planning
+from .options import PROCESS_ARGUMENTS, planning
 
 # A file's settings and arrays can be anything, so building a model from them can raise all these.
 _UNUSABLE = (ValueError, TypeError, KeyError, AttributeError, MemoryError, RecursionError)

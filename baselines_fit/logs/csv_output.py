@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from ..storage.atomic import append_whole, atomic_write, naming
-from ..tables.splitting import csv_reader
+from ..tables.text import csv_reader
 from .cells import Cell, escape, unescape
 
 _PLAIN_REWRITES = 32

@@ -50,7 +50,7 @@ def setting(default: Any, help: str = "", **details: Any) -> Any:
 
 
 def declared(kind: type) -> dict[str, Setting]:
-    """Return the settings of a dataclass. It may give a plain new default to one that it inherits."""
+    """Return the settings of a dataclass. One that it inherits may get a plain new default."""
     settings: dict[str, Setting] = {}
     for base in reversed(kind.__mro__[:-1]):
         for each in fields(base):

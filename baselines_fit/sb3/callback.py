@@ -15,8 +15,8 @@ from ..baselines.baseline import Baseline
 from ..checks import Array
 from ..critics.critic import Critic
 from ..data.advantages import add_advantages
-from ..data.grid import to_grid
 from ..data.path import Path
+from ..data.recorder import to_grid
 from ..envs.spaces import box_shapes, describe
 from ..fitting.model import core_of
 from ..fitting.saving import model_arrays, model_from

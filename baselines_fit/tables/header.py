@@ -9,7 +9,7 @@ from statistics import median_high
 from typing import NamedTuple
 
 from .numbers import looks_numeric
-from .splitting import may_be_comment, split_row, trimmed
+from .text import may_be_comment, split_row, trimmed
 
 _DELIMITERS = ",;\t| "
 _SAMPLE_LINES = 1000

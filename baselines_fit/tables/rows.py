@@ -6,7 +6,7 @@ from itertools import chain
 from pathlib import Path
 
 from .header import Header
-from .splitting import may_be_comment, split_row, trimmed
+from .text import may_be_comment, split_row, trimmed
 
 _NUMBER_STARTS = frozenset("-0123456789")
 

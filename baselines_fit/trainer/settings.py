@@ -12,7 +12,7 @@ from ..algorithms import ALGORITHMS
 from ..algorithms.base import Plan
 from ..algorithms.learner import settings_class
 from ..algorithms.settings import RunSettings
-from ..critics.names import BASELINES
+from ..critics import BASELINES
 from ..envs import wrapping
 from ..envs.making import Source
 from ..fitting.model import core_of

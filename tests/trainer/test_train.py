@@ -134,11 +134,11 @@ def test_the_critic_is_told_the_policys_own_probabilities(env):
 
 
 def test_returns_are_in_the_environments_own_units():
-    def normalised():
+    def rescaled():
         recorded = gym.wrappers.RecordEpisodeStatistics(gym.make("CartPole-v1"))
-        return gym.wrappers.NormalizeReward(recorded)
+        return gym.wrappers.TransformReward(recorded, lambda reward: reward / 7)
 
-    (row,) = bf.train(normalised, iterations=1, steps=500, seed=0).log
+    (row,) = bf.train(rescaled, iterations=1, steps=500, seed=0).log
     assert row["AverageReturn"] == row["AverageLength"]
 
 

@@ -12,8 +12,7 @@ from ...checks import Array
 from ...envs.nested import map_nested
 from ...storage.files import MAX_BYTES, PathLike, as_path, check_version, read_npz
 from ..path import Path
-from .d4rl import from_d4rl, is_d4rl
-from .hdf5 import SUFFIXES, read_hdf5
+from .d4rl import SUFFIXES, from_d4rl, is_d4rl, read_hdf5
 from .keys import FORMAT_VERSION, NESTED_KEY, RESERVED_KEYS, flags, required, vector, whole_numbers
 from .minari import minari_folder, read_minari
 

@@ -176,7 +176,7 @@ class FusedEngine(Engine):
         group: Group,
         threads: int,
     ) -> None:
-        """Threads share a minibatch by its tiles. The largest minibatches are added up in chunks."""
+        """Threads share a minibatch by its tiles. The largest ones are added up in chunks."""
         size, sizes = self.layout.header.size, np.diff(steps.edges)
         largest = int(sizes.max())
         row_flop = self.layout.row_flop + 2 * loss.constants.size

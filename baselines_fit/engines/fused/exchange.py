@@ -2,8 +2,7 @@
 
 from ...compiling.jit import device
 from ...parallel.shared_memory import HEADER_WORDS, ROUNDS, SIGNATURES, Mailbox
-from . import atomics
-from .task_queue import lend_core
+from .task_queue import atomic_add, atomic_load, lend_core
 from .vectors import Pointer, at
 
 _BUSY_LOOKS = 2000  # These take a few microseconds. After them a rank lends its core between looks.
@@ -24,7 +23,7 @@ def post(mailbox: Mailbox, vector: Pointer, count: int) -> None:
     for i in range(count):
         slot[i] = vector[i]
     header[SIGNATURES + turn % 2] = mailbox.signature
-    atomics.add(at(header, ROUNDS), 1)
+    atomic_add(at(header, ROUNDS), 1)
 
 
 @device
@@ -35,7 +34,7 @@ def collect(mailbox: Mailbox, vector: Pointer, count: int, yield_address: int) -
     looks = 0
     for rank in range(ranks):
         header = at(mailbox.words, rank * HEADER_WORDS)
-        while atomics.load(at(header, ROUNDS)) < turn:
+        while atomic_load(at(header, ROUNDS)) < turn:
             looks += 1
             if looks > _MOST_LOOKS:
                 return False

@@ -1,7 +1,7 @@
 """The gradient of `SoftValue` in a tile's outputs: draw actions, and go through both critics.
 
-The loss's numbers are the pessimism, α, the distance between the two critics' packed parameters, and
-then each action's scale. Its room has the critics' workspace, and then `room_for` values.
+The loss's numbers are the pessimism, α, the distance between the two critics' packed parameters,
+and then each action's scale. Its room has the critics' workspace, and `room_for` values.
 """
 
 import math
@@ -33,7 +33,7 @@ def _bounded(log_std: float) -> float:
 
 
 def pathwise_gradient(tile: Tile, targets: Targets, data: LossData) -> None:
-    """`SoftValue`, whose targets are the noise. In the room, as in the outputs, a part's rows adjoin."""
+    """`SoftValue`, whose targets are the noise. Everywhere here, a part's rows adjoin."""
     parts, rows, noise = tile.header.outputs, tile.rows, targets.y
     pessimism, alpha = data.numbers[_PESSIMISM], data.numbers[_ALPHA]
     size = parts * TILE

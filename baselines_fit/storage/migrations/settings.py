@@ -92,7 +92,7 @@ def _units(space: Mapping[str, Any], open_unit: float | None) -> list[list[float
 
 
 def first_policy_header(env_spec: Any, action_space: Any, algo: str) -> dict[str, Array]:
-    """Return what a checkpoint of the first release lacks of its policy's file: all but the state."""
+    """Return what a checkpoint of the first release lacks of a policy's file: all but its state."""
     arguments = {"env_spec": env_spec, "action_space": action_space, "algo": algo, "seed": 0}
     header = {"format_version": 1, "model": "Policy", "settings": json.dumps(arguments)}
     return {name: np.array(value) for name, value in header.items()}
