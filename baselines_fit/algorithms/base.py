@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 import numpy as np
 
 from ..envs.base import Envs
-from ..envs.collector import Collector, Steps
+from ..envs.collector import Collector, Rollout
 from ..envs.making import Source
 from ..envs.scoring import Episode
 from ..envs.wrappers import action_space_of
@@ -133,7 +133,7 @@ class Algorithm(ABC, Generic[Settings]):
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"with baseline_args = {given}: {error}") from error
 
-    def collect(self, steps: int, noise: Any = None) -> Steps:
+    def collect(self, steps: int, noise: Any = None) -> Rollout:
         """Take this rank's share of so many steps."""
         started = time.perf_counter()
         batch = self.collector.collect(len(range(self.group.rank, steps, self.group.size)), noise)

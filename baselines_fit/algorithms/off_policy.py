@@ -6,7 +6,7 @@ An iteration is short rounds, which each take some steps, update the critic, and
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -15,7 +15,7 @@ import numpy as np
 from .. import checks
 from ..checks import Array
 from ..critics import BASELINES
-from ..critics.action_values import ACTION_RANGE, MINIBATCH_ROWS, annealed
+from ..critics.action_values import ACTION_RANGE, MEASURED_ROWS, MINIBATCH_ROWS, annealed
 from ..critics.critic import Critic
 from ..critics.learner import LEAST_STD
 from ..critics.q_critic import QCritic, latest_steps, replay_warm_up
@@ -25,9 +25,10 @@ from ..engines.losses import Loss
 from ..engines.soft_value import ClippedDoubleQ
 from ..envs import spaces
 from ..envs.actions import describe_actions, open_parts
-from ..envs.collector import Steps
+from ..envs.collector import Rollout
 from ..envs.scoring import Episode
 from ..envs.wrappers import action_space_of
+from ..fitting.learner import Step
 from ..fitting.model import core_of
 from ..fitting.report import FitReport
 from ..fitting.standardizing import STATISTICS
@@ -35,6 +36,7 @@ from ..networks.towers import is_image
 from ..optimizers.context import Context, State
 from ..optimizers.descent import Schedule, adam_entries, descend
 from ..runs.settings import setting
+from ..stats.moments import moments_of
 from ..storage.state_dicts import prefixed, under
 from .base import Algorithm, Plan, require_same
 from .learner import PolicyLearner
@@ -73,6 +75,10 @@ class ActorLearner(PolicyLearner):
     settings: OffPolicySettings
 
     uses_blas = False
+
+    @property
+    @abstractmethod
+    def distribution(self) -> Any: ...
 
     @abstractmethod
     def next_actions(self, state: State, outputs: Array, rng: Any) -> tuple[Array, Any]:
@@ -119,35 +125,31 @@ class ActorLearner(PolicyLearner):
         own = {name: state[_CRITIC + name] for name in _OF_VALUES}
         return own | {name: state[name] for name in STATISTICS}
 
-    def critic(self, state: State) -> tuple[ClippedDoubleQ, Array]:
-        """Return the critic, and an action's scale.
+    def critic(self, state: State) -> ClippedDoubleQ:
+        """Return the critic, for the actor's own inputs and actions.
 
-        The critic takes the actor's own inputs and then the scaled action. It gives values in
-        units of their std, so that the rewards' unit does not matter.
+        It gives values in units of their std, so that the rewards' unit does not matter.
         """
         entries = under(_CRITIC, state)
-        return self.twin_q.clipped_double_q(entries), entries["action_scale"]
+        return replace(self.twin_q.clipped_double_q(entries), action_scale=entries["action_scale"])
 
-    def values(self, state: State, inputs: Array, actions: Array) -> Array:
-        """Return the critic's values, where no gradient is needed."""
-        entries = under(_CRITIC, state)
-        return self.twin_q.values(
-            entries, np.hstack([inputs, entries["action_scale"] * actions]), 1
-        )
-
-    def descended(
-        self, state: State, loss: Loss, rows: Batch, context: Context
-    ) -> tuple[State, int]:
-        """Take one pass of Adam over rows with ``inputs``. Return the state, and its steps."""
+    def descended(self, state: State, loss: Loss, rows: Batch, context: Context) -> Step:
+        """Take one pass of Adam over rows that have standardised observations as ``inputs``."""
         steps = math.ceil(context.counts.sum() / MINIBATCH_ROWS)
         rate = annealed(self.settings.learning_rate, state)
-        return descend(
-            self.engine, loss, state, rows, Schedule(steps, 1, rate, rate), context
-        ), steps
+        moved = descend(self.engine, loss, state, rows, Schedule(steps, 1, rate, rate), context)
+        few = rows.select(slice(MEASURED_ROWS))
+        outputs = [self.engine.outputs(each["params"], few["inputs"], 1) for each in (state, moved)]
+        losses = np.column_stack([loss(each, few)[0] for each in outputs])
+        before, after = moments_of(losses, context.group).mean
+        return Step(moved, before, after, evaluations=steps)
 
 
 class OffPolicy(Algorithm[OffPolicySettings]):
-    baseline: QCritic
+    @property
+    def critic(self) -> QCritic:
+        """This is the run's baseline."""
+        return self.baseline
 
     @classmethod
     def validated(cls, plan: Plan[OffPolicySettings], env: Any) -> Plan[OffPolicySettings]:
@@ -189,13 +191,13 @@ class OffPolicy(Algorithm[OffPolicySettings]):
         return critic
 
     def policy_arguments(self, env: Any) -> dict[str, Any]:
-        critic_sizes = core_of(self.baseline).learner.hidden_sizes
+        critic_sizes = core_of(self.critic).learner.hidden_sizes
         return super().policy_arguments(env) | {"critic_sizes": critic_sizes}
 
     def warm_start(self, trained: Policy) -> None:
         """The critic starts from the copy that the trained actor holds."""
         super().warm_start(trained)
-        actor, critic = core_of(trained), core_of(self.baseline)
+        actor, critic = core_of(trained), core_of(self.critic)
         sizes = actor.settings["critic_sizes"], critic.learner.hidden_sizes
         require_same("a critic with hidden_sizes", *sizes)
         values = actor.learner.critic_entries(actor.state)
@@ -205,21 +207,22 @@ class OffPolicy(Algorithm[OffPolicySettings]):
         episodes = []
         done = number * self.settings.steps
         for size in _rounds(done, self.settings.steps, least=self.settings.envs * self.group.size):
-            steps = self.collect(size, self.exploration_noise())
+            steps = self.collect(size, self.noise_generator())
             episodes += steps.episodes
             report = self.update_critic(steps, remaining=1 - done / self.plan.total_steps)
             if report.batches and not self.is_policy_held(done):
-                self.update_actor(report.evaluations // 2)  # Each of the twins took so many steps.
+                steps_of_each_twin = report.evaluations // 2
+                self.update_actor(steps_of_each_twin)
             done += size
         return episodes
 
-    def exploration_noise(self) -> Any:
+    def noise_generator(self) -> Any:
         """Return what stands in for the generator that draws the actions, if anything does."""
         return None
 
-    def update_critic(self, steps: Steps, remaining: float) -> FitReport:
+    def update_critic(self, steps: Rollout, remaining: float) -> FitReport:
         actions = self.policy.actions.for_environment(steps.actions.reshape(steps.valid.size, -1))
-        report = self.baseline.update(
+        report = self.critic.update(
             steps.observations,
             actions.reshape(steps.valid.shape + actions.shape[1:]),
             steps.rewards,
@@ -230,17 +233,20 @@ class OffPolicy(Algorithm[OffPolicySettings]):
             valid=steps.valid,
             remaining=remaining,
         )
-        self.add_seconds(f"{core_of(self.baseline).options.name}_FitTime", report.seconds)
+        self.add_seconds(f"{core_of(self.critic).options.name}_FitTime", report.seconds)
         return report
 
     def update_actor(self, adam_steps: int, **given: Array) -> None:
-        """Train on replayed observations. ``given`` joins the actor's state first."""
+        """Take a round's steps on replayed observations, along the critic as it is now.
+
+        The critic's networks and anything ``given`` join the actor's state first.
+        """
         actor = core_of(self.policy)
         batch = actor.template
-        if len(latest_steps(self.baseline, 1)):  # All of this rank's steps may have been dropped.
+        if len(latest_steps(self.critic, 1)):  # All of this rank's steps may have been dropped.
             rows = math.ceil(adam_steps * MINIBATCH_ROWS / self.group.size)
-            batch = Batch({"observations": self._flat(self.baseline.sample(rows))})
-        copied = actor.learner.copied_from(core_of(self.baseline).state)
+            batch = Batch({"observations": self._flat(self.critic.sample(rows))})
+        copied = actor.learner.copied_from(core_of(self.critic).state)
         self.add_seconds("policy_FitTime", self.policy.update(batch, copied | given).seconds)
 
     def _next_actions(self, observations: Any) -> tuple[Array, Any]:

@@ -16,11 +16,12 @@ from ..data.recorder import paths_of, to_grid
 from ..data.returns import reached_by
 from ..envs import spaces
 from ..envs.actions import GaussianActions, describe_actions, open_parts, units_of
-from ..envs.collector import Steps
+from ..envs.collector import Rollout
 from ..envs.nested import map_nested, named_leaves
 from ..envs.scoring import Episode
 from ..envs.wrappers import action_space_of
 from ..fitting.model import core_of
+from ..networks.categorical import masked
 from .base import Algorithm, Plan, require_same
 from .policy import Policy
 from .surrogate import OnPolicySettings, first_std
@@ -92,12 +93,12 @@ class OnPolicy(Algorithm[OnPolicySettings]):
             remaining = 1 - number / self.plan.run.iterations
             given = {
                 "remaining": np.array(remaining),
-                "is_trusted": self._has_no_outlier(steps, valid),
+                "has_no_outlier": self._has_no_outlier(steps, valid),
             }
             self.policy.update(self._batch(steps, advantages, valid), given)
         return steps.episodes
 
-    def _advantages_from_critic(self, steps: Steps) -> tuple[Array, Array]:
+    def _advantages_from_critic(self, steps: Rollout) -> tuple[Array, Array]:
         """Fit the critic. Return the advantages, and where no non-finite number reached them."""
         advantages = self.baseline.update(
             steps.observations,
@@ -108,28 +109,38 @@ class OnPolicy(Algorithm[OnPolicySettings]):
             valid=steps.valid,
             # The critic remembers an action in any form, so a mask can go with it.
             actions=steps.actions if steps.masks is None else (steps.actions, steps.masks),
-            log_prob=self.policy.log_prob,
+            log_prob=self._log_prob,
+            gae_lambda=self.settings.gae_lambda,
         )
-        non_finite = _non_finite(steps.observations) | ~np.isfinite(steps.rewards)
-        non_finite |= _non_finite(steps.next_observations) & ~steps.terminated
-        spoiled = reached_by(non_finite & steps.valid, steps.terminated | steps.truncated)
+        spoiled = _non_finite(steps.observations) | ~np.isfinite(steps.rewards)
+        spoiled |= _non_finite(steps.next_observations) & ~steps.terminated
+        if self.plan.run.discount * self.settings.gae_lambda > 0:
+            spoiled = reached_by(spoiled & steps.valid, steps.terminated | steps.truncated)
         return advantages, steps.valid & ~spoiled
 
-    def _advantages_from_paths(self, steps: Steps) -> tuple[Array, Array]:
+    def _log_prob(self, observations: Any, actions: Any) -> Array:
+        """Return each action's log-probability now. With masks, ``actions`` is a pair."""
+        core = core_of(self.policy)
+        actions, masks = actions if self.policy.takes_masks else (actions, None)
+        rows = spaces.flatten(core.learner.space, observations, "observations")
+        outputs, _ = core.predict(rows, with_std=True)
+        return core.learner.distribution.log_prob(masked(outputs, masks), actions)
+
+    def _advantages_from_paths(self, steps: Rollout) -> tuple[Array, Array]:
         """Do the same with a baseline that is fitted to returns, which it helps to make."""
         paths = paths_of(steps)
         add_advantages(paths, self.baseline, self.plan.run.discount, self.settings.gae_lambda)
         self.baseline.fit(paths)
         return to_grid(paths, "advantages")
 
-    def _has_no_outlier(self, steps: Steps, valid: Array) -> Array:
+    def _has_no_outlier(self, steps: Rollout, valid: Array) -> Array:
         """Whether the baseline looks for outliers among the rewards, and has found none here."""
         if not isinstance(self.baseline, Critic | ValueBaseline):
             return np.array(False)
         outliers = is_outlier(core_of(self.baseline).state, steps.rewards[valid][:, None])
         return np.array(self.group.allreduce(np.count_nonzero(outliers)) == 0)
 
-    def _batch(self, steps: Steps, advantages: Array, valid: Array) -> Batch:
+    def _batch(self, steps: Rollout, advantages: Array, valid: Array) -> Batch:
         """Lay the environments' steps end to end, without the rows in which none was taken."""
         envs, times = np.nonzero(steps.valid.T)
 

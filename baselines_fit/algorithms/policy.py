@@ -103,7 +103,7 @@ class Policy(Model):
             return actions.reshape(leading + self.actions.shape)
         return self.actions.separated(actions)[0]
 
-    def drawing(self, rng: Any) -> Draw:
+    def sampler(self, rng: Any) -> Draw:
         """Return a function that draws the actions of the policy as it is now."""
         space = self._space
         sample = self._core.learner.distribution.sample
@@ -114,20 +114,10 @@ class Policy(Model):
             outputs, bad_rows = predict(rows, True)
             if not bad_rows:
                 return sample(masked(outputs, masks), rng), []
-            blind = np.flatnonzero(np.isnan(outputs).any(axis=1)).tolist()
-            return sample(masked(np.nan_to_num(outputs), masks), rng), blind
+            non_finite = np.flatnonzero(np.isnan(outputs).any(axis=1)).tolist()
+            return sample(masked(np.nan_to_num(outputs), masks), rng), non_finite
 
         return draw
-
-    def log_prob(self, observations: Any, actions: Any) -> Array:
-        """Return the log-probability of each row's action, which is as the policy keeps it.
-
-        With masks, ``actions`` is the pair of the actions and their masks.
-        """
-        actions, masks = actions if self.takes_masks else (actions, None)
-        rows = spaces.flatten(self._space, observations, "observations")
-        outputs, _ = self._core.predict(rows, with_std=True)
-        return self._core.learner.distribution.log_prob(masked(outputs, masks), actions)
 
     def update(self, batch: Batch, given: State) -> FitReport:
         """Train on a batch of the learner's columns. Rows that are not ``valid`` are dropped.

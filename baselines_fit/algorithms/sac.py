@@ -15,7 +15,7 @@ from ..critics.q_critic import latest_steps
 from ..data.batch import Batch
 from ..engines.soft_value import SoftValue
 from ..envs.base import Envs
-from ..envs.collector import Steps
+from ..envs.collector import Rollout
 from ..fitting.fit import Fit
 from ..fitting.learner import Step
 from ..fitting.model import core_of
@@ -26,6 +26,7 @@ from ..networks.towers import Shapes, normed_mlp
 from ..optimizers.context import Context, State
 from ..optimizers.descent import STEPS
 from ..randomness import generator_state, restored_generator
+from ..stats.moments import moments_of
 from .base import Plan
 from .off_policy import ActorLearner, OffPolicy, OffPolicySettings
 
@@ -79,17 +80,18 @@ class SACLearner(ActorLearner):
         """Take a pass of Adam over the observations, and then move α towards the target entropy."""
         noise = context.rng.standard_normal((len(batch), self.actions.width), np.float32)
         rows = Batch({"inputs": self.standardized(state, batch["observations"]), "noise": noise})
-        loss = SoftValue(self.distribution, *self.critic(state), math.exp(state["log_alpha"]))
-        moved, steps = self.descended(state, loss, rows, context)
+        loss = SoftValue(self.distribution, self.critic(state), math.exp(state["log_alpha"]))
+        step = self.descended(state, loss, rows, context)
 
-        measured = rows.select(slice(MEASURED_ROWS))
-        before, _ = self._measure(state, measured, context)
-        after, entropy = self._measure(moved, measured, context)
+        few = rows.select(slice(MEASURED_ROWS))
+        outputs = self.engine.outputs(step.state["params"], few["inputs"], 1)
+        _, entropies = self.distribution.draw(outputs, few["noise"])
+        entropy = moments_of(entropies[:, None], context.group).mean[0] / self.actions.width
         shortfall = np.clip(state["target_entropy"] - entropy, -1, 1)
         # Many steps under one α must not overshoot its target.
-        log_alpha = state["log_alpha"] + min(_ALPHA_RATE * steps, 0.5) * shortfall
+        log_alpha = state["log_alpha"] + min(_ALPHA_RATE * step.evaluations, 0.5) * shortfall
         tuned = {"log_alpha": np.asarray(log_alpha), "entropy": np.asarray(entropy)}
-        return Step({**moved, **tuned}, before, after, evaluations=steps)
+        return step._replace(state={**step.state, **tuned})
 
     def figures(self, before: State, after: State, fit: Fit) -> dict[str, float]:
         return {
@@ -97,17 +99,6 @@ class SACLearner(ActorLearner):
             "TargetEntropy": self.actions.width * float(after["target_entropy"]),
             "Alpha": float(np.exp(after["log_alpha"]) * self.critic_entries(after)["y_std"][0, 0]),
         }
-
-    def _measure(self, state: State, rows: Batch, context: Context) -> Array:
-        """Return the group's mean loss, and its mean entropy for one part of an action."""
-        outputs = self.engine.outputs(state["params"], rows["inputs"], 1)
-        actions, entropy = self.distribution.draw(outputs, rows["noise"])
-        losses = (
-            -self.values(state, rows["inputs"], actions) - math.exp(state["log_alpha"]) * entropy
-        )
-        own = [losses.sum(), entropy.sum() / self.actions.width, len(rows)]
-        totals = context.group.allreduce(np.array(own, np.float64))
-        return totals[:2] / totals[2]
 
 
 class SAC(OffPolicy):
@@ -121,16 +112,16 @@ class SAC(OffPolicy):
     def checkpointed(self) -> dict[str, Any]:
         return super().checkpointed() | {"search": self._noise}
 
-    def exploration_noise(self) -> Any:
+    def noise_generator(self) -> Any:
         return self._noise if self._noise.is_on else None
 
-    def update_critic(self, steps: Steps, remaining: float) -> FitReport:
+    def update_critic(self, steps: Rollout, remaining: float) -> FitReport:
         """The first fit's rewards decide whether to explore, and later ones when to stop."""
-        critic = core_of(self.baseline)
+        critic = core_of(self.critic)
         is_first = critic.state[STEPS] == 0
         report = super().update_critic(steps, remaining)
         if report.batches and (is_first or self._noise.is_on):
-            latest = latest_steps(self.baseline, _JUDGED_STEPS)
+            latest = latest_steps(self.critic, _JUDGED_STEPS)
             # A first prize is an outlier, which teaches nothing until it is found again.
             accepted = latest.select(np.flatnonzero(~is_outlier(critic.state, latest["rewards"])))
             self._noise.judge(bool(self.group.allreduce(int(_has_signal(accepted)))), remaining)

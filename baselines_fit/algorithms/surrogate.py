@@ -97,7 +97,7 @@ class SurrogateLearner(PolicyLearner):
             **super().initial_state(rng),
             "tail_std": np.zeros(()),
             # Only a batch that is known to have no false reward bears on the scale of later ones.
-            "is_trusted": np.array(True),
+            "has_no_outlier": np.array(True),
         }
 
     def figures(self, before: State, after: State, fit: Fit) -> dict[str, float]:
@@ -132,7 +132,7 @@ class SurrogateLearner(PolicyLearner):
         objective = Objective(self.engine, self.loss, Batch(columns), state["params"], context)
         step = self.improve(state, objective)
         moved = {**step.state, **{name: seen[name] for name in STATISTICS}}
-        if state["is_trusted"]:
+        if state["has_no_outlier"]:
             moved["tail_std"] = tail_std
         if isinstance(self.network.mean[0], Dense):
             moved["params"] = self._with_actions_kept(state, moved, inputs, context.group)

@@ -100,7 +100,9 @@ class Baseline(Model, Scorer):
         last = self._last_fit
         if last is None or last.after is not self._core.state:
             return self
-        if last.checksums.isdisjoint(self._checksums(paths)) or not self._can_score(last.before):
+        if last.checksums.isdisjoint(self._checksums(paths)) or not self._prefers_earlier(
+            last.before
+        ):
             return self
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
@@ -108,7 +110,7 @@ class Baseline(Model, Scorer):
         twin._core = self._core.at(last.before)
         return twin
 
-    def _can_score(self, state: State) -> bool:
+    def _prefers_earlier(self, state: State) -> bool:
         """A first fit to returns may be the only one, and before it there were no values."""
         return any(not np.array_equal(state[name], a) for name, a in self._core.new_state().items())
 

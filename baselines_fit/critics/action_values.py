@@ -104,8 +104,8 @@ class ActionValueLearner(CriticLearner):
         rows = Batch({"inputs": self.inputs(state, observations, actions)})
         parts = [np.zeros((0, len(self.action_unit)))]
         for chunk in rows.chunks(self.twin_q.engine.chunk_rows):
-            _, gradients = self.twin_q.clipped_double_q(state).with_gradients(chunk["inputs"])
-            parts.append(gradients[:, self.observed :])
+            standardized = np.hsplit(chunk["inputs"], [self.observed])
+            parts.append(self.twin_q.clipped_double_q(state).with_gradients(*standardized)[1])
         return np.concatenate(parts) * (state["y_std"] * ACTION_RANGE / self.action_unit)
 
     def predictor(self, state: State, threads: int) -> Predictor:

@@ -23,12 +23,12 @@ from ..parallel.group import Group, together
 from ..storage.files import PathLike
 from .importance import Importance, LogProb
 from .memory import Memory
-from .reading import Grid, Reader, arranged
+from .reading import Arrays, Grid, Reader, arranged
 from .replay_buffer import ReplayBuffer
 from .state_values import StateValueLearner
 from .transitions import SAMPLING, NewSteps, Screened, no_transitions
 
-MIN_FIT_ROWS = 256  # Smaller batches are gathered, since each fit goes over the whole buffer.
+MIN_FIT_ROWS = 256  # Smaller batches wait for more, since each fit goes over the whole buffer.
 _BUFFER_ROWS = 8192  # This is for the whole group.
 _BUFFER_VALUES = 2**22  # Wide observations, such as images, get fewer rows.
 
@@ -109,6 +109,7 @@ class Critic(Baseline):
         valid: Any = None,
         actions: Any = None,
         log_prob: LogProb | None = None,
+        gae_lambda: float | None = None,
     ) -> Array:
         """Give a batch's advantages in the shape of ``rewards``, and fit the batch.
 
@@ -121,20 +122,24 @@ class Critic(Baseline):
 
         ``log_prob(observations, actions)`` gives the log-probability of each row under the policy
         that took this batch's ``actions``, for NumPy arrays with one leading axis. With it the
-        critic remembers earlier batches. If the call raises, the critic is as it was.
+        critic remembers earlier batches. ``gae_lambda`` replaces its own λ in these advantages, and
+        not in its targets. If the call raises, the critic is as it was.
         """
-        arrays = dict(locals())
         fit = Fit(self._core)
+        arrays = Arrays(
+            observations, actions, rewards, next_observations, terminated, truncated, valid
+        )
 
-        def read() -> tuple[NewSteps, Grid]:
+        def read() -> tuple[NewSteps, Grid, float]:
             if log_prob is not None and actions is None:
                 raise ValueError("log_prob needs actions, the ones that the policy took")
-            return self._reader.arrays(arrays, self._core.memory.carry)
+            _, own_lambda = self.advantage_settings(None, gae_lambda)
+            return *self._reader.arrays(arrays, self._core.memory.carry), own_lambda
 
-        new, grid = together(fit.group, read)
-        by_env = new.steps["ends"].reshape(grid[::-1])
-        by_env[..., -1:] = True  # An advantage's sum ends with the batch.
-        advantages, _ = self._learn(fit, new, log_prob)
+        new, grid, gae_lambda = together(fit.group, read)
+        # The sums end with the batch, at each environment's last row.
+        new.steps["ends"][grid[0] - 1 :: grid[0] or 1] = True
+        advantages, _ = self._learn(fit, new, log_prob, gae_lambda)
         return arranged(grid, advantages if self.heads > 1 else advantages[:, 0])
 
     def fit(self, paths: Any, *, log_prob: LogProb | None = None) -> FitReport:
@@ -148,7 +153,7 @@ class Critic(Baseline):
         carry, with_actions = self._core.memory.carry, log_prob is not None
         new = together(fit.group, lambda: self._reader.paths(listed(paths), carry, with_actions))
         with self._fitting(listed(paths)):
-            return self._learn(fit, new, log_prob)[1]
+            return self._learn(fit, new, log_prob, self.gae_lambda)[1]
 
     def values(self, observations: Any) -> Array:
         """The value of each observation, in float64. They may have any leading axes, or none."""
@@ -171,7 +176,7 @@ class Critic(Baseline):
             return np.array(own), self.gae_lambda
         return np.array(own), checks.fraction("gae_lambda", gae_lambda)
 
-    def _can_score(self, state: State) -> bool:
+    def _prefers_earlier(self, state: State) -> bool:
         """Equal rewards leave nothing to memorise, and new values lead best to unvisited states.
 
         With the older ones, Acrobot and MountainCar find their goals thousands of steps later.
@@ -182,47 +187,49 @@ class Critic(Baseline):
         values = self._core.predict(xs, warn_of=warn_of).outputs
         return values[:, 0] if self.heads == 1 else values
 
-    def _learn(self, fit: Fit, new: NewSteps, log_prob: LogProb | None) -> tuple[Array, FitReport]:
-        """Give a call's steps their advantages, and then fit them or gather them."""
+    def _learn(
+        self, fit: Fit, new: NewSteps, log_prob: LogProb | None, gae_lambda: float
+    ) -> tuple[Array, FitReport]:
+        """Give a call's steps their advantages, from their true rewards, and then fit them."""
         learner, memory, group = self._core.learner, self._core.memory, fit.group
         importance = together(group, lambda: self._importance(new, log_prob))
         columns = {"ratios": np.ones(len(new.steps)), **(importance.columns if importance else {})}
-        screened = Screened(new, columns, learner.gae_lambda * learner.discounts.max() > 0)
-        fresh = screened.good
-        if len(fresh) < len(new.steps):  # A step whose successor is left out now ends its run.
-            fresh = fresh.with_columns(
-                ends=fresh["ends"] | (np.diff(screened.rows, append=-1) != 1)
-            )
-
-        own = [len(memory.gathered or ()) + len(fresh), fit.state["x_count"]]
-        waiting, seen = group.allreduce(np.array(own, np.float64))
-        # The first batch is fitted however small it is, so that the values have their scale.
-        is_due = bool(waiting >= (MIN_FIT_ROWS if seen else 1))
+        screened = Screened(new, columns, propagates=gae_lambda * learner.discounts.max() > 0)
+        fresh = screened.good_runs()
+        # This asks the policy, whose errors must come before anything is recorded.
+        is_due = self._is_due(fit, fresh)
         steps, buffer = together(group, lambda: self._with_earlier(fresh, importance, is_due))
 
         with fit.on(screened.steps, screened.bad):
-            estimate = learner.estimator(fresh, fit.context.threads)
+            estimate = learner.estimator(fresh, gae_lambda, fit.context.threads)
             values, advantages = estimate(fit.state)
             figures = self._figures(fresh, values, advantages, group)
+
             state: State | None = None
-            memory = memory._replace(carry=memory.carry.past(new.carry))
-            if fit.admit(fit.state):
+            if not fit.admit(fit.state):
+                memory = memory._replace(carry=memory.carry.past(new.carry))
+            elif not is_due:  # A copy does not follow the caller's buffers.
                 state = screened.with_rewards_seen(fit.state, group)
-                # Gathered steps go even if their fit fails, or one could fail every later fit.
-                memory = memory._replace(carry=new.carry, gathered=None)
-                if not is_due:  # A copy does not follow the caller's buffers.
-                    gathered = Batch({name: steps[name].copy() for name in steps.columns})
-                    memory = memory._replace(gathered=gathered)
-                elif (state := fit.run(state, steps)) is not None:
-                    memory = memory._replace(buffer=buffer)
-                    if not state["y_started"].any():  # `_can_score` has the reason.
-                        _, advantages = estimate(state)
+                pending = Batch({name: steps[name].copy() for name in steps.columns})
+                memory = memory._replace(carry=new.carry, pending=pending)
+            else:  # Pending steps go even if their fit fails, or one could fail every later fit.
+                state = fit.run(screened.with_rewards_seen(fit.state, group), steps)
+                kept = memory.buffer if state is None else buffer
+                memory = memory._replace(carry=new.carry, pending=None, buffer=kept)
+                if state is not None and not state["y_started"].any():
+                    _, advantages = estimate(state)  # `_prefers_earlier` has the reason.
 
         if state is not None:
             screened.warn_of_outliers(self._core.name, state)
         of_all_rows = np.zeros(new.steps["rewards"].shape)
         of_all_rows[screened.rows] = advantages
         return of_all_rows, fit.finish(state, figures, memory)
+
+    def _is_due(self, fit: Fit, fresh: Batch) -> bool:
+        """The first batch is fitted however small it is, so that the values have their scale."""
+        own = [len(self._core.memory.pending or ()) + len(fresh), fit.state["x_count"]]
+        waiting, seen = fit.group.allreduce(np.array(own, np.float64))
+        return bool(waiting >= (MIN_FIT_ROWS if seen else 1))
 
     def _importance(self, new: NewSteps, log_prob: LogProb | None) -> Importance | None:
         """A rank without paths cannot ask the policy, since nothing shows what form it takes."""
@@ -233,20 +240,20 @@ class Critic(Baseline):
     def _with_earlier(
         self, fresh: Batch, importance: Importance | None, is_due: bool
     ) -> tuple[Batch, ReplayBuffer]:
-        """Return the steps to fit or to gather, and the replay buffer as it will be after a fit.
+        """Return the steps to fit or to keep pending, and the replay buffer after a fit.
 
         Without a policy to ask, the buffer is not replayed, and stays as it is for a later call.
         """
         memory, ranks = self._core.memory, self._core.options.group.size
-        buffer, gathered = memory.buffer, [memory.gathered] if memory.gathered else []
+        buffer, pending = memory.buffer, [memory.pending] if memory.pending else []
         if importance is None:
-            return _for_a_fit(joined([*gathered, fresh]), replayed=0), buffer
+            return _for_a_fit(joined([*pending, fresh]), replayed=0), buffer
 
         capacity = max(1, min(_BUFFER_ROWS // ranks, _BUFFER_VALUES // self._features.width))
         fresh = importance.with_log_probs(fresh, kept_rows=max(capacity, MIN_FIT_ROWS))
-        # Gathered steps that the policy cannot be asked about are recent, and are fitted this once.
-        known = list(filter(importance.can_ask_about, gathered))
-        unknown = [] if known else [_without_sampling(steps) for steps in gathered]
+        # Pending steps that the policy cannot be asked about are recent, and are fitted this once.
+        known = list(filter(importance.can_ask_about, pending))
+        unknown = [] if known else [_without_sampling(steps) for steps in pending]
         if not is_due:
             return joined([*unknown, *known, fresh]), buffer
 

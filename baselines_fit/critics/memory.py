@@ -20,7 +20,7 @@ class Memory(NamedTuple):
     buffer: ReplayBuffer
     carry: Carry
     # The `Critic` keeps a batch that is too small to fit here, since it may not be replayed.
-    gathered: Batch | None = None
+    pending: Batch | None = None
     # The `QCritic` has an empty array for each part of an observation, to give it its dtype.
     dtypes: tuple[Array, ...] = ()
 
@@ -35,7 +35,7 @@ class Memory(NamedTuple):
         return {
             **self.buffer.entries(),
             **prefixed("carry.", carry),
-            **prefixed("gathered.", stored(self.gathered) if self.gathered else {}),
+            **prefixed("pending.", stored(self.pending) if self.pending else {}),
             **{f"dtype.{number}": array for number, array in enumerate(self.dtypes)},
         }
 
@@ -49,27 +49,27 @@ class Memory(NamedTuple):
         own = checked_state(prefixed("own.", blank | given), prefixed("own.", template))
         arrays = under("own.", own)
 
-        carry, gathered = under("carry.", arrays), under("gathered.", arrays)
+        carry, pending = under("carry.", arrays), under("pending.", arrays)
         episodes = Episodes(*map(carry.pop, Episodes._fields))
         last_row = LastRow(**carry, valid=np.zeros_like(carry["ended"]))
         return Memory(
             self.buffer.restored(arrays),
             Carry(last_row, episodes),
-            recalled(gathered) if gathered else None,
+            recalled(pending) if pending else None,
             tuple(under("dtype.", arrays).values()),
         )
 
     def _template(self, given: State) -> State:
         """Return entries of the shapes that these must have. Lengths vary, but must agree."""
         template = dict(Memory.empty(self.buffer.template, 1).entries())
-        if under("gathered.", given):
-            template |= prefixed("gathered.", stored(self.buffer.template))
+        if under("pending.", given):
+            template |= prefixed("pending.", stored(self.buffer.template))
         template |= {name: a[:0] for name, a in given.items() if SAMPLING in name and a.ndim}
         template |= {f"dtype.{n}": np.zeros(0) for n in range(len(under("dtype.", given)))}
 
         def length(name: str) -> int:
             store, _, column = name.partition(".")
-            if store in ("steps", "gathered"):
+            if store in ("steps", "pending"):
                 flags = given.get(f"{store}.leads_elsewhere", np.zeros(0))
                 return (
                     int(np.count_nonzero(flags)) if column == "other_observations" else flags.size

@@ -27,7 +27,7 @@ from ..storage.files import PathLike
 from .action_values import MINIBATCH_ROWS, ActionValueLearner
 from .memory import Memory
 from .order import Carry
-from .reading import Grid, Reader
+from .reading import Arrays, Grid, Reader
 from .replay_buffer import SEGMENT_STEPS, ReplayBuffer
 from .transitions import NewSteps, Screened, no_transitions
 
@@ -147,7 +147,9 @@ class QCritic(Model):
         or ``(actions, bonus)``, where the bonus is added to their values. ``remaining`` is the
         share of the run that is left. If the call raises, the critic is as it was.
         """
-        arrays = dict(locals())
+        arrays = Arrays(
+            observations, actions, rewards, next_observations, terminated, truncated, valid
+        )
         return self._learn(lambda carry: self._reader.arrays(arrays, carry)[0], policy, remaining)
 
     def fit(self, paths: Any, *, policy: Act, remaining: float = 1.0) -> FitReport:
@@ -255,6 +257,7 @@ class QCritic(Model):
         steps = memory.buffer.steps(numbers)
         columns = {name: steps[name] for name in steps.columns if name != "back"}
         columns["ends"][: len(drawn)][::-SEGMENT_STEPS] = True
+        columns["ends"][:-1] |= (numbers - steps["back"])[1:] != numbers[:-1]  # Another env's.
         columns["new"] = np.arange(len(numbers)) >= len(drawn)
         answer = policy(self._unflattened(columns["next_observations"], memory))
         columns["next_actions"], columns["bonus"] = self._checked_answer(answer, len(numbers))

@@ -24,25 +24,34 @@ Grid = tuple[int, ...]
 Read = Callable[[str, Any, Grid], Any]  # It takes a name, a value and its grid, and gives arrays.
 
 
+class Arrays(NamedTuple):
+    """The arguments of a critic's `update`, as the caller gave them."""
+
+    observations: Any
+    actions: Any
+    rewards: Any
+    next_observations: Any
+    terminated: Any
+    truncated: Any
+    valid: Any
+
+
 class Reader(NamedTuple):
     space: spaces.Space
     heads: int
     autoreset_mode: str | None
     read_actions: Read = lambda name, actions, grid: stacked(name, actions)
 
-    def arrays(self, given: Mapping[str, Any], carry: Carry) -> tuple[NewSteps, Grid]:
-        """``given`` holds the arguments of `update` by their names.
-
-        An environment's last row is not marked as an end, since the next call may go on from it.
-        """
-        grid, rewards = self._rewards(given["rewards"])
-        terminated = _flags(grid, "terminated", given["terminated"])
-        ends = truncated = _flags(grid, "truncated", given["truncated"])
-        has_valid = given["valid"] is not None
-        valid = _flags(grid, "valid", given["valid"]) if has_valid else np.ones(len(rewards), bool)
+    def arrays(self, given: Arrays, carry: Carry) -> tuple[NewSteps, Grid]:
+        """An environment's last row is not marked as an end: the next call may go on from it."""
+        grid, rewards = self._rewards(given.rewards)
+        terminated = _flags(grid, "terminated", given.terminated)
+        ends = truncated = _flags(grid, "truncated", given.truncated)
+        has_valid = given.valid is not None
+        valid = _flags(grid, "valid", given.valid) if has_valid else np.ones(len(rewards), bool)
 
         def rows(name: str, copy: bool = False) -> Any:
-            arrays = spaces.as_arrays(self.space, given[name], name)
+            arrays = spaces.as_arrays(self.space, getattr(given, name), name)
             return map_nested(partial(_rows_of, grid, name, copy=copy), arrays)
 
         # The next observations are copied, since `transitions` writes to them.
@@ -52,7 +61,7 @@ class Reader(NamedTuple):
             following = self._flat("next_observations", following, valid)
         except ValueError:  # What follows a termination need not lie in the space.
             following = self._flat("next_observations", following, valid & ~terminated)
-        actions = given["actions"]
+        actions = given.actions
         if actions is not None:
             actions = self.read_actions("actions", actions, grid)
             actions = map_nested(partial(_rows_of, grid, "actions"), actions)

@@ -49,10 +49,14 @@ class ReplayBuffer:
         stops = self.count + np.cumsum(per_env)
         firsts = stops - per_env
         filled = per_env > 0
-        latest = self.latest if len(self.latest) == len(per_env) else firsts - 1
-        back = np.ones(len(steps), np.int64)
-        back[firsts[filled] - self.count] = (firsts - latest)[filled]
-        ring = self.ring.added(Batch(_kept_columns(steps) | {"back": back}), self.capacity)
+        columns = _kept_columns(steps) | {"back": np.ones(len(steps), np.int64)}
+        latest = self.latest
+        if len(latest) != len(per_env):
+            # A new environment's first step comes after another's last, so a trace must end there.
+            latest = firsts - 1
+            columns["ends"] = columns["ends"] | np.isin(self.count + np.arange(len(steps)), latest)
+        columns["back"][firsts[filled] - self.count] = (firsts - latest)[filled]
+        ring = self.ring.added(Batch(columns), self.capacity)
         return replace(
             self,
             ring=ring,

@@ -46,7 +46,9 @@ class StateValueLearner(CriticLearner):
     def param_sizes(self, state: State, trainable: bool) -> dict[str, int]:
         return super().param_sizes(state, trainable) | {"params": self.network.trainable}
 
-    def estimator(self, steps: Batch, threads: int) -> Callable[[State], tuple[Array, Array]]:
+    def estimator(
+        self, steps: Batch, gae_lambda: float, threads: int
+    ) -> Callable[[State], tuple[Array, Array]]:
         """Return a function that gives the steps' values and advantages under a state."""
         observations, rewards, ends = steps["observations"], steps["rewards"], steps["ends"]
         goes_on, ratios = ~steps["terminated"][:, None], steps["ratios"]
@@ -58,7 +60,7 @@ class StateValueLearner(CriticLearner):
             of_all = np.vstack([values, predict(others, False).outputs])
             next_values = np.where(goes_on, of_all[successors], 0)
             return values, generalized_advantages(
-                rewards, values, next_values, ends, self.discounts, self.gae_lambda, ratios
+                rewards, values, next_values, ends, self.discounts, gae_lambda, ratios
             )
 
         return estimate
@@ -67,7 +69,7 @@ class StateValueLearner(CriticLearner):
         group = context.group
         steps = batch.with_columns(rewards=clipped(state, batch["rewards"]))
         observations = steps["observations"]
-        estimate = self.estimator(steps, context.threads)
+        estimate = self.estimator(steps, self.gae_lambda, context.threads)
         inputs = self.standardized(state, observations)
         new = np.flatnonzero(steps["new"])
         new_rows = int(group.allreduce(len(new)))

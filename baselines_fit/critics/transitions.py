@@ -1,9 +1,10 @@
 """The one form of both critics' data: a batch of transitions, laid end to end.
 
-A step is followed by its successor, unless it ``ends`` its run of steps. The columns are these.
+The columns are these.
 
 - ``observations`` and ``next_observations`` are flat, and ``rewards`` has a column for each head.
 - ``terminated`` says that nothing follows a step, and ``valid`` that it takes part.
+- ``ends`` cuts a λ-return's trace: the next row is not this step's successor, for any reason.
 - ``new`` says that no fit has seen it.
 
 Each critic adds columns for the actions, in the form that it needs.
@@ -102,6 +103,12 @@ class Screened:
         self.bad = np.flatnonzero(spoiled)
         self.rows = np.flatnonzero(valid & ~spoiled)
         self.good = steps if len(self.rows) == len(steps) else steps.select(self.rows)
+
+    def good_runs(self) -> Batch:
+        """Return the good steps. One whose successor is left out now ends its run."""
+        if self.good is self.steps:
+            return self.good
+        return self.good.with_columns(ends=self.good["ends"] | (np.diff(self.rows, append=-1) != 1))
 
     def with_rewards_seen(self, state: State, group: Group) -> State:
         return with_rewards_seen(state, self.good["rewards"], self._new.times[self.rows], group)

@@ -9,7 +9,7 @@ import numpy as np
 from .. import checks
 from ..checks import Array
 from ..envs.autoreset import FinalObservations, has_final_observation, mode_of, reset_rows
-from ..envs.collector import Steps
+from ..envs.collector import Rollout
 from ..envs.nested import map_nested, named_leaves
 from ..envs.wrappers import is_vector
 from .path import Path, entry, listed
@@ -241,7 +241,7 @@ class PathRecorder:
         return copy(value) if type(value) is np.ndarray else map_nested(copy, value)
 
 
-def paths_of(steps: Steps) -> list[Path]:
+def paths_of(steps: Rollout) -> list[Path]:
     """Cut a collector's steps into the paths that a recorder would give."""
     grid = {"observations": steps.observations, "actions": steps.actions, "rewards": steps.rewards}
     if steps.masks is not None:

@@ -98,6 +98,7 @@ class GaussianActions:
 
     def exported(self, graph: Any, actions: str) -> str:
         """Do as `for_environment` in an ONNX graph."""
+        actions = graph.add("Cast", actions, to=graph.type_of("float64"))
         scaled = graph.add("Add", graph.add("Mul", actions, self.unit), self.centre)
         return graph.add("Min", graph.add("Max", scaled, self.low), self.high)
 

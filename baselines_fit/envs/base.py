@@ -42,10 +42,10 @@ class Envs(ABC):
         members.map(separate_spaces)
 
     @abstractmethod
-    def step(self, space: Actions, actions: Array, count: int, cut: Collection[int]) -> Outcome:
+    def step(self, space: Actions, actions: Array, count: int, abort: Collection[int]) -> Outcome:
         """Take actions as a policy keeps them, in the first ``count`` environments.
 
-        The episodes of those that are to be ``cut`` then end.
+        The episodes of those in ``abort`` then end, if they can be made to.
         """
 
     @abstractmethod
@@ -57,7 +57,7 @@ class Envs(ABC):
         """Say where an environment is, for an error's message."""
 
     @abstractmethod
-    def entropy(self) -> list[int]:
+    def seed_material(self) -> list[int]:
         """Return numbers that seed the global generators, alike in a resumed run if it can be."""
 
     @abstractmethod

@@ -33,10 +33,10 @@ class Actor(Protocol):
     @property
     def takes_masks(self) -> bool: ...
 
-    def drawing(self, rng: Any) -> Draw: ...
+    def sampler(self, rng: Any) -> Draw: ...
 
 
-class Steps(NamedTuple):
+class Rollout(NamedTuple):
     """Arrays that begin with the axes (steps, envs). Observations may be nested."""
 
     observations: Any
@@ -94,16 +94,16 @@ class Collector:
             given[env] = np.ones(space.width, bool)
         return checked_masks(space, given, envs.place)
 
-    def step(self, draw: Draw, count: int, cut: Sequence[int] = ()) -> Row:
-        """Take a step in the first ``count`` environments, and end the episodes to be ``cut``."""
+    def step(self, draw: Draw, count: int, abort: Sequence[int] = ()) -> Row:
+        """Take a step in the first ``count`` environments, and ``abort`` these episodes."""
         envs = self.envs
         observations, masks = envs.observations, self.masks()
-        actions, blind = draw(observations, masks)
-        if blind:
-            blind = [env for env in blind if env < count and env not in envs.resetting]
-            self._spoiled.update(blind)
-            cut = [*cut, *blind]
-        outcome = envs.step(self._policy.actions, actions, count, cut)
+        actions, non_finite = draw(observations, masks)
+        if non_finite:
+            non_finite = [env for env in non_finite if env < count and env not in envs.resetting]
+            self._spoiled.update(non_finite)
+            abort = [*abort, *non_finite]
+        outcome = envs.step(self._policy.actions, actions, count, abort)
         ended = outcome.ended
         for env in self._spoiled & ended.keys() if self._spoiled else ():
             ended[env] = ended[env]._replace(total=math.nan)
@@ -111,16 +111,16 @@ class Collector:
         episodes = self._scorekeeper.whole(ended, envs.resetting)
         return Row(observations, masks, actions, outcome, episodes)
 
-    def collect(self, steps: int, noise: Any = None) -> Steps:
+    def collect(self, steps: int, noise: Any = None) -> Rollout:
         """Take so many steps. ``noise`` stands in for the generator that draws the actions.
 
         Where a list's environments do not divide the steps, the first ones take one more each.
         In a vector a step that only resets counts, unless all do.
         """
         envs = self.envs
-        draw = self._policy.drawing(noise or self._rng)
+        draw = self._policy.sampler(noise or self._rng)
         first_steps = envs.lengths
-        seed_globals(envs.entropy())
+        seed_globals(envs.seed_material())
         rows = []
         while steps > 0:
             rows.append(self.step(draw, min(steps, envs.count)))
@@ -141,7 +141,7 @@ class Collector:
         self._begin_scoring()
 
 
-def _stacked(rows: list[Row], first_steps: Array) -> Steps:
+def _stacked(rows: list[Row], first_steps: Array) -> Rollout:
     observations, masks, actions, outcomes, episodes = zip(*rows, strict=True)
     following, rewards, ended, idle = zip(*outcomes, strict=True)
     terminated, truncated, is_idle = np.zeros((3, len(rows), len(first_steps)), bool)
@@ -150,7 +150,7 @@ def _stacked(rows: list[Row], first_steps: Array) -> Steps:
             (terminated if episode.terminated else truncated)[time, env] = True
         if own_idle:
             is_idle[time, own_idle] = True
-    return Steps(
+    return Rollout(
         observations=map_nested(_by_env, *observations),
         actions=_by_env(*actions),
         rewards=np.array(rewards, np.float64),

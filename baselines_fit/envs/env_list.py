@@ -73,19 +73,21 @@ class EnvList(Envs):
         seed = "" if running.seed is None else f" with the seed {running.seed}"
         return f"at step {running.length} of the episode{seed}"
 
-    def entropy(self) -> list[int]:
+    def seed_material(self) -> list[int]:
         return [number for each in self._running for number in (each.seed or 0, each.length)]
 
-    def step(self, space: Actions, actions: Array, count: int, cut: Collection[int]) -> Outcome:
+    def step(self, space: Actions, actions: Array, count: int, abort: Collection[int]) -> Outcome:
         rewards = [0.0] * self.count
         ended = {}
         for env, command in enumerate(space.separated(space.for_environment(actions[:count]))):
             running = self._running[env]
             rewards[env], terminated, truncated = running.step(command)
             # A simulation that gave a NaN would go on giving them, so its episode is ended.
-            if terminated or truncated or env in cut or not math.isfinite(rewards[env]):
-                info, is_cut = copied_info(running.info), not (terminated or truncated)
-                ended[env] = Episode(running.total, running.length, bool(terminated), info, is_cut)
+            if terminated or truncated or env in abort or not math.isfinite(rewards[env]):
+                info, is_aborted = copied_info(running.info), not (terminated or truncated)
+                ended[env] = Episode(
+                    running.total, running.length, bool(terminated), info, is_aborted
+                )
 
         following = self.observations = self._stacked()
         if ended:

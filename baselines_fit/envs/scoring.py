@@ -24,7 +24,7 @@ class Episode(NamedTuple):
     length: int
     terminated: bool
     info: dict[str, Any]
-    is_cut: bool = False  # Whether we ended it, and not the environment.
+    is_aborted: bool = False  # Whether we ended it, and not the environment.
 
 
 def copied_info(info: Any) -> dict[str, Any]:
@@ -117,16 +117,17 @@ class Scorekeeper:
         self._steps: dict[int, int] = {}  # These are in the earlier parts of a recorder's episode.
 
     def whole(self, ended: Mapping[int, Episode], resetting: Collection[int]) -> dict[int, Episode]:
-        """Return the whole episodes that are known by now. One that was cut has no more parts."""
+        """Return the whole episodes that are known by now. An aborted one has no more parts."""
         if not ((ended or self._unreset) and any(self._is_recorded)):
             return dict(ended)
         whole = {}
         for env, part in ended.items():
+            record = part.info.get("episode")
             if not self._is_recorded[env]:
                 whole[env] = part
-            elif env in resetting and "r" in part.info.get("episode", ()):
+            elif env in resetting and isinstance(record, Mapping) and "r" in record:
                 # The recorder has ended its own, so this need not wait for the next batch.
-                whole[env] = self._completed(env, part, reward_of(part.info["episode"]["r"]))
+                whole[env] = self._completed(env, part, reward_of(record["r"]))
                 self._unreset[env] = None
             else:
                 self._unreset[env] = part
@@ -135,13 +136,15 @@ class Scorekeeper:
         for env, total in zip(envs, self._members.map(_recorded_total, envs), strict=True):
             if (last := self._unreset.pop(env)) is None:
                 continue
-            if total is None and not last.is_cut:
+            if total is None and not last.is_aborted:
                 self._steps[env] = self._steps.get(env, 0) + last.length
             else:
                 whole[env] = self._completed(env, last, last.total if total is None else total)
         return whole
 
     def _completed(self, env: int, last: Episode, total: float) -> Episode:
-        """An episode that was spoiled keeps its NaN."""
+        """An episode whose own return is not finite keeps that."""
         length = self._steps.pop(env, 0) + last.length
-        return last._replace(total=last.total if math.isnan(last.total) else total, length=length)
+        return last._replace(
+            total=total if math.isfinite(last.total) else last.total, length=length
+        )

@@ -58,10 +58,10 @@ class Vector(Envs):
     def place(self, env: int) -> str:
         return f"at step {self.lengths[env]} of an episode in environment {env}"
 
-    def entropy(self) -> list[int]:
+    def seed_material(self) -> list[int]:
         return [self._seeds() or 0]
 
-    def step(self, space: Actions, actions: Array, count: int, cut: Collection[int]) -> Outcome:
+    def step(self, space: Actions, actions: Array, count: int, abort: Collection[int]) -> Outcome:
         """All the environments step, and no episode can be cut."""
         observations, *columns, info = self.env.step(space.for_environment(actions))
         rewards, terminated, truncated = (
@@ -82,12 +82,19 @@ class Vector(Envs):
         if self._mode is None and has_final_observation(info):
             self._mode = "SameStep"
         self.resetting = np.flatnonzero(reset_rows(self._mode, after_end=done)).tolist()
-        if ended and self._mode == "SameStep":
-            following = self._with_finals(ended, before, info)
-        elif ended and self._mode == "Disabled":
+        envs = list(ended)
+        if envs and self._mode == "SameStep":
+            finals = (self._finals.of(info, env, _rows(before, env)) for env in envs)
+            following = _patched(following, envs, map_nested(lambda *a: np.array(a), *finals))
+        elif envs and self._mode == "NextStep":
+            # The policy is asked in vain, and a final observation need not lie in the space.
+            self.observations = _patched(following, envs, _rows(before, envs))
+        elif envs and self._mode == "Disabled":
+            # The others keep theirs, which a wrapper with noise would give differently now.
             observations, info = self.env.reset(options={"reset_mask": done})
-            self.observations, self._reset_by_hand = self._copied(observations), (list(ended), info)
-        return Outcome(following, rewards.copy(), ended, idle)
+            self.observations = _patched(following, envs, _rows(self._copied(observations), envs))
+            self._reset_by_hand = envs, info
+        return Outcome(following, rewards.astype(np.float64), ended, idle)
 
     def _ended(self, env: int, terminated: Array, infos: Any) -> Episode:
         info = _entry(infos, env)
@@ -96,22 +103,26 @@ class Vector(Envs):
         total, length = float(self._totals[env]), int(self.lengths[env])
         return Episode(total, length, bool(terminated[env]), copied_info(info))
 
-    def _with_finals(self, envs: Collection[int], before: Any, info: Any) -> Any:
-        """Return the observations with the final ones in place of those after a reset."""
-
-        def patched(batch: Array, *finals: Array) -> Array:
-            batch = batch.astype(np.result_type(batch, *{final.dtype for final in finals}))
-            batch[list(envs)] = finals
-            return batch
-
-        finals = (self._finals.of(info, env, map_nested(itemgetter(env), before)) for env in envs)
-        return map_nested(patched, self.observations, *finals)
-
     def _copied(self, observations: Any) -> Any:
         return map_nested(np.array, spaces.as_arrays(self.space, observations, "observations"))
 
     def load_state_dict(self, space: Actions, state: Mapping[str, Array]) -> None:
         self._begin()
+
+
+def _rows(observations: Any, envs: int | list[int]) -> Any:
+    return map_nested(itemgetter(envs), observations)
+
+
+def _patched(observations: Any, envs: list[int], rows: Any) -> Any:
+    """Return a copy of the observations, with these rows for these environments."""
+
+    def patched(part: Array, own: Array) -> Array:
+        part = part.astype(np.result_type(part, own))
+        part[envs] = own
+        return part
+
+    return map_nested(patched, observations, rows)
 
 
 def _entry(infos: Any, env: int) -> dict[str, Any]:

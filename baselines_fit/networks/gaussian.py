@@ -89,7 +89,7 @@ class Gaussian:
 
     def exported(self, graph: Any, means: str) -> str:
         """Return the ONNX value of the most likely draw, given that of the mean tower."""
-        return graph.add("Cast", means, to=graph.type_of("float64"))
+        return means
 
 
 @dataclass(frozen=True, eq=False)

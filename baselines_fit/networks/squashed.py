@@ -52,7 +52,7 @@ class SquashedGaussian:
     def exported(self, graph: Any, outputs: str) -> str:
         """Return the ONNX value of the squashed mean, given that of the tower."""
         means = graph.add("Gather", outputs, np.arange(self.size), axis=1)
-        return graph.add("Cast", graph.add("Tanh", means), to=graph.type_of("float64"))
+        return graph.add("Tanh", means)
 
     def _log_std(self, outputs: Array) -> Array:
         low, high = LOG_STD_BOUNDS

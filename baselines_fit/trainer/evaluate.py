@@ -98,7 +98,7 @@ def _episodes(policy: Policy, env: Any, count: int, seed: int, sample: bool) -> 
     seeds = iter([seed % 2**31])
     envs = adapted([env], lambda: next(seeds, None))
     collector = Collector(envs, policy, None)
-    draw = policy.drawing(np.random.default_rng([seed, 1]) if sample else None)
+    draw = policy.sampler(np.random.default_rng([seed, 1]) if sample else None)
 
     # Each environment has its share, since the first episodes to end would be the short ones.
     left = {number: len(range(number, count, envs.count)) for number in range(envs.count)[:count]}
@@ -107,13 +107,13 @@ def _episodes(policy: Policy, env: Any, count: int, seed: int, sample: bool) -> 
     step = 0
     while left:
         step += 1
-        cut = [number for number in left if step >= last_steps[number]]
-        if any(step > last_steps[number] + _RESET_STEPS for number in cut):
+        abort = [number for number in left if step >= last_steps[number]]
+        if any(step > last_steps[number] + _RESET_STEPS for number in abort):
             raise ValueError(
                 f"an episode had not ended after {MAX_EPISODE_STEPS:,} steps, and a vector "
                 "environment's cannot be cut; give it a time limit"
             )
-        for number, episode in collector.step(draw, envs.count, cut).episodes.items():
+        for number, episode in collector.step(draw, envs.count, abort).episodes.items():
             if number in left:
                 episodes.append(episode)
                 last_steps[number] = step + MAX_EPISODE_STEPS
@@ -121,7 +121,7 @@ def _episodes(policy: Policy, env: Any, count: int, seed: int, sample: bool) -> 
                 if left[number] == 0:
                     del left[number]
 
-    if endless := sum(each.is_cut and math.isfinite(each.total) for each in episodes):
+    if endless := sum(each.is_aborted and math.isfinite(each.total) for each in episodes):
         warn(
             f"{endless} of {count} episodes had not ended after {MAX_EPISODE_STEPS:,} steps, and "
             "were cut; give the environment a time limit with max_episode_steps"

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..algorithms.base import Algorithm, Plan
 from ..algorithms.policy import Policy
+from ..envs.actions import CategoricalActions
 from ..envs.collector import adapted
 from ..envs.making import are_separate, describe_environment, require_one_agent
 from ..envs.seeding import keeping_torchs_generators, seeded_globals
@@ -149,7 +150,8 @@ def _execute(run: Run, algorithm: Algorithm[Any], spare: Any, callback: Callback
     hooks: list[Hook] = [Calling(run, policy, callback)]
     if spare is not None:
         hooks.insert(0, Evaluating(run, plan, policy, spare, checkpointed.notes))
-    if not (plan.run.masks or plan.is_chosen("masks")):
+    has_choices = isinstance(policy.actions, CategoricalActions)
+    if has_choices and not (plan.run.masks or plan.is_chosen("masks")):
         hooks.append(NoticingMasks(algorithm.collector.envs))
     objects = {"policy": checkpointed, **algorithm.checkpointed()}
     run.execute(iteration, plan.run.iterations, objects, hooks)

@@ -13,14 +13,13 @@ from environments import Goal, Gusty, Pictured, Spike, Thrifty, Toy
 from envs.test_odd_environments import Aiming, at, greedy_return, gusts_met
 from gymnasium import spaces
 from helpers import ROOT, assert_same_state, without_times
+from trainer.test_policies import Stamped, exported_actions
 
 import baselines_fit as bf
 from baselines_fit.analysis.diagnosis import diagnose
 from baselines_fit.analysis.reader import read_runs
 from baselines_fit.cli.main import main
 from baselines_fit.networks.squashed import SquashedGaussian
-
-from .test_policies import Stamped, exported_actions
 
 SMALL = {"algo": "sac", "hidden_sizes": (32, 32), "replay_ratio": 8, "seed": 0}
 
@@ -206,7 +205,7 @@ def test_a_nan_from_the_environment_is_recorded_and_the_run_goes_on(tmp_path):
     assert main(["replay", str(record)]) == 0
 
 
-def test_show_names_a_lone_absurd_reward(tmp_path):
+def test_show_names_a_lone_outlier(tmp_path):
     with pytest.warns(UserWarning, match="the reward -1e.06 in path"):
         sac(partial(Spike, 600), tmp_path, iterations=3, envs=1, steps=500)
     assert findings(tmp_path) == {"clipped_reward": [1]}

@@ -5,6 +5,7 @@ from itertools import islice
 import gymnasium as gym
 import numpy as np
 import pytest
+from helpers import Row
 from trainers import ACTIONS, arrays, regulated, regulator, regulator_errors
 
 import baselines_fit as bf
@@ -138,3 +139,16 @@ def test_only_a_termination_ends_the_rewards(flag, value):
 
     values = quickly(batches()).values(*rng.normal(size=(2, 100, 1)))
     assert values.mean() == pytest.approx(value, rel=0.02)
+
+
+@pytest.mark.parametrize("calls", [1, 2])
+def test_a_trace_does_not_run_from_one_environment_into_the_next(calls):
+    """All observations are alike, so only the environment tells whose step follows."""
+    critic = bf.QCritic(1, ACTIONS, discount=0.5, trace_lambda=1, seed=0, logger=(row := Row()))
+    zeros, flags = np.zeros((4, 2, 1)), np.zeros((4, 2), bool)
+    steps = zeros, zeros, np.tile([0.0, 1.0], (4, 1)), zeros, flags, flags
+    untrained = critic.get_param_values()
+    for _ in range(calls):
+        critic.set_param_values(untrained)
+        critic.update(*steps, policy=np.zeros_like)
+    assert row["qf_TargetMean"] == (1.875 + 1.75 + 1.5 + 1) / 8

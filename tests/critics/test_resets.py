@@ -46,7 +46,7 @@ class Fed:
         state = self.critic.state_dict()
         if self.has_actions:
             return len(state["own.steps.rewards"])
-        return state["x_count"] + len(state.get("own.gathered.rewards", ()))
+        return state["x_count"] + len(state.get("own.pending.rewards", ()))
 
 
 @pytest.fixture(params=[bf.Critic, bf.QCritic])

@@ -1,4 +1,4 @@
-"""Adam's compiled loop: through the critics, in a team of threads, and in a group."""
+"""Adam's compiled loop: through the critics, in a pool of threads, and in a group."""
 
 import os
 import signal
@@ -45,8 +45,9 @@ def actors(observed=17, actions=6, hidden=(128, 128), pessimism=0.7, std=1.0, ba
     tower = normed_mlp((observed + actions, *hidden, 1))
     critic = Network(observed + actions, 1, tower, "vector", learn_std=False)
     twins = np.stack([critic.initial_params(rng, "float32") for _ in range(2)])
-    value = ClippedDoubleQ(build_engine("fused", critic, "float32"), twins, pessimism)
-    loss = SoftValue(SquashedGaussian(actions), value, 2 * np.float32(np.arange(actions) != 1), 0.1)
+    scale = 2 * np.float32(np.arange(actions) != 1)
+    value = ClippedDoubleQ(build_engine("fused", critic, "float32"), twins, pessimism, scale)
+    loss = SoftValue(SquashedGaussian(actions), value, 0.1)
     sizes = [128, 127, 65, 3] * 3
     widths = {"inputs": observed, "noise": actions}
     columns = {name: rng.standard_normal((sum(sizes), n), np.float32) for name, n in widths.items()}

@@ -63,6 +63,20 @@ class EndingInNaN(Counting):
         return super().observe() * (np.nan if self.time == self.length else 1)
 
 
+class Leaving(Counting):
+    """Its terminal observation lies outside its space."""
+
+    observation_space = spaces.Discrete(4)
+
+    def observe(self):
+        return self.time
+
+
+class Labelled(Counting):
+    def step(self, action):
+        return *super().step(action)[:-1], {"episode": 7}
+
+
 class Shifting(Counting):
     """Its choices have two parts, of which one choice each is allowed by the time."""
 
@@ -119,6 +133,12 @@ TABLE = {
     "cut outside the recorder": (lambda: wrappers.TimeLimit(recorded(9), 3), 6, 3),
     "cut and scaled": (lambda: wrappers.TimeLimit(scaled(recorded(9)), 3), 6, 3),
     "lives": (lambda: Lives(scaled(recorded(6))), 21, 6),
+    "a terminal state outside the space": (partial(Leaving, 4), 10, 4),
+    "a recorder with another key": (
+        lambda: wrappers.RecordEpisodeStatistics(Labelled(4), stats_key="stats"),
+        10,
+        4,
+    ),
     "a final NaN": (partial(EndingInNaN, 4), 10, 4),
     **{f"a mask in info, form {form}": (partial(Shifting, form), 10, 4) for form in range(5)},
     "a mask's method": (partial(Shifting, 3, "method"), 10, 4),
@@ -188,6 +208,26 @@ def test_returns_are_in_the_units_of_a_recorder_around_the_vector(way):
     policy, _, (row,) = bf.train(envs, iterations=1, steps=60)
     assert [row["MinReturn"], row["MaxReturn"]] == [6, 28]
     assert sorted(bf.evaluate(policy, envs, episodes=6).returns) == [6, 6, 10, 10, 28, 28]
+
+
+@pytest.mark.parametrize("way", list(VECTORS)[:3])
+def test_each_step_leads_to_the_next_under_a_noisy_wrapper(way):
+    rng = np.random.default_rng(0)
+    envs = VECTORS[way]([partial(Counting, length) for length in (3, 4, 7)])
+    noisy = wrappers.vector.TransformObservation(
+        envs, lambda x: x + rng.random(x.shape, np.float32)
+    )
+    steps = collector_of([noisy]).collect(60)
+    goes_on = (steps.valid & ~steps.terminated & ~steps.truncated)[:-1]
+    np.testing.assert_equal(steps.next_observations[:-1][goes_on], steps.observations[1:][goes_on])
+
+
+@pytest.mark.parametrize("way", ["single", *list(VECTORS)[:3]])
+@pytest.mark.parametrize("bad", [np.nan, -np.inf])
+def test_a_reward_that_is_not_finite_outside_a_recorder_spoils_its_episode(bad, way):
+    make = maker(way, lambda: wrappers.TransformReward(recorded(4), lambda r: bad if r == 2 else r))
+    with pytest.warns(bf.NonFiniteWarning, match="2 of 2"):
+        bf.evaluate(Policy(Counting(), Counting.action_space, "ppo"), make, episodes=2)
 
 
 def test_an_environment_can_still_be_copied_after_an_evaluation():

@@ -180,7 +180,7 @@ class Keyed(Structured):
 def test_dicts_of_images_and_continuous_actions():
     model = sb3.A2C("MultiInputPolicy", Keyed(), n_steps=32, seed=0)
     model.learn(64, callback := bf.BaselineCallback())
-    remembered = callback.baseline.state_dict()["own.gathered.sampling.log_probs"]
+    remembered = callback.baseline.state_dict()["own.pending.sampling.log_probs"]
     np.testing.assert_allclose(remembered, model.rollout_buffer.log_probs.ravel(), atol=1e-4)
 
 

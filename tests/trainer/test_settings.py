@@ -102,3 +102,18 @@ def test_a_bad_value_is_refused_before_any_file(settings, message, tmp_path):
     with pytest.raises((ValueError, TypeError, FileNotFoundError), match=message):
         bf.train("Pendulum-v1", tmp_path / "run", **settings)
     assert not (tmp_path / "run").exists()
+
+
+def test_the_advantages_have_the_runs_lambda_whatever_the_critics_is():
+    """The first advantages come from values of 0, so only that λ bears on the first update."""
+
+    def policy(own_lambda, gae_lambda):
+        def critic(env, **arguments):
+            return bf.Critic(env, gae_lambda=own_lambda, **arguments)
+
+        settings = {"iterations": 1, "steps": 256, "seed": 0, "gae_lambda": gae_lambda}
+        return (
+            bf.train("CartPole-v1", baseline=critic, **settings).policy.get_param_values().tolist()
+        )
+
+    assert policy(0.5, 0.5) == policy(0.9, 0.5) != policy(0.9, 0.9)

@@ -28,7 +28,7 @@ from .plan import TILE
 from .prediction import CHUNKS_PER_THREAD, constants_for, make_predictor, predict_rows
 from .prefetch import QUEUE_SIZE
 from .stepping import CALL_FLOP, pool_size, take_steps
-from .steps import Steps
+from .steps import AdamSteps
 from .tapes import backward_rows, forward_rows
 from .task_queue import QUEUE_WORDS, YIELD_ADDRESS
 
@@ -149,7 +149,7 @@ class FusedEngine(Engine):
         first, second = (self.pack(moment)[: layout.header.trainable] for moment in start[1:])
         needs_sum = bool(max_norm < math.inf or group.size > 1)
         for batch, edges, schedule in pieces:
-            steps = Steps(
+            steps = AdamSteps(
                 frozen(edges),
                 frozen(schedule),
                 first,
@@ -171,7 +171,7 @@ class FusedEngine(Engine):
         self,
         packed: Array,
         batch: Batch,
-        steps: Steps,
+        steps: AdamSteps,
         loss: CompiledLoss,
         group: Group,
         threads: int,

@@ -80,7 +80,7 @@ def _soft_value(loss: SoftValue, actor: Any) -> CompiledLoss | None:
         return None
 
     actions = actor.network.outputs
-    shapes = critic.network.inputs, critic.network.outputs, loss.action_scale.shape
+    shapes = critic.network.inputs, critic.network.outputs, np.shape(loss.value.action_scale)
     if shapes != (actor.network.inputs + actions, 1, (actions,)):  # The kernels check no bounds.
         raise ValueError(f"the critics' inputs, outputs and scale do not fit the policy: {shapes}")
     layout = critic.layout
@@ -91,7 +91,7 @@ def _soft_value(loss: SoftValue, actor: Any) -> CompiledLoss | None:
     return CompiledLoss(
         pathwise_gradient,
         columns={"y": "noise"},
-        numbers=[loss.value.pessimism, loss.alpha, layout.packed_size, *loss.action_scale],
+        numbers=[loss.value.pessimism, loss.alpha, layout.packed_size, *loss.value.action_scale],
         plan=layout.plan,
         constants=packed,
         room=layout.header.workspace + room_for(actions),

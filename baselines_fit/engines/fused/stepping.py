@@ -14,7 +14,7 @@ from ...parallel.shared_memory import Mailbox, SharedMemoryGroup
 from ...parallel.threads import run_tasks
 from . import task_queue
 from .plan import TILE
-from .steps import DIFFERENTIATE, HELPING, POST, STAGES, Steps, adam_steps
+from .steps import DIFFERENTIATE, HELPING, POST, STAGES, AdamSteps, adam_steps
 
 CALL_FLOP = 2e9  # A kernel returns to Python this often, so that Ctrl-C is heard.
 # With less work than this, a step is not worth sharing out, or a thread worth starting.
@@ -37,7 +37,7 @@ def pool_size(sizes: Array, row_flop: float, gradient_size: int, threads: int) -
 
 def take_steps(
     members: Sequence[tuple[Any, ...]],
-    steps: Steps,
+    steps: AdamSteps,
     gradient: Array,
     group: Group,
     step_flop: float,

@@ -25,7 +25,7 @@ HELPING = -1  # A helper gives this as its positions.
 _SLICE = 2**15  # A task adds up or updates so many parameters.
 
 
-class Steps(NamedTuple):
+class AdamSteps(NamedTuple):
     """What a pool shares, besides the network, the batch and a gradient for each tile."""
 
     edges: Array
@@ -41,7 +41,12 @@ class Steps(NamedTuple):
 
 @kernel
 def adam_steps(
-    operands: Operands, images: Images | None, steps: Steps, mailbox: Mailbox, start: int, stop: int
+    operands: Operands,
+    images: Images | None,
+    steps: AdamSteps,
+    mailbox: Mailbox,
+    start: int,
+    stop: int,
 ) -> int:
     """Lead from position ``start`` to ``stop``, and return the position that was reached.
 

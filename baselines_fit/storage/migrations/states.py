@@ -103,6 +103,9 @@ def _critic_with_declared_resets(state: Mapping[str, Any]) -> dict[str, Any]:
         following = np.zeros((len(ended), *reached.shape[1:]), reached.dtype)
         following[ended] = reached
         entries |= _last_row(ended, following)
+    entries = without(entries, "own.gathered.") | prefixed(
+        "own.pending.", under("own.gathered.", state)
+    )
     if fitted := under("own.fitted.", state):
         back = np.ones(np.size(fitted.get("ends", ())), np.int64)
         entries = without(entries, "own.fitted.") | prefixed("own.steps.", fitted | {"back": back})
@@ -141,7 +144,7 @@ def _with_rate_multiplier(state: Mapping[str, Any]) -> dict[str, Any]:
 
 def _policy_with_input_clip(state: Mapping[str, Any]) -> dict[str, Any]:
     """One that learns from advantages, as all but SAC's do, had met no rare ones."""
-    of_advantages = {"tail_std": np.zeros(()), "is_trusted": np.array(True)}
+    of_advantages = {"tail_std": np.zeros(()), "has_no_outlier": np.array(True)}
     added = {"remaining": np.ones(()), **({} if "log_alpha" in state else of_advantages)}
     return added | _with_rate_multiplier(_with_input_clip(state))
 
