@@ -206,7 +206,7 @@ def test_a_nan_from_the_environment_is_recorded_and_the_run_goes_on(tmp_path):
 
 
 def test_show_names_a_lone_outlier(tmp_path):
-    with pytest.warns(UserWarning, match="the reward -1e.06 in path"):
+    with pytest.warns(UserWarning, match=r"the reward -1e.06 at step \d+ of environment 0"):
         sac(partial(Spike, 600), tmp_path, iterations=3, envs=1, steps=500)
     assert findings(tmp_path) == {"clipped_reward": [1]}
 
