@@ -358,3 +358,19 @@ class Thrifty(Toy):
     def step(self, action):
         observation, _, *rest = super().step(action)
         return observation, -float(action[0]), *rest
+
+
+class Lives(gym.Wrapper):
+    """Ends an episode every second step, and resets the game only when that is over."""
+
+    is_over = True
+
+    def reset(self, **arguments):
+        if self.is_over:
+            self.observation, _ = self.env.reset(**arguments)
+        return self.observation, {}
+
+    def step(self, action):
+        self.observation, reward, terminated, truncated, info = self.env.step(action)
+        self.is_over = terminated or truncated
+        return self.observation, reward, self.observation[1] % 2 == 0, truncated, info

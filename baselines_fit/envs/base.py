@@ -18,7 +18,7 @@ class Outcome(NamedTuple):
     """One step of all the environments."""
 
     next_observations: Any  # These are from before any reset.
-    rewards: Any
+    rewards: Array
     ended: dict[int, Episode]
     idle: Sequence[int]  # These took no step, or one that only reset them.
 

@@ -80,9 +80,8 @@ class Collector:
 
     def _begin_scoring(self) -> None:
         self._scorekeeper = Scorekeeper(self.envs.recorded_members())
-        self._spoiled: set[int] = (
-            set()
-        )  # These episodes have had an observation that is not finite.
+        # These episodes have had an observation that is not finite.
+        self._spoiled: set[int] = set()
 
     def masks(self) -> Array | None:
         """Return the masks of the next actions, if the policy takes them."""
@@ -119,15 +118,15 @@ class Collector:
         """
         envs = self.envs
         draw = self._policy.sampler(noise or self._rng)
-        first_steps = envs.lengths
+        gathered = _Gathered(envs.lengths)
         seed_globals(envs.seed_material())
-        rows = []
         while steps > 0:
-            rows.append(self.step(draw, min(steps, envs.count)))
-            steps -= envs.count if len(rows[-1].outcome.idle) < envs.count else 0
-        batch = _stacked(rows, first_steps)
-        envs.remember(batch.actions, batch.valid)
-        return batch
+            row = self.step(draw, min(steps, envs.count))
+            gathered.add(row)
+            steps -= envs.count if len(row.outcome.idle) < envs.count else 0
+        rollout = gathered.rollout()
+        envs.remember(rollout.actions, rollout.valid)
+        return rollout
 
     def state_dict(self) -> dict[str, Array]:
         own = self.envs.state_dict(self._policy.actions)
@@ -141,27 +140,56 @@ class Collector:
         self._begin_scoring()
 
 
-def _stacked(rows: list[Row], first_steps: Array) -> Rollout:
-    observations, masks, actions, outcomes, episodes = zip(*rows, strict=True)
-    following, rewards, ended, idle = zip(*outcomes, strict=True)
-    terminated, truncated, is_idle = np.zeros((3, len(rows), len(first_steps)), bool)
-    for time, (own_ended, own_idle) in enumerate(zip(ended, idle, strict=True)):
-        for env, episode in own_ended.items():
-            (terminated if episode.terminated else truncated)[time, env] = True
-        if own_idle:
-            is_idle[time, own_idle] = True
-    return Rollout(
-        observations=map_nested(_by_env, *observations),
-        actions=_by_env(*actions),
-        rewards=np.array(rewards, np.float64),
-        next_observations=map_nested(_by_env, *following),
-        terminated=terminated,
-        truncated=truncated,
-        valid=~is_idle,
-        masks=None if masks[0] is None else _by_env(*masks),
-        first_steps=first_steps,
-        episodes=[each for own in episodes for each in own.values() if math.isfinite(each.total)],
-    )
+class _Gathered:
+    """The rows of a rollout, by column. A container for each row would cost a tenth of the time,
+    in Python's garbage collector.
+    """
+
+    def __init__(self, first_steps: Array) -> None:
+        self._first_steps = first_steps
+        self._observations: list[Any] = []
+        self._masks: list[Any] = []
+        self._actions: list[Array] = []
+        self._rewards: list[Array] = []
+        self._following: list[Any] = []
+        self._ended: dict[int, dict[int, Episode]] = {}  # These two are keyed by the row.
+        self._idle: dict[int, Sequence[int]] = {}
+        self._episodes: list[Episode] = []
+
+    def add(self, row: Row) -> None:
+        following, rewards, ended, idle = row.outcome
+        if ended:
+            self._ended[len(self._rewards)] = ended
+        if idle:
+            self._idle[len(self._rewards)] = idle
+        if row.episodes:
+            self._episodes += [each for each in row.episodes.values() if math.isfinite(each.total)]
+        self._observations.append(row.observations)
+        self._masks.append(row.masks)
+        self._actions.append(row.actions)
+        self._rewards.append(rewards)
+        self._following.append(following)
+
+    def rollout(self) -> Rollout:
+        rewards = np.array(self._rewards, np.float64)
+        terminated, truncated, is_idle = np.zeros((3, *rewards.shape), bool)
+        for time, ended in self._ended.items():
+            for env, episode in ended.items():
+                (terminated if episode.terminated else truncated)[time, env] = True
+        for time, idle in self._idle.items():
+            is_idle[time, idle] = True
+        return Rollout(
+            observations=map_nested(_by_env, *self._observations),
+            actions=_by_env(*self._actions),
+            rewards=rewards,
+            next_observations=map_nested(_by_env, *self._following),
+            terminated=terminated,
+            truncated=truncated,
+            valid=~is_idle,
+            masks=None if self._masks[0] is None else _by_env(*self._masks),
+            first_steps=self._first_steps,
+            episodes=self._episodes,
+        )
 
 
 def _by_env(*rows: Array) -> Array:

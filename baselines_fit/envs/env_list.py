@@ -77,13 +77,14 @@ class EnvList(Envs):
         return [number for each in self._running for number in (each.seed or 0, each.length)]
 
     def step(self, space: Actions, actions: Array, count: int, abort: Collection[int]) -> Outcome:
-        rewards = [0.0] * self.count
+        rewards = np.zeros(self.count)
         ended = {}
         for env, command in enumerate(space.separated(space.for_environment(actions[:count]))):
             running = self._running[env]
-            rewards[env], terminated, truncated = running.step(command)
+            reward, terminated, truncated = running.step(command)
+            rewards[env] = reward
             # A simulation that gave a NaN would go on giving them, so its episode is ended.
-            if terminated or truncated or env in abort or not math.isfinite(rewards[env]):
+            if terminated or truncated or env in abort or not math.isfinite(reward):
                 info, is_aborted = copied_info(running.info), not (terminated or truncated)
                 ended[env] = Episode(
                     running.total, running.length, bool(terminated), info, is_aborted

@@ -7,7 +7,7 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 import pytest
-from environments import Counting, Structured, Toy
+from environments import Counting, Lives, Structured, Toy
 from gymnasium import spaces, wrappers
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from helpers import assert_same_state
@@ -40,22 +40,6 @@ class Overwriting(Counting):
         self.buffer = getattr(self, "buffer", np.zeros(2, np.float32))
         self.buffer[:] = self.length, self.time
         return self.buffer
-
-
-class Lives(gym.Wrapper):
-    """Ends an episode every second step, and resets the game only when that is over."""
-
-    is_over = True
-
-    def reset(self, **arguments):
-        if self.is_over:
-            self.observation, _ = self.env.reset(**arguments)
-        return self.observation, {}
-
-    def step(self, action):
-        self.observation, reward, terminated, truncated, info = self.env.step(action)
-        self.is_over = terminated or truncated
-        return self.observation, reward, self.observation[1] % 2 == 0, truncated, info
 
 
 class EndingInNaN(Counting):
@@ -210,14 +194,25 @@ def test_returns_are_in_the_units_of_a_recorder_around_the_vector(way):
     assert sorted(bf.evaluate(policy, envs, episodes=6).returns) == [6, 6, 10, 10, 28, 28]
 
 
+class Noisy(gym.vector.VectorWrapper):
+    """Gymnasium's own wrappers of a vector's observations refuse same-step autoreset."""
+
+    rng = np.random.default_rng(0)
+
+    def reset(self, **arguments):
+        return self.noisy(*self.env.reset(**arguments))
+
+    def step(self, actions):
+        return self.noisy(*self.env.step(actions))
+
+    def noisy(self, observations, *rest):
+        return observations + self.rng.random(observations.shape, np.float32), *rest
+
+
 @pytest.mark.parametrize("way", list(VECTORS)[:3])
 def test_each_step_leads_to_the_next_under_a_noisy_wrapper(way):
-    rng = np.random.default_rng(0)
     envs = VECTORS[way]([partial(Counting, length) for length in (3, 4, 7)])
-    noisy = wrappers.vector.TransformObservation(
-        envs, lambda x: x + rng.random(x.shape, np.float32)
-    )
-    steps = collector_of([noisy]).collect(60)
+    steps = collector_of([Noisy(envs)]).collect(60)
     goes_on = (steps.valid & ~steps.terminated & ~steps.truncated)[:-1]
     np.testing.assert_equal(steps.next_observations[:-1][goes_on], steps.observations[1:][goes_on])
 

@@ -7,7 +7,7 @@ from functools import cache, partial
 import gymnasium as gym
 import numpy as np
 import pytest
-from environments import Counting, Goal, Gusty, Risky, Toy
+from environments import Counting, Goal, Gusty, Lives, Risky, Toy
 from gymnasium import spaces
 from gymnasium.wrappers import RecordEpisodeStatistics, TimeLimit, TransformReward
 from helpers import assert_same_state, without_times
@@ -223,22 +223,6 @@ class Wandering(Counting):
     def step(self, action):
         observation, _, *rest = super().step(action)
         return observation, 1.0, *rest
-
-
-class Lives(gym.Wrapper):
-    """Ends an episode every two steps, and passes on only the resets that the game needs."""
-
-    is_over = True
-
-    def reset(self, **arguments):
-        if self.is_over:
-            self.observation, _ = self.env.reset(**arguments)
-        return self.observation, {}
-
-    def step(self, action):
-        self.observation, reward, terminated, truncated, info = self.env.step(action)
-        self.is_over = terminated or truncated
-        return self.observation, reward, self.is_over or self.unwrapped.time % 2 == 0, False, info
 
 
 @pytest.mark.parametrize(
