@@ -3,10 +3,9 @@
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
-from . import checks
+from . import cgroups, checks
 
 OBSERVED = 2**23  # A frame of full HD in colour has three quarters of this.
 CHOICES = 2**18  # Each choice is a column in every row.
@@ -15,8 +14,6 @@ ENVIRONMENTS = 2**16
 WORKERS = 1024
 EPOCHS = 1000  # PPO lists the rows of all its epochs at once.
 PANELS = 100
-
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def require(what: str, size: int, limit: int, advice: str = "") -> None:
@@ -35,7 +32,7 @@ def integer_up_to(limit: int) -> Callable[[str, Any], int]:
 
 
 def require_memory(what: str, needed: int, advice: str) -> None:
-    """Refuse what would need more bytes than the machine, its container or `ulimit` allows."""
+    """Refuse what would need more bytes than the machine, its job or `ulimit` allows."""
     limits = [2**40]  # This stands where the system does not say.
     with suppress(AttributeError, ImportError, ValueError, OSError):
         import resource
@@ -44,10 +41,9 @@ def require_memory(what: str, needed: int, advice: str) -> None:
         limits += [
             resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)
         ]
-        limits.append(int(_CONTAINER_LIMIT.read_text()))
-    available = min(limit for limit in limits if limit > 0)
+    available = min(limit for limit in (*limits, cgroups.memory()) if limit > 0)
     if needed > available:
         raise ValueError(
-            f"{what} would need {needed / 2**30:,.1f} GiB, and this machine has "
+            f"{what} would need {needed / 2**30:,.1f} GiB, and this process may have "
             f"{available / 2**30:,.1f} GiB; {advice}"
         )

@@ -14,8 +14,8 @@ from ..algorithms.learner import settings_class
 from ..runs.settings import declared
 from ..storage.migrations.settings import FORMER_SETTINGS
 from ..tables.reader import match_name, name_key
-from . import keys
 from .run_log import RunLog
+from .trainers import ENVIRONMENT_SETTINGS, EVENT_STEP, EVENT_TIME, names_of
 
 # These settings tell one run from another, but do not make it another experiment.
 _RUN_IDENTITY = re.compile(
@@ -25,8 +25,10 @@ _RUN_IDENTITY = re.compile(
 # Unless they were set, these follow from a run's algorithm. They are None where they do not apply.
 _OF_THE_ALGORITHM = {name for algo in ALGORITHMS for name in declared(settings_class(algo))}
 _OF_THE_ALGORITHM -= {"steps", "gae_lambda", "hidden_sizes"}  # These say much in any comparison.
+_TELLING = ("trainer", "experiment", "tags.", "algo")  # A brief label takes these first,
+_OF_LENGTH = ("iterations", "total_steps", "evaluate_every", "log_info")  # and these last.
 _FEW_VALUES = 3
-_AXIS_KEYS = (*keys.ITERATION_KEYS, *keys.STEP_KEYS, keys.EVENT_STEP, keys.EVENT_TIME)
+_AXIS_KEYS = (*names_of("iterations"), *names_of("steps"), EVENT_STEP, EVENT_TIME)
 
 
 class RunGroup(NamedTuple):
@@ -67,18 +69,33 @@ def across_environments(groups: Sequence[RunGroup]) -> list[RunGroup]:
     """Join the groups that differ only in their environment."""
     return _labelled(
         (
-            {k: v for k, v in group.settings.items() if k not in keys.ENVIRONMENT_SETTINGS},
+            {k: v for k, v in group.settings.items() if k not in ENVIRONMENT_SETTINGS},
             group.runs,
         )
         for group in groups
     )
 
 
-def environments_of(runs: Sequence[RunLog]) -> dict[Path, str | None]:
+def briefly_labelled(groups: Sequence[RunGroup]) -> list[RunGroup]:
+    """Name the groups by no more of their settings than it takes to tell them apart."""
+
+    def distinct(names: Sequence[str]) -> int:
+        return len({json.dumps([group.settings.get(name) for name in names]) for group in groups})
+
+    kept: list[str] = []
+    names = dict.fromkeys(name for group in groups for name in group.settings)
+    for name in sorted(names, key=lambda name: (not name.startswith(_TELLING), name in _OF_LENGTH)):
+        if distinct([*kept, name]) > distinct(kept):
+            kept.append(name)
+    parts = (({name: group.settings.get(name) for name in kept}, group.runs) for group in groups)
+    return _labelled(parts)
+
+
+def environments_of(runs: Sequence[RunLog]) -> dict[RunLog, str | None]:
     """Return each run's environment. If only one is named, the runs that name none share it."""
     named = {run.environment for run in runs} - {None}
     only = named.pop() if len(named) == 1 else None
-    return {run.file: run.environment or only for run in runs}
+    return {run: run.environment or only for run in runs}
 
 
 def samples_of(runs: Sequence[RunLog]) -> list[list[RunLog]]:
@@ -89,10 +106,10 @@ def samples_of(runs: Sequence[RunLog]) -> list[list[RunLog]]:
     return list(samples.values())
 
 
-def _told_by_returns(run: RunLog) -> bytes | Path:
+def _told_by_returns(run: RunLog) -> bytes | RunLog:
     returns = run.series.get(run.return_key or "", np.zeros(0))
     # Separate runs may all stay at a task's floor, or step once to its ceiling.
-    return returns.tobytes() if len(np.unique(returns)) > _FEW_VALUES else run.file
+    return returns.tobytes() if len(np.unique(returns)) > _FEW_VALUES else run
 
 
 def _labelled(parts: Iterable[tuple[dict[str, Any], list[RunLog]]]) -> list[RunGroup]:
@@ -181,8 +198,9 @@ def _split_where_seeds_repeat(group: RunGroup) -> list[tuple[dict[str, Any], lis
 
 
 def headline_figures(runs: Sequence[RunLog]) -> list[Figure]:
-    """Choose the return and the explained variance, or else the losses, or else the first keys."""
+    """Choose the return, successes and explained variance, or else losses, or the first keys."""
     figures = _figure("Return", [run.return_key for run in runs])
+    figures += _figure("Success rate", [run.key_of("successes") for run in runs])
     figures += _figure("Explained variance", [run.variance_key for run in runs])
     if not figures:
         for name in ("LossAfter", "ValidationLoss"):
@@ -196,9 +214,9 @@ def headline_figures(runs: Sequence[RunLog]) -> list[Figure]:
 
 def figure_of(runs: Sequence[RunLog], key: str) -> Figure | None:
     """Return the figure of a key. A return or an explained variance has each trainer's name too."""
-    if match_name(key, keys.RETURN_KEYS):
+    if match_name(key, names_of("returns")):
         own = [run.key(key) or run.return_key for run in runs]
-    elif match_name(key, keys.VARIANCE_KEYS):
+    elif match_name(key, names_of("variances")):
         own = [run.key(key) or run.variance_key for run in runs]
     else:
         own = [run.key(key) for run in runs]

@@ -1,41 +1,31 @@
 """What went wrong in a run, in plain words."""
 
+import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from ..checks import Array
+from ..runs.resuming import unfinished_part
 from ..storage.files import MAX_BYTES
 from ..tables.reader import listed_numbers, name_key
 from ..tables.text import read_text
+from .advice import advice_after
 from .learning import learning_of
 from .reader import json_lines
 from .run_log import RunLog
-from .runaway import excess, recent_greatest
+from .signs import SIGNS, stretches
 
-_COLLAPSED_LOSS = -5.0  # This loss means a std of 0.2% of the targets'.
-_COLLAPSED_LOSS_ON_CONSTANTS = -1.0  # On constant targets, a smaller fall already shows it.
-_HALF_EXPLAINED_LOSS = 1.07  # With a learned std, a fit that explains half has this loss.
-_JUMP_FACTOR = 10.0
-_LARGE_TOTAL_KL = 10.0
-_RECENT_ROWS = 20  # Episodes that begin together give sizes a cycle, which may be this long.
-_LASTING_ROWS = 5
-_ADVICE_BY_VERDICT = {
-    "never rose": (
-        "no_learning",
-        "Train for longer, and check that the actions reach the environment, that the observations "
-        "show its state, and the rewards' sign.",
-    ),
-    "never scored": (
-        "no_learning",
-        "The policy may never find the reward. Give it any action masks, or try SAC.",
-    ),
-    "fell": (
-        "return_fell",
-        "Lower learning_rate, and keep the best policy with evaluate_every.",
-    ),
+_KINDS_BY_VERDICT = {
+    "never rose": "no_learning",
+    "never scored": "no_learning",
+    "fell": "return_fell",
 }
+_FIT_LOSS = re.compile("(LossBefore|LossAfter|dLoss)$")
+_NOTHING_EXPLAINED = 0.05  # Explained variance within this of 0 is that of a constant.
+_FEWEST_FITS = 10
 
 
 class Finding(NamedTuple):
@@ -51,50 +41,9 @@ class Finding(NamedTuple):
 
 def diagnose(run: RunLog) -> list[Finding]:
     """Return the problems that a run's log shows."""
-    if len(run.frame) == 0:
-        return []
-    checks = (
-        _learning,
-        _lost_returns,
-        _restarts,
-        _rollbacks,
-        _lost_losses,
-        _runaway_values,
-        _stalls,
-        _held_back,
-        _variance,
-        _collapse,
-        _collapsed_entropy,
-        _jumps,
-        _clipped_rewards,
-        _total_kl,
-    )
+    checks = (_learning, _rollbacks, _lost_figures, _variance, _signs) if run.series else ()
     with np.errstate(all="ignore"):
-        return [finding for check in checks for finding in check(run)]
-
-
-def stretches(flags: Array, length: int) -> Array:
-    """Keep only those flags that are part of at least ``length`` in a row."""
-    kept = np.zeros_like(flags)
-    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False))
-    spans = edges.reshape(-1, 2)
-    for start, stop in spans[spans[:, 1] - spans[:, 0] >= length]:
-        kept[start:stop] = True
-    return kept
-
-
-def _first_ending_in(run: RunLog, suffix: str) -> Array | None:
-    return next(iter(run.ending_in(suffix).values()), None)
-
-
-def _has_action_values(run: RunLog) -> bool:
-    """A `QCritic` is scored on a few steps in a row, whose returns are no sample of a run's."""
-    return bool(run.ending_in("ClippedReward"))
-
-
-def _after_first_row(run: RunLog) -> Array:
-    """Mark every row but the first, whose predictions come from before any fit."""
-    return np.arange(len(run.frame)) > 0
+        return [finding for check in (_breaks, *checks) for finding in check(run)]
 
 
 def _found(
@@ -110,38 +59,31 @@ def _found(
         yield Finding(kind, key, iterations, f"{key}: {message}", advice, list(files))
 
 
+def _figure(run: RunLog, key: str, ending: str, other: str) -> Array:
+    """Return a figure of the model that logs ``key``, which has that ending, or else NaN."""
+    found = run.column(name_key(key).removesuffix(name_key(ending)) + other)
+    return np.full(len(run.frame), np.nan) if found is None else found
+
+
+def _breaks(run: RunLog) -> Iterator[Finding]:
+    """Find a run that stopped early, or that went back to an earlier point."""
+    if run.ours and (part := unfinished_part(run.file.parent, run.settings, len(run.frame))):
+        advice = "Unless it is still running, --resume goes on with it."
+        yield Finding("unfinished", "Iteration", [], f"The run is unfinished: {part}.", advice, [])
+    if run.restarts:
+        key, before, after = run.restarts[0]
+        message = f"{key}: the log goes back from {before:.10g} to {after:.10g}"
+        if len(run.restarts) > 1:
+            message += f", and again in {len(run.restarts) - 1} more places"
+        message += ", as it does when a run is restored. Only the later rows count."
+        advice = "If these are separate runs, give each its own folder. read_log gives all rows."
+        yield Finding("restarted", key, [each.after for each in run.restarts], message, advice, [])
+
+
 def _learning(run: RunLog) -> Iterator[Finding]:
     learning = learning_of(run)
-    if learning is not None and learning.verdict in _ADVICE_BY_VERDICT:
-        kind, advice = _ADVICE_BY_VERDICT[learning.verdict]
-        yield Finding(kind, learning.key, [], learning.message, advice, [])
-
-
-def _lost_returns(run: RunLog) -> Iterator[Finding]:
-    """Find returns that cease, for far longer than episodes have ever taken."""
-    key = run.training_return_key
-    if key is None or run.from_events:
-        return
-    if len(known := np.flatnonzero(np.isfinite(run.series[key]))):
-        last, longest_gap = known[-1], np.diff(known, prepend=-1).max()
-        if len(run.frame) - last > max(last, 5 * longest_gap, _RECENT_ROWS):
-            text = "there is no finite return in {at}."
-            advice = "Look for a NaN among the rewards, or for episodes that no longer end."
-            yield from _found(
-                run, "no_returns", key, np.arange(len(run.frame)) > last, text, advice
-            )
-
-
-def _restarts(run: RunLog) -> Iterator[Finding]:
-    if not run.restarts:
-        return
-    key, before, after = run.restarts[0]
-    message = f"{key}: the log goes back from {before:.10g} to {after:.10g}"
-    if len(run.restarts) > 1:
-        message += f", and again in {len(run.restarts) - 1} more places"
-    message += ", as it does when a run is restored. Only the later rows count."
-    advice = "If these are separate runs, give each its own folder. read_log gives all the rows."
-    yield Finding("restarted", key, [each.after for each in run.restarts], message, advice, [])
+    if learning is not None and (kind := _KINDS_BY_VERDICT.get(learning.verdict)):
+        yield Finding(kind, learning.key, [], learning.message, advice_after(learning, run), [])
 
 
 def _rollbacks(run: RunLog) -> Iterator[Finding]:
@@ -166,201 +108,94 @@ def _rollbacks(run: RunLog) -> Iterator[Finding]:
         yield from _found(run, "rolled_back", key, counts > 0, text, advice, files)
 
 
-def _lost_losses(run: RunLog) -> Iterator[Finding]:
-    """Find losses that stay NaN, as they do in the logs of tools that do not roll back."""
-    for key, losses in run.ending_in("LossAfter").items():
-        if run.sibling(key, "LossAfter", "RolledBack") is not None:
-            continue
-        rows = np.isinf(losses)
-        if np.isnan(losses[-1]):
-            rows |= stretches(np.isnan(losses), 3)
+def _lost_figures(run: RunLog) -> Iterator[Finding]:
+    """Find returns that cease, and the losses of a trainer that does not roll back a NaN."""
+    if key := run.training_return_key:
+        rows = _since_last_finite(run.series[key])
+        # NaN also means that no episode ended, and episodes grow longer as a policy learns.
+        if not rows.all() and rows.sum() >= max(len(rows) / 2, 20) and _has_ceased(run, key, 5):
+            advice = "Look for a NaN among the rewards, or for episodes that no longer end."
+            text = "there is no finite return in {at}."
+            yield from _found(run, "no_returns", key, rows, text, advice)
+
+    lost = {}
+    for key, losses in run.series.items():
+        is_guarded = _FIT_LOSS.search(key) and _FIT_LOSS.sub("RolledBack", key) in run.series
+        if "loss" in key.lower() and not is_guarded:
+            is_lost = key in run.ending_in_nan or _has_ceased(run, key, 2)
+            lost[key] = np.isinf(losses) | (is_lost & _since_last_finite(losses))
+    # One NaN soon reaches every loss, so the first stands for them all.
+    if keys := sorted((key for key in lost if lost[key].any()), key=lambda k: lost[k].argmax()):
         text = "the loss is not finite in {at}."
-        advice = "Look for a NaN in the rewards or observations at the first of them."
-        yield from _found(run, "not_finite", key, rows, text, advice)
+        if keys[1:]:
+            text += f" Nor is {', '.join(keys[1:5])}{', and more' * (len(keys) > 5)}."
+        advice = "Look for a NaN in the rewards or observations there, or lower the learning rate."
+        yield from _found(run, "not_finite", keys[0], lost[keys[0]], text, advice)
 
 
-def _runaway_values(run: RunLog) -> Iterator[Finding]:
-    for key in run.ending_in("TargetMaxAbs"):
-        found = excess(run, key)
-        if found is None or (found.estimated and run.settings.get("command") == "fit"):
-            continue
-        rows = found.rows & _after_first_row(run)
-        worst = np.where(rows, found.sizes / found.allowed, 0).argmax()
-        limit = "the first batch and the episodes suggest" if found.estimated else "the limit is"
-        text = (
-            "the values exceed what the rewards allow in {at}: they reach "
-            f"{found.sizes[worst]:.3g} in size, where {limit} {found.allowed[worst]:.3g}."
-        )
-        advice = (
-            "Bootstrapping feeds such values back into their own targets, so explained variance "
-            "can look fine. "
-        )
-        if _has_action_values(run):
-            advice += "Lower learning_rate or replay_ratio, or raise trace_lambda."
-        else:
-            advice += "Look for an outlier among the rewards, and use the Critic."
-        yield from _found(run, "runaway_values", key, rows, text, advice)
+def _since_last_finite(values: Array) -> Array:
+    return ~np.logical_or.accumulate(np.isfinite(values[::-1]))[::-1]
 
 
-def _stalls(run: RunLog) -> Iterator[Finding]:
-    for key, counts in run.ending_in("Stalled").items():
-        # Now and then a policy's line search finds no better step; only a series is a fault.
-        rows = stretches(counts > 0, 3 if key.startswith("policy") else 1)
-        text = "the fit stalled in {at}: it found no step inside the trust region."
-        yield from _found(run, "stalled", key, rows, text, "Raise step_size, or max_penalty_itr.")
+def _has_ceased(run: RunLog, key: str, gaps: int) -> bool:
+    """Say whether a table's column ends in a silence of so many times its longest one before.
 
-
-def _held_back(run: RunLog) -> Iterator[Finding]:
-    """Find a model that gains in each fit, yet ends with under half of its rows' variance."""
-    for key, kl in run.ending_in("MeanKL").items():
-        before = run.sibling(key, "MeanKL", "LossBefore")
-        after = run.sibling(key, "MeanKL", "LossAfter")
-        if before is None or after is None:
-            continue
-        still_gains = before - after > np.minimum(4 * kl, 0.02)
-        rows = (kl > 0) & (after > _HALF_EXPLAINED_LOSS) & still_gains
-        second_half = rows[len(rows) // 2 :]
-        if second_half.mean() > 0.8 and rows.sum() >= 10:
-            text = (
-                "the trust region holds the fit back in {at}: the loss still falls, but stays high."
-            )
-            advice = "Raise step_size, pass use_trust_region=False, or use ValueBaseline."
-            yield from _found(run, "held_back", key, rows, text, advice)
+    Some writers leave a cell empty for NaN. Events say NaN, and have rows for other tags between.
+    """
+    known = np.flatnonzero(np.isfinite(run.series[key]))
+    if run.from_events or len(known) == 0:
+        return False
+    return len(run.frame) - 1 - known[-1] > gaps * np.diff(known, prepend=-1).max()
 
 
 def _variance(run: RunLog) -> Iterator[Finding]:
-    if run.variance_key is not None and not _has_action_values(run):
-        target_std = _first_ending_in(run, "TargetStd")
-        learning = learning_of(run)
-        if learning is None or learning.verdict != "learned":  # Sparse rewards begin all equal.
-            yield from _undefined_variance(run, run.variance_key, target_std)
-        yield from _negative_variance(run, run.variance_key, target_std)
+    """Find a baseline that does no better than a constant."""
+    key = run.variance_key
+    # A `QCritic` is scored on a few steps in a row, whose returns are no sample of a run's.
+    if key is None or run.ending_in("ClippedReward"):
+        return
+    explained = np.append(np.nan, run.series[key][1:])  # The first is from before any fit.
+    spread = next(iter(run.ending_in("TargetStd").values()), np.full(len(explained), np.nan))
+    learning = learning_of(run)
+    if learning is None or learning.verdict != "learned":  # Sparse rewards begin all equal.
+        is_undefined = spread == 0
+        if np.isnan(spread).all() and key in run.ending_in_nan:
+            is_undefined = _since_last_finite(run.series[key])
+        text = "explained variance is undefined in {at}: all returns were equal."
+        advice = "The rewards may be sparse or constant; check them, or collect more steps."
+        yield from _found(run, "undefined_variance", key, is_undefined, text, advice)
 
-
-def _undefined_variance(run: RunLog, key: str, target_std: Array | None) -> Iterator[Finding]:
-    rows = np.isnan(run.series[key])
-    if target_std is not None:
-        rows &= target_std == 0
-    else:
-        # Other tools do not log the spread. They also write NaN for a row that had no fit.
-        rows &= _after_first_row(run)
-        losses = _first_ending_in(run, "Loss")
-        if losses is not None:
-            rows &= ~np.isnan(losses)
-        elif run.from_events:
-            return
-    text = (
-        "explained variance is undefined in {at}: all returns were equal, "
-        "so there was none to explain."
-    )
-    advice = (
-        "The rewards may be sparse or constant; check them, or collect more steps per iteration."
-    )
-    yield from _found(run, "undefined_variance", key, rows, text, advice)
-
-
-def _negative_variance(run: RunLog, key: str, target_std: Array | None) -> Iterator[Finding]:
-    negative = _after_first_row(run) & (run.series[key] < -0.05)
-    if target_std is not None:
-        # Once a task is solved its returns hardly vary, and small errors then look large.
-        negative &= target_std > 0.25 * np.fmax.accumulate(target_std)
-    # Other figures may have rows of their own between these.
-    logged = ~np.isnan(run.series[key])
-    rows = negative.copy()
+    # Once a task is solved its returns hardly vary, and small errors then look large.
+    scored = ~np.isnan(explained) & ~(spread <= 0.25 * np.fmax.accumulate(spread))
+    negative = scored & (explained < -_NOTHING_EXPLAINED)
     if "ValidationR2" in run.series:
-        rows = _kept_model_if_poor(run)
-    elif negative.sum() <= max(2, logged.sum() / 3):
-        rows[logged] = stretches(negative[logged], 3)
-    text = "explained variance is negative in {at}: the baseline predicted worse than a constant."
+        negative = _kept_model_if_poor(run)
+    elif negative.sum() <= max(2, np.isfinite(explained).sum() / 3):
+        logged = ~np.isnan(explained)  # Other figures may have rows of their own between these.
+        negative[logged] = stretches(negative[logged], 3)
     advice = (
-        "Collect more steps per iteration. For the returns of whole episodes use ValueBaseline, "
-        "which has the step number; for bootstrapped ones use the Critic."
+        "Check that the observations show what the returns depend on, and that the baseline's "
+        "learning rate suits the rewards' scale, or collect more steps per iteration."
     )
-    yield from _found(run, "negative_variance", key, rows, text, advice)
+    if negative.any():
+        text = "explained variance is negative in {at}: the baseline did worse than a constant."
+        yield from _found(run, "negative_variance", key, negative, text, advice)
+    elif scored.sum() >= _FEWEST_FITS and np.quantile(explained[scored], 0.9) < _NOTHING_EXPLAINED:
+        text = "explained variance stays near 0 in {at}: the baseline explains nothing."
+        yield from _found(run, "nothing_explained", key, scored, text, advice)
 
 
 def _kept_model_if_poor(run: RunLog) -> Array:
     """A single batch is fitted many times, and only the best model counts. Mark its row if poor."""
     errors = np.sqrt(run.series.get("ValidationLoss", np.full(len(run.frame), np.nan)))
-    sizes = _first_ending_in(run, "TargetMaxAbs")
+    sizes = next(iter(run.ending_in("TargetMaxAbs").values()), 0)
     # Where the returns hardly vary, even an error of no consequence is worse than a constant's.
-    matters = errors > (0 if sizes is None else 0.05 * sizes)
-    return (errors == np.fmin.reduce(errors)) & (run.series["ValidationR2"] < -0.05) & matters
+    is_poor = (run.series["ValidationR2"] < -_NOTHING_EXPLAINED) & (errors > 0.05 * sizes)
+    return is_poor & (errors == np.fmin.reduce(errors))
 
 
-def _collapse(run: RunLog) -> Iterator[Finding]:
-    for key, losses in run.ending_in("LossAfter").items():
-        rows = losses < _COLLAPSED_LOSS
-        target_std = run.sibling(key, "LossAfter", "TargetStd")
-        if target_std is not None:
-            rows |= (target_std == 0) & (losses < _COLLAPSED_LOSS_ON_CONSTANTS)
-        text = "the std has collapsed in {at}, as it does when the targets are constant."
-        advice = "It is raised again once they vary; learn_std=False avoids it."
-        yield from _found(run, "collapsed_std", key, rows, text, advice)
-
-
-def _collapsed_entropy(run: RunLog) -> Iterator[Finding]:
-    for key, target in run.ending_in("TargetEntropy").items():
-        own_key = key[: -len("TargetEntropy")] + "Entropy"
-        if (entropy := run.series.get(own_key)) is None:
-            continue
-        # The target's size grows with the number of actions, as a shortfall of any weight does.
-        rows = stretches(target - entropy > np.abs(target), 3)
-        text = "the entropy is far below its target in {at}, so the policy hardly explores."
-        advice = "Its actions may be stuck at their bounds. Lower learning_rate."
-        yield from _found(run, "collapsed_entropy", own_key, rows, text, advice)
-
-
-def _clipped_rewards(run: RunLog) -> Iterator[Finding]:
-    """Find a reward that is still clipped at the end. A rare prize counts once it recurs."""
-    for key, sizes in run.ending_in("ClippedReward").items():
-        last = sizes[~np.isnan(sizes)][-1:]
-        if last.any():
-            rows = np.arange(len(sizes)) == (sizes == last).argmax()
-            text = f"a reward of size {last[0]:.3g} is clipped, as it came only in {{at}}."
-            advice = "Check the rewards there for an outlier."
-            yield from _found(run, "clipped_reward", key, rows, text, advice)
-
-
-def _jumps(run: RunLog) -> Iterator[Finding]:
-    if not _has_action_values(run):
-        for key, sizes in (run.ending_in("TargetMaxAbs") or run.ending_in("TargetStd")).items():
-            factors = _jump_factors(sizes)
-            # Targets also grow as the values that they end in do, which is no fault of the data.
-            if (bounds := run.sibling(key, "TargetMaxAbs", "ValueBound")) is not None:
-                factors = np.where(_jump_factors(bounds) < _JUMP_FACTOR, 1, factors)
-            yield from _jump_in(run, key, factors, what="returns", source="rewards")
-    for key, sizes in run.ending_in("InputMaxAbs").items():
-        yield from _jump_in(run, key, _jump_factors(sizes), what="inputs", source="observations")
-
-
-def _jump_factors(sizes: Array) -> Array:
-    """Return how far each size lies above all recent ones, or for good below the last few."""
-    sizes = np.where(sizes > 0, sizes, np.nan)
-    earlier = np.append(np.nan, sizes[:-1])
-    rise = sizes / recent_greatest(earlier, _RECENT_ROWS)
-    later = recent_greatest(sizes[::-1], _RECENT_ROWS)[::-1]
-    later[-_LASTING_ROWS + 1 :] = np.nan  # It is too soon to tell whether these last.
-    return np.fmax(rise, -recent_greatest(-earlier, _LASTING_ROWS) / later)
-
-
-def _jump_in(run: RunLog, key: str, factors: Array, what: str, source: str) -> Iterator[Finding]:
-    largest = np.fmax.reduce(factors)
-    text = f"the scale of the {what} jumps in {{at}}, by a factor of up to {largest:.3g}."
-    advice = f"Check the {source} there for an outlier or a change of units, and clip them."
-    yield from _found(run, f"{what}_jump", key, factors > _JUMP_FACTOR, text, advice)
-
-
-def _total_kl(run: RunLog) -> Iterator[Finding]:
-    for key, kl in run.ending_in("TotalKL").items():
-        # The first fit sets the constants, so it always moves far.
-        rows = (kl > _LARGE_TOTAL_KL) & _after_first_row(run)
-        text = (
-            "predictions moved far beyond the trust region in {at}, "
-            "as new constants or many batches allow."
-        )
-        advice = (
-            "Look for a jump in the returns; "
-            "preserve_outputs=True or a larger batchsize limits the move."
-        )
-        yield from _found(run, "large_total_kl", key, rows, text, advice)
+def _signs(run: RunLog) -> Iterator[Finding]:
+    for sign in SIGNS:
+        for key in run.ending_in(sign.key):
+            rows = sign.rows(partial(_figure, run, key, sign.key))
+            yield from _found(run, sign.kind, key, rows, sign.text, sign.advice)

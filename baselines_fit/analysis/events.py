@@ -1,6 +1,8 @@
 """Reads the scalars in TensorBoard's event files, through TensorBoard's own reader."""
 
 import json
+import math
+import re
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,8 +13,8 @@ from typing import Any, NamedTuple
 from ..errors import warn
 from ..logs.tensorboard import require_tensorboard
 from ..storage.files import require_within
-from .keys import EVENT_STEP, EVENT_TIME
 from .run_log import Restart, RunLog, require_cells_within
+from .trainers import EVENT_STEP, EVENT_TIME, TRAINERS
 
 _RECORD_OVERHEAD = 16  # A record has its length and two checksums around it.
 _SETTINGS_TAG = "hyperparameters/text_summary"  # CleanRL writes a Markdown table here.
@@ -33,10 +35,6 @@ class _Scalars:
         self.restarts: dict[int, int] = {}  # It maps a step that was gone back to, to the furthest.
 
     def add(self, tag: str, point: _Point) -> None:
-        # rsl_rl writes some points again as TAG/time, with the second in the place of the step.
-        original = self.current.get(tag.removesuffix("/time")) if tag.endswith("/time") else None
-        if original and original[-1].value == point.value:
-            point = point._replace(step=original[-1].step)
         points = self.current[tag]
         if points and point.step < points[-1].step:
             furthest = max(points[-1].step, self.restarts.get(point.step, point.step))
@@ -65,19 +63,21 @@ def read_events(name: str, files: Sequence[Path], max_bytes: int) -> RunLog:
     import pandas as pd
 
     require_tensorboard()
-    scalars = _Scalars()
+    written: list[tuple[str | None, _Point]] = []  # Without a tag, a writer resumes at that step.
     settings: dict[str, Any] = {}
     for file in files:
         require_within(file, file.stat().st_size, max_bytes)
         for event in _events(file, alone=len(files) == 1):
             if event.session_log.status == event.session_log.START:
-                scalars.start_from(event.step)
+                written.append((None, _Point(event.step, event.wall_time, math.nan)))
             for entry in event.summary.value:
                 if entry.tag == _SETTINGS_TAG:
                     settings |= _settings_in(entry)
                 elif (value := _scalar_of(entry)) is not None:
-                    scalars.add(entry.tag, _Point(event.step, event.wall_time, value))
+                    written.append((entry.tag, _Point(event.step, event.wall_time, value)))
 
+    scalars = _in_one_count(written)
+    last_values = {tag: points[-1].value for tag, points in scalars.current.items() if points}
     superseded = _rows(scalars.superseded)
     current = _rows(scalars.current)
     require_cells_within(files[-1], [*superseded, *current], max_bytes)
@@ -89,8 +89,27 @@ def read_events(name: str, files: Sequence[Path], max_bytes: int) -> RunLog:
         settings,
         from_events=True,
         restarts=tuple(restarts),
+        ending_in_nan=frozenset(tag for tag, value in last_values.items() if math.isnan(value)),
         superseded_rows=len(superseded),
     )
+
+
+def _in_one_count(written: Sequence[tuple[str | None, _Point]]) -> _Scalars:
+    """A tag that counts seconds or updates takes the step of the point that was written before."""
+    tags = {tag for tag, _ in written if tag is not None}
+    pattern = next((each.other_counts for each in TRAINERS if tags & set(each.returns)), None)
+    others = {tag for tag in tags if pattern and re.fullmatch(pattern, tag)}
+    scalars = _Scalars()
+    step = 0
+    for tag, point in written:
+        if tag is None:
+            scalars.start_from(point.step)
+        elif tag in others:
+            scalars.add(tag, point._replace(step=step))
+        else:
+            scalars.add(tag, point)
+            step = point.step
+    return scalars
 
 
 def _events(file: Path, alone: bool) -> Iterator[Any]:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from ..checks import Array
-from . import keys
 from .run_log import RunLog
 
 # Each verdict, and how a count of runs reads with it.
@@ -25,7 +24,6 @@ _FEWEST_ROWS = 10
 _FEWEST_EPISODES = 8  # This is for each end of the run.
 _LOST_SHARE = 0.75  # A run has fallen once it has lost so much of what it had gained.
 _MOST_CORRELATION = 0.95
-_AVERAGED_EPISODES = 100  # By Stable-Baselines3.
 
 
 class Learning(NamedTuple):
@@ -46,7 +44,7 @@ class _Returns:
         self.means = run.series[key][known]
         counts, stds = run.column("NumTrajs"), run.column("StdReturn")
         self.counts, self._stds = np.ones(len(self.rows)), np.zeros(len(self.rows))
-        self.are_episodes = key in keys.EPISODE_RETURN_KEYS
+        self.are_episodes = run.kind.episodes == 1
         if key == "AverageReturn" and counts is not None and stds is not None:
             self.counts, self._stds = np.fmax(counts[known], 1), np.nan_to_num(stds[known])
             self.are_episodes = True
@@ -63,13 +61,13 @@ class _Returns:
 
     def rises(self, one: Array, other: Array) -> bool:
         """Say whether the second span is above the first, beyond the noise."""
-        sizes = [self.counts[span].sum() for span in (one, other)]
+        spans = one, other
         if self.are_episodes:
-            variance = (self._squares(one) + self._squares(other)) / (sum(sizes) - 2)
+            sizes = [self.counts[span].sum() for span in spans]
+            variance = sum(map(self._squares, spans)) / (sum(sizes) - 2)
+            error = math.sqrt(sum(variance / size for size in sizes))
         else:
-            variance = self._row_variance()
-            sizes = [self._independent_rows(span) for span in (one, other)]
-        error = math.sqrt(variance * (1 / sizes[0] + 1 / sizes[1]))
+            error = math.sqrt(sum(self._row_variance(s) / self._independent_rows(s) for s in spans))
         rounding = 1e-6 * abs(self.mean(one))
         return self.mean(other) - self.mean(one) > _BEYOND_NOISE * error + rounding
 
@@ -80,24 +78,30 @@ class _Returns:
     @cached_property
     def _window(self) -> float:
         """The rows that a moving average spans, which is 1 where each row has its own episodes."""
-        if self._run.trainer not in keys.AVERAGING:
+        averaged = self._run.kind.episodes
+        if averaged <= 1:
             return 1.0
-        lengths, steps = self._run.column("rollout/ep_len_mean"), self._run.steps
+        lengths, steps = self._run.column_of("lengths"), self._run.steps
         if lengths is not None and steps is not None:
             episodes = np.nanmedian(np.diff(steps[self.rows]) / lengths[self.rows[1:]])
             if episodes > 0:
-                return max(1.0, _AVERAGED_EPISODES / episodes)
+                return max(1.0, averaged / episodes)
         late = self.means[len(self.means) // 3 :]
         times = np.arange(len(late))
         errors = late - np.polyval(np.polyfit(times, late, 1), times)
         correlation = np.nan_to_num(errors[1:] @ errors[:-1] / (errors @ errors))
         return 1 / (1 - np.clip(correlation, 0, _MOST_CORRELATION))
 
-    def _row_variance(self) -> float:
-        """Return the variance of one row's own episodes, from the steps of their moving average."""
+    def _row_variance(self, span: Array) -> float:
+        """Return the variance of one row's own episodes, from the steps of their moving average.
+
+        Returns vary more as they grow, so an early span goes by the run's first half.
+        """
         before = np.arange(1, len(self.means))
         gains = np.where(before < self._window, before * (before + 1), self._window**2 / 2)
-        changes = (np.diff(self.means) * np.sqrt(gains))[len(before) // 3 :]
+        changes = np.diff(self.means) * np.sqrt(gains)
+        is_early = span.max() < len(before) // 2
+        changes = changes[: len(before) // 2 + 1] if is_early else changes[len(before) // 3 :]
         return float(np.mean(np.square(np.diff(changes)))) / 2  # A trend cancels out here.
 
     def _independent_rows(self, span: Array) -> float:
@@ -142,7 +146,7 @@ def _judged(run: RunLog, key: str, returns: _Returns) -> Learning:
     if not risen:
         message = f"The run did not learn. Its return never rose clearly: {course}."
         return verdict("never rose", message)
-    lengths = run.column(*keys.LENGTH_KEYS)
+    lengths = run.column_of("lengths")
     times_out = lengths is not None and np.mean(lengths[returns.rows[end]]) >= 0.8 * time_limit
     if times_out and last <= 0 < solved:
         return verdict(

@@ -15,8 +15,8 @@ def with_monitors_joined(runs: Sequence[RunLog]) -> list[RunLog]:
     environments = environments_of(runs)
     for run in runs:
         is_monitor = run.file.name.endswith("monitor.csv") or "t_start" in run.settings
-        task = run.file.absolute().parent, environments[run.file]
-        parts.setdefault(task if is_monitor and "t" in run.frame else run.file, []).append(run)
+        task = run.file.absolute().parent, environments[run]
+        parts.setdefault(task if is_monitor and "t" in run.frame else run, []).append(run)
     return [own[0] if len(own) == 1 else _joined(own) for own in parts.values()]
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..checks import Array
-from .diagnosis import stretches
 from .run_log import RunLog
+from .signs import stretches
 
 _CLOCK = re.compile(r".*(time|fps|seconds|sps)(_elapsed|_s)?|time/.*|t", re.IGNORECASE)
 _ASTRAY = 4.0  # A run is astray at this many times the distance between the other runs.

@@ -25,6 +25,7 @@ BANDS = ("interval", "range")
 _AXIS_LABELS = {"steps": "Environment steps", "time": "Seconds"}
 _MAX_POINTS = 2000  # A longer curve is averaged down to this many.
 _MAX_BAND_POINTS = 400  # A group has fewer, since its band would be a blur.
+_MARKED_POINTS = 20  # A bare line through so few would pass for a smooth course.
 _COLOURS = 10  # Matplotlib's cycle has this many. Further groups differ in their line's style.
 _LINE_STYLES = ("-", "--", ":", "-.")
 # Users' text is never read as mathematics or TeX, and stays text in an SVG.
@@ -91,7 +92,7 @@ def _picture(groups: Sequence[RunGroup], figures: Sequence[Figure], look: Look) 
     for place, (environment, figure) in enumerate(panels, start=1):
         axes = picture.add_subplot(rows, columns, place)
         for number, group in enumerate(groups):
-            runs = [run for run in group.runs if environments[run.file] == environment]
+            runs = [run for run in group.runs if environments[run] == environment]
             has_marks |= _draw_runs(axes, runs, figure, look, _style(number))
         title = figure.title
         if len(names) > 1:
@@ -152,7 +153,7 @@ def _draw_runs(
         positions = positions_of(run, look.axis)
         if key is None or positions is None or not np.isfinite(run.series[key]).any():
             continue
-        curves[run.file] = smoothed(curve_of(positions, run.series[key]), look.smooth, most_points)
+        curves[run] = smoothed(curve_of(positions, run.series[key]), look.smooth, most_points)
         for counts in run.ending_in("RolledBack").values():
             rollbacks.update(positions[counts > 0].tolist())
     if not curves:
@@ -161,12 +162,11 @@ def _draw_runs(
     grid, values = on_one_grid(list(curves.values()), most_points)
     if look.band == "interval":
         columns = dict(zip(curves, values.T, strict=True))
-        samples = samples_of([run for run in runs if run.file in curves])
-        values = np.column_stack([_mean([columns[run.file] for run in own]) for own in samples])
+        samples = samples_of([run for run in runs if run in curves])
+        values = np.column_stack([_mean([columns[run] for run in own]) for own in samples])
     line, low, high = _line_and_band(values, look.band)
     colour = style["color"]
-    marker = "o" if len(grid) == 1 else ""  # A line through one point would not show.
-    axes.plot(grid, line, marker=marker, **style)
+    axes.plot(grid, line, marker="o" if len(grid) <= _MARKED_POINTS else "", markersize=4, **style)
     if values.shape[1] > 1:
         axes.fill_between(grid, low, high, color=colour, alpha=0.2, linewidth=0)
     if rollbacks:

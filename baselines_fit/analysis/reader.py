@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,11 +17,13 @@ from ..storage.files import MAX_BYTES, PathLike, as_path
 from ..tables.numbers import ambiguity
 from ..tables.reader import Table, listed_numbers, parse_table
 from ..tables.text import decoded, read_bytes, read_text
+from .charts import runs_in_chart
 from .events import is_event_file, read_events
 from .monitors import with_monitors_joined
 from .run_log import RunLog, require_cells_within
 
 _LOG_NAMES = ("progress.csv", "progress.txt", "progress.json", "*monitor.csv")
+_LONGEST_HEADER = 2**16
 _SETTINGS_NAMES = ("params.json", "config.json", "variant.json")
 
 
@@ -39,13 +41,14 @@ def read_log(file_or_directory: PathLike, *, max_bytes: int = MAX_BYTES) -> Any:
     Returns:
         A ``pandas.DataFrame`` with a column for each key. For a folder of runs it also has a
         ``run`` column and one for each setting. A setting whose name is taken gets the prefix
-        ``setting.``. The monitor files in one folder are one run.
+        ``setting.``. The monitor files in one folder are one run, and a chart from Weights &
+        Biases has one for each of its names.
     """
     import pandas as pd
 
     path = as_path("file_or_directory", file_or_directory)
     runs = with_monitors_joined(read_runs(path, max_bytes))
-    if len(runs) == 1 and path in (runs[0].file, runs[0].file.parent):
+    if len(runs) == 1 and not runs[0].part and path in (runs[0].file, runs[0].file.parent):
         return runs[0].frame
     logged = {key for run in runs for key in run.frame}
     frames = [_with_settings(run, logged) for run in runs]
@@ -83,9 +86,9 @@ def read_runs(path: Path, max_bytes: int, exact: bool = True) -> list[RunLog]:
         if is_event_file(files[0]):
             run = read_events(name, files, max_bytes)
             run.settings.update(_settings(run.file, "", max_bytes))
+            runs.append(run)
         else:
-            run = _read_run(name, files[0], max_bytes, exact)
-        runs.append(run)
+            runs += runs_in_chart(_read_run(name, files[0], max_bytes, exact))
     # A folder of events without scalars holds a run's pictures or settings, and is no run itself.
     return [run for run in runs if len(run.frame) or not run.from_events] or runs[:1]
 
@@ -100,14 +103,29 @@ def _run_name(file: Path, alone: bool, path: Path) -> str:
 
 def _logs_below(folder: Path) -> Iterator[list[Path]]:
     """Yield the files of each log. A table is one file, and a folder's events are one log."""
-    for pattern in _LOG_NAMES:
-        found = sorted(file for file in folder.glob(pattern) if not file.name.startswith("."))
-        if found:
-            yield from ([file] for file in found)
-            return
     if (folder / "variant.json").exists() and (folder / ".lock").exists():
-        yield [folder / "progress.csv"]  # This run is still in its first iteration.
+        yield [folder / "progress.csv"]  # In its first iteration, a run of ours has no such file.
         return
+    tables = [
+        sorted(file for file in folder.glob(pattern) if not file.name.startswith("."))
+        for pattern in _LOG_NAMES
+    ]
+    if found := next((files for files in tables if any(map(_has_rows, files))), None):
+        yield from ([file] for file in found)
+    else:
+        # A trainer may leave a table without rows beside the events that it wrote instead.
+        yield from list(_other_logs_below(folder)) or ([f] for f in next(filter(None, tables), []))
+
+
+def _has_rows(file: Path) -> bool:
+    """Say whether there is more than one line, which would be a header."""
+    with file.open("rb") as stream:
+        start = stream.read(_LONGEST_HEADER)
+    lines = start.replace(b"\0", b"").strip().splitlines()
+    return len(start) == _LONGEST_HEADER or len(lines) > 1 or start.startswith(b"{")
+
+
+def _other_logs_below(folder: Path) -> Iterator[list[Path]]:
     children = sorted(folder.iterdir())
     events = [child for child in children if is_event_file(child) and child.is_file()]
     if events:
@@ -123,25 +141,33 @@ def _read_run(name: str, file: Path, max_bytes: int, exact: bool) -> RunLog:
 
     ours = file.name == "progress.csv" and file.with_name(".lock").exists()
     text = _our_text(file, max_bytes) if ours else read_text(file, max_bytes)
+    ending_in_nan: Iterable[str] = ()
     if not text or text.isspace():
         columns: Any = {}
     elif text[:1000].lstrip().startswith("{"):
         columns = json_lines(file, text)
         require_cells_within(file, columns, max_bytes)
+        last = {key: value for row in columns for key, value in row.items() if value is not None}
+        ending_in_nan = (k for k, v in last.items() if isinstance(v, float) and math.isnan(v))
     else:
         table = parse_table(file, text, is_log=True, exact=exact, sums_up=not ours)
         _warn_of_unread_cells(table, ours)
         columns = {unescape(key): _unescaped(column) for key, column in table.columns.items()}
+        ending_in_nan = map(unescape, table.ending_in_nan)
     settings = _settings(file, text, max_bytes)
     ours = ours or settings.get("command") in ("fit", "train")
-    return RunLog(name, file, pd.DataFrame(columns), settings, ours)
+    frame = pd.DataFrame(columns)
+    return RunLog(name, file, frame, settings, ours, ending_in_nan=frozenset(ending_in_nan))
 
 
 def _our_text(file: Path, max_bytes: int) -> str:
     """Return the whole lines of a log that our logger wrote, and may still be writing."""
     if not file.exists():
         return ""
-    data = read_bytes(file, max_bytes).rstrip(b"\0")
+    data = read_bytes(file, max_bytes)
+    if not json.detect_encoding(data).startswith("utf-8"):  # An editor has saved it since.
+        return decoded(file, data)
+    data = data.rstrip(b"\0")
     if data and not data.endswith((b"\n", b"\r")):
         line = data.count(b"\n") + 1
         warn(f"{file}: left out line {line}, which is cut off")

@@ -11,9 +11,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..checks import Array
+from ..envs.making import without_module
 from ..storage.files import require_within
 from ..tables.reader import by_name_key, match_name, name_key
-from . import keys
+from .trainers import (
+    ENVIRONMENT_SETTINGS,
+    EVENT_STEP,
+    EVENT_TIME,
+    OURS,
+    TRAINERS,
+    Trainer,
+    names_of,
+)
 
 _SEED = re.compile(r"(.*\.)?(random_)?seed", re.IGNORECASE)
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
@@ -34,7 +43,7 @@ class Count(NamedTuple):
     values: Array
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class RunLog:
     """One run's log and its settings."""
 
@@ -46,13 +55,15 @@ class RunLog:
     from_events: bool = False
     restarts: tuple[Restart, ...] = ()
     joined_files: tuple[Path, ...] = ()  # These are its monitor files, if it has several.
+    part: str = ""  # This is its name within a file that holds several runs.
+    ending_in_nan: frozenset[str] = frozenset()  # The frame has NaN for a missing value too.
     superseded_rows: int = 0  # An event file's frame begins with the points that were repeated.
 
     @cached_property
     def series(self) -> dict[str, Array]:
         """The column of each key that has numbers, in float64, with NaN in place of text."""
         found = {}
-        for key, column in self.frame.items():
+        for key, column in self.frame.items() if len(self.frame) else ():
             if column.dtype.kind in "fiub":
                 found[key] = column.to_numpy(np.float64)
                 continue
@@ -83,13 +94,25 @@ class RunLog:
         found = (own for name, own in self._spellings.items() if name.endswith(ending))
         return {key: self.series[key] for own in found for key in own}
 
-    def sibling(self, key: str, suffix: str, other: str) -> Array | None:
-        """Return the same model's series whose key ends in ``other`` instead of ``suffix``."""
-        return self.column(name_key(key).removesuffix(name_key(suffix)) + other)
+    def key_of(self, figure: str) -> str | None:
+        """Return the log's key for a field of `Trainer`, such as "returns"."""
+        return self.key(*getattr(self.kind, figure), *names_of(figure))
+
+    def column_of(self, figure: str) -> Array | None:
+        return self.series.get(self.key_of(figure) or "")
+
+    @cached_property
+    def kind(self) -> Trainer:
+        return next((each for each in TRAINERS if self.key(*each.returns)), Trainer())
+
+    @cached_property
+    def trainer(self) -> str | None:
+        """The name of the program that wrote the log, if the log shows it."""
+        return OURS if self.ours or self.key("TotalSteps") else self.kind.name
 
     @cached_property
     def return_key(self) -> str | None:
-        return self.key(*keys.RETURN_KEYS)
+        return self.key_of("returns")
 
     @cached_property
     def training_return_key(self) -> str | None:
@@ -98,21 +121,13 @@ class RunLog:
 
     @cached_property
     def variance_key(self) -> str | None:
-        prefixed = (key for end in keys.VARIANCE_ENDINGS for key in self.ending_in(end))
-        return self.key(*keys.VARIANCE_KEYS) or next(prefixed, None)
-
-    @cached_property
-    def trainer(self) -> str | None:
-        """The name of the program that wrote the log, if the log shows it."""
-        if self.ours or self.key("TotalSteps"):
-            return "baselines-fit"
-        by_trainer = keys.RETURN_KEYS_BY_TRAINER
-        return next((name for name, own in by_trainer.items() if self.key(*own)), None)
+        prefixed = (key for name in names_of("variances") for key in self.ending_in(name))
+        return self.key_of("variances") or next(prefixed, None)
 
     @cached_property
     def environment(self) -> str | None:
         # A monitor file says "None" for an environment without an id.
-        named = (self.settings.get(name) for name in keys.ENVIRONMENT_SETTINGS)
+        named = map(self.comparable_settings.get, ENVIRONMENT_SETTINGS)
         return next((name for name in named if isinstance(name, str) and name != "None"), None)
 
     @cached_property
@@ -125,43 +140,41 @@ class RunLog:
 
     @cached_property
     def comparable_settings(self) -> dict[str, Any]:
-        """The settings without the addresses of objects, which differ in every process."""
-        return {
-            _ADDRESS.sub("", name): _ADDRESS.sub("", value) if isinstance(value, str) else value
-            for name, value in self.settings.items()
-        }
+        """The settings without objects' addresses, or the module that registers an environment."""
+        settings = {}
+        for name, value in self.settings.items():
+            if isinstance(value, str):
+                value = _ADDRESS.sub("", value)
+                value = without_module(value) if name in ENVIRONMENT_SETTINGS else value
+            settings[_ADDRESS.sub("", name)] = value
+        return settings
 
     @cached_property
     def count(self) -> Count:
         """The log's own iterations, or else the steps of its events, or else the rows' numbers."""
-        iterations = self.column(*keys.ITERATION_KEYS)
+        iterations = self.column_of("iterations")
         if iterations is not None and (running := _running_count(iterations)) is not None:
             return Count("iteration", running)
-        if (steps := _as_axis(self.column(keys.EVENT_STEP))) is not None:
-            return Count("iteration" if self.trainer == "rsl_rl" else "step", steps)
-        noun = "episode" if self.return_key in keys.EPISODE_RETURN_KEYS else "iteration"
+        if (steps := _as_axis(self.column(EVENT_STEP))) is not None:
+            return Count("iteration" if self.kind.events_count == "iteration" else "step", steps)
+        noun = "episode" if self.kind.episodes == 1 else "iteration"
         return Count(noun, np.arange(len(self.frame), dtype=np.float64))
 
     @cached_property
     def steps(self) -> Array | None:
         """The environment steps up to each row, if the log has them."""
-        counts = self.column(*keys.STEP_KEYS)
-        if counts is None and self.return_key == "r" and "l" in self.series:
-            counts = np.nancumsum(self.series["l"])  # A monitor file has a row for each episode.
-        if counts is None and self.from_events and self.trainer in keys.COUNTING_STEPS:
-            counts = self.series.get(keys.EVENT_STEP)
-        if counts is None and self.trainer == "rsl_rl":
-            counts = self._steps_from_speed()
-        return _as_axis(counts)
-
-    def _steps_from_speed(self) -> Array | None:
-        """rsl_rl logs no steps, but each iteration's times and its steps a second, rounded down."""
-        names = ("total_fps", "collection_time", "learning_time")
-        speed, collecting, learning = (self.column(f"Perf/{name}") for name in names)
-        if speed is None or collecting is None or learning is None:
-            return None
-        batch = np.nanmedian((speed + 0.5) * (collecting + learning)).round()
-        return (self.count.values + 1) * batch
+        kind = self.kind
+        if (steps := self.column_of("steps")) is not None:
+            return _as_axis(steps)
+        if kind.sums_lengths and (lengths := self.column(*kind.lengths)) is not None:
+            return _as_axis(np.nancumsum(lengths))
+        if self.from_events and kind.events_count in ("step", "vector step"):
+            return _as_axis(self.series[EVENT_STEP])
+        if kind.speed and all(map(self.key, kind.speed)):
+            speed, *times = (self.series[self.key(name) or ""] for name in kind.speed)
+            batch = np.nanmedian((speed + 0.5) * sum(times)).round()  # The speed is rounded down.
+            return _as_axis((self.count.values + 1) * batch)
+        return None
 
     @cached_property
     def seconds(self) -> Array | None:
@@ -169,13 +182,13 @@ class RunLog:
         durations = self.column("IterationTime")
         if durations is not None:
             return np.nancumsum(durations)
-        clock = self.column(*keys.CLOCK_KEYS)
+        clock = self.column_of("clocks")
         if clock is not None:
-            # Stable-Baselines3 starts its clock and its iterations anew at each `learn`.
-            calls = self.column("time/iterations")
-            restarts = _falls(clock) | (calls is not None and _falls(calls, or_repeats=True))
+            # A trainer that is called again may start its clock and its iterations anew.
+            calls = self.column_of("iterations")
+            restarts = _falls(clock) | (calls is not None and _begins_anew(calls))
             clock = _as_axis(_carried_over(clock, restarts))
-        times = self.column(keys.EVENT_TIME)
+        times = self.column(EVENT_TIME)
         if clock is None and times is not None:
             return _as_axis(np.fmax.accumulate(times) - np.fmin.reduce(times))
         return clock
@@ -187,7 +200,7 @@ class RunLog:
             restarts = self.restarts
         elif key := self._restored_count():
             counts = self.series[key]
-            earlier, later = _restarts_in(counts, may_repeat=key != self.key(*keys.ITERATION_KEYS))
+            earlier, later = _restarts_in(counts, may_repeat=key != self.key_of("iterations"))
             # Each row is superseded if a later restart went back to its count, or further.
             floors = np.full(len(counts), np.inf)
             floors[later - 1] = counts[later]
@@ -203,11 +216,11 @@ class RunLog:
 
     def _restored_count(self) -> str | None:
         """Return the key of the count in which a restore would show."""
-        iteration_key = self.key(*keys.ITERATION_KEYS)
-        step_key = self.key(*keys.STEP_KEYS)
+        iteration_key = self.key_of("iterations")
+        step_key = self.key_of("steps")
         if step_key is None:
-            is_download = self.key(keys.EVENT_TIME) is not None  # It has one tag's events.
-            return iteration_key or (self.key(keys.EVENT_STEP) if is_download else None)
+            is_download = self.key(EVENT_TIME) is not None  # It has one tag's events.
+            return iteration_key or (self.key(EVENT_STEP) if is_download else None)
         # Some trainers count iterations anew at each call, while their steps go on.
         steps_go_back = len(_restarts_in(self.series[step_key], may_repeat=True)[0]) > 0
         if steps_go_back and iteration_key and np.isfinite(self.series[iteration_key]).all():
@@ -243,14 +256,18 @@ def _carried_over(counts: Array, restarts: Array) -> Array:
     return counts + carried.cumsum()
 
 
+def _begins_anew(iterations: Array) -> Array:
+    """Mark the rows at which a later call of the trainer begins to count its iterations."""
+    is_stuck = np.fmin.reduce(iterations) == np.fmax.reduce(iterations) <= 1  # Each call made one.
+    return _falls(iterations, or_repeats=is_stuck)
+
+
 def _running_count(iterations: Array) -> Array | None:
     """Return the iterations of all of a trainer's calls as one count, with any gaps filled."""
     if len(iterations) == 1 and np.isfinite(iterations[0]):
         return iterations
     from_zero = np.fmin.reduce(iterations, initial=1) == 0
-    numbered = iterations + from_zero
-    is_stuck = np.fmax.reduce(numbered, initial=1) == 1  # Each call made one iteration.
-    running = _as_axis(_carried_over(numbered, _falls(numbered, or_repeats=is_stuck)))
+    running = _as_axis(_carried_over(iterations + from_zero, _begins_anew(iterations)))
     return None if running is None else running - from_zero
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import combinations
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +10,8 @@ from ..checks import Array
 from . import statistics
 from .comparison import RunGroup, environments_of, samples_of
 from .curves import Curve, curve_of, mean_between
-from .keys import EVALUATED_RETURN
 from .run_log import RunLog
+from .trainers import EVALUATED_RETURN
 
 SCORES = ("mean", "last_tenth")
 _NEARLY = 0.9  # Runs whose lengths are within this share of each other count as equally long.
@@ -20,18 +19,18 @@ _MOST_GROUPS_IN_PAIRS = 5  # With more, only the leader is compared with each of
 
 
 class _Returns(NamedTuple):
-    """The returns of one or more runs, under their files, and how far they reach."""
+    """The returns of one or more runs, and how far they reach."""
 
-    curves: dict[Path, Curve]
+    curves: dict[RunLog, Curve]
     length: float
     unit: str
-    samples: list[list[Path]]
+    samples: list[list[RunLog]]
 
     def table(self, horizon: float | None = None) -> Array:
         """Return a row for each of `SCORES`, and a column for each sample."""
         columns = []
-        for files in self.samples:
-            scores = [_scores_of(self.curves[file], horizon or self.length) for file in files]
+        for runs in self.samples:
+            scores = [_scores_of(self.curves[run], horizon or self.length) for run in runs]
             means = np.mean(scores, axis=0)
             # Runs that all reach a task's ceiling must tie, however their sums were rounded.
             columns.append([float(f"{mean:.12g}") for mean in means])
@@ -64,7 +63,7 @@ def _returns_of(run: RunLog) -> _Returns | None:
     # Where episodes are long, the last rows rightly have no return. A longer silence is an end.
     longest_gap = np.diff(curve.positions, prepend=0).max()
     length = min(positions[-1], curve.positions[-1] + longest_gap)
-    return _Returns({run.file: curve}, float(length), unit, [[run.file]])
+    return _Returns({run: curve}, float(length), unit, [[run]])
 
 
 class Scores:
@@ -76,7 +75,7 @@ class Scores:
     def __init__(self, groups: Sequence[RunGroup]) -> None:
         runs = [run for group in groups for run in group.runs]
         self._environments = environments_of(runs)
-        self._returns = {run.file: _returns_of(run) for run in runs}
+        self._returns = {run: _returns_of(run) for run in runs}
         self._tables: dict[str | None, list[Array]] = {}
         for group in groups:
             for environment, stratum in self._strata(group).items():
@@ -86,23 +85,22 @@ class Scores:
         """Return the runs in each environment, without those that ended before the median one."""
         by_environment: dict[str | None, list[_Returns]] = {}
         for run in group.runs:
-            if returns := self._returns[run.file]:
-                by_environment.setdefault(self._environments[run.file], []).append(returns)
+            if returns := self._returns[run]:
+                by_environment.setdefault(self._environments[run], []).append(returns)
         strata = {}
         for environment in sorted(by_environment, key=str):
             runs = sorted(by_environment[environment], key=lambda run: run.length)
             _, length, unit, _ = runs[len(runs) // 2]
             whole = [run for run in runs if run.unit == unit and run.length >= _NEARLY * length]
-            curves = {file: curve for run in whole for file, curve in run.curves.items()}
-            samples = samples_of([run for run in group.runs if run.file in curves])
-            files = [[run.file for run in sample] for sample in samples]
-            strata[environment] = _Returns(curves, length, unit, files)
+            curves = {run: curve for each in whole for run, curve in each.curves.items()}
+            samples = samples_of([run for run in group.runs if run in curves])
+            strata[environment] = _Returns(curves, length, unit, samples)
         return strata
 
     def left_out(self, group: RunGroup) -> list[RunLog]:
         """Return the group's runs that are not scored, although others are."""
-        scored = {file for stratum in self._strata(group).values() for file in stratum.curves}
-        return [run for run in group.runs if scored and run.file not in scored]
+        scored = {run for stratum in self._strata(group).values() for run in stratum.curves}
+        return [run for run in group.runs if scored and run not in scored]
 
     def summary(self, group: RunGroup) -> dict[str, Any] | None:
         """Return each score's interquartile mean and interval, or None if no run has a return.

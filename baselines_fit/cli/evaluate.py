@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .. import checks
+from ..envs.making import without_module
 from ..errors import NotDoneError, warn
 from ..runs.resuming import saved_settings
 from ..trainer.evaluate import evaluate, record_video
@@ -74,7 +75,8 @@ def _environment(options: argparse.Namespace) -> tuple[str, dict[str, Any]]:
             raise ValueError(f"{error}; pass --env") from None
         warn(f"{error}; so the environment has only the arguments of --env-arg")
         settings = {}
-    if options.env not in (None, settings.get("env")):
+    own = without_module(str(settings.get("env")))
+    if options.env is not None and without_module(options.env) != own:
         return options.env, given
     if not settings:
         raise ValueError(f"{folder} has no variant.json to name the environment; pass --env")
@@ -90,4 +92,4 @@ def _environment(options: argparse.Namespace) -> tuple[str, dict[str, Any]]:
         raise ValueError(
             f"the run's environment would import a module; pass {flag} if you trust it"
         )
-    return settings["env"], {**settings["env_kwargs"], **given}
+    return options.env or settings["env"], {**settings["env_kwargs"], **given}

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from ..errors import NonFiniteWarning, NotDoneError, is_from_users_code, warn
 from ..parallel.threads import available_threads
 from ..runs.checkpoints import steps_in
-from ..runs.run import progress_bar
+from ..runs.progress import showing_progress
 from ..trainer.train import train
 from .runs import require_a_fit
 from .terminal import is_gymnasiums
@@ -45,7 +45,7 @@ def run_all(jobs: Mapping[str, Job], at_once: int) -> dict[str, Message]:
     threads = max(1, available_threads() // min(at_once, len(jobs)))
     total = sum(job.iterations for job in jobs.values())
     # A bar that refreshed itself would need a thread, and a process with threads must not fork.
-    with progress_bar(total, shown=True, auto_refresh=False) as advance:
+    with showing_progress(total, shown=True, auto_refresh=False) as advance:
         try:
             while waiting or running:
                 while waiting and len(running) < at_once:
@@ -60,7 +60,7 @@ def run_all(jobs: Mapping[str, Job], at_once: int) -> dict[str, Message]:
                         del running[pipe]
                         _end(pipe, process)
                 of_ended = sum(jobs[name].iterations for name in outcomes)
-                advance(of_ended + sum(jobs[name].done() for name, _ in running.values()))
+                advance(of_ended + sum(jobs[name].done() for name, _ in running.values()), {})
         finally:
             for pipe, (_, process) in running.items():
                 process.kill()  # A run survives this at any moment.

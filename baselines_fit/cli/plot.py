@@ -1,7 +1,7 @@
 """Draw the curves of runs as PNG, SVG or PDF."""
 
 import argparse
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from .. import checks
@@ -10,6 +10,7 @@ from ..analysis.comparison import (
     Figure,
     RunGroup,
     across_environments,
+    briefly_labelled,
     figure_of,
     grouped,
     headline_figures,
@@ -26,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--key",
         action="append",
         default=[],
-        help="a panel; default: the return and explained variance",
+        help="a panel; default: the return, the success rate and explained variance",
     )
     add("--x", choices=AXES, help="default: steps if every log has them, or else iteration")
     add(
@@ -55,6 +56,8 @@ def run(options: argparse.Namespace) -> None:
     groups = across_environments(grouped(logs, options.group_by))
     if options.label:
         groups = _relabelled(groups, logs, options)
+    elif not options.group_by:
+        groups = briefly_labelled(groups)
     look = plots.Look(_axis(filled, options.x), options.band, options.smooth, options.title)
     plots.draw(groups, figures, look, options.out)
     print(f"The plot is {checks.printable(options.out)}")
@@ -83,7 +86,7 @@ def _relabelled(
     by_argument = [[log for log in logs if log.file.is_relative_to(path)] for path in options.runs]
     fits_arguments = len(labels) == len(by_argument) > 1 and not options.group_by
     if len(labels) == len(groups):
-        if fits_arguments and _files(by_argument) != _files(group.runs for group in groups):
+        if fits_arguments and list(map(set, by_argument)) != [set(g.runs) for g in groups]:
             raise ValueError(
                 "--label could name each RUN, or the groups that lie across them, "
                 f"{[group.label for group in groups]}; give --group-by to name the groups"
@@ -95,7 +98,3 @@ def _relabelled(
         f"--label was given {len(labels)} times, and the groups are "
         f"{[group.label for group in groups]}"
     )
-
-
-def _files(parts: Iterable[Sequence[RunLog]]) -> list[set[Path]]:
-    return [{log.file for log in part} for part in parts]

@@ -12,7 +12,7 @@ from .. import checks
 from ..analysis.monitors import with_monitors_joined
 from ..analysis.reader import read_runs
 from ..analysis.run_log import RunLog
-from ..errors import NotDoneError
+from ..errors import NotDoneError, warn
 from ..parallel.group import Group
 from ..parallel.mpi import MPIGroup
 from ..runs.settings import Setting
@@ -93,13 +93,17 @@ def add_reading_flags(parser: argparse.ArgumentParser) -> None:
 
 def runs_of(options: argparse.Namespace) -> list[RunLog]:
     """Read each run that the command line names once, and give them names that differ."""
-    by_file = {}
+    by_place = {}
     for path in options.runs:
         for run in read_runs(path, options.max_bytes, exact=False):
-            by_file[run.file.resolve()] = run.as_continued()
-    runs = with_monitors_joined(list(by_file.values()))
+            by_place[run.file.resolve(), run.part] = run.as_continued()
+    runs = with_monitors_joined(list(by_place.values()))
+    if len(counting := {run.trainer: run.kind.events_count for run in runs}) > 1:
+        for name in (name for name in counting if counting[name] == "vector step"):
+            warn(f"{name} logs one step for all its parallel environments, and not their number")
+
     if len({run.name for run in runs}) == len(runs):
         return runs
     if len({run.file.parent for run in runs}) == len(runs):
         return [replace(run, name=str(run.file.parent)) for run in runs]
-    return [replace(run, name=str(run.file)) for run in runs]
+    return [replace(run, name=str(run.file / run.part)) for run in runs]

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from ..analysis.keys import ENVIRONMENT_SETTINGS, EVALUATED_RETURN
 from ..analysis.scores import SCORES
+from ..analysis.trainers import ENVIRONMENT_SETTINGS, EVALUATED_RETURN
 from .terminal import number, print_table, print_wrapped
 
 _SPANS = {"mean": "Over the run", "last_tenth": "Over the last tenth"}

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -83,6 +84,11 @@ class Source:
             except (TypeError, ValueError, LookupError) as error:
                 arguments = dict(self.env_kwargs)
                 raise ValueError(f"{self.env} cannot step with {arguments}: {error}") from error
+
+
+def without_module(name: str) -> str:
+    """Return the id in ``module:id``, which names the same environment."""
+    return re.sub(r"^[\w.]+:(?![/\\])", "", name)
 
 
 def require_one_agent(env: Any) -> None:

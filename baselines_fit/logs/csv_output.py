@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -68,8 +69,10 @@ class CsvOutput:
     def keep_rows(self, count: int) -> None:
         """Forget the rows after the first ``count``, which are known to have been written whole."""
         header, rows = self._read(keep_unended=True)
+        # An editor may have put these in, and they must not push a real row out.
+        real = [row for row in rows if any(row) and row != header]
         if header:
-            self._store(header, rows[:count])
+            self._store(header, (real if len(real) >= count else rows)[:count])
 
     def flush(self) -> None:
         """Wait until the rows are on the disk."""
@@ -112,12 +115,14 @@ def _parse(data: bytes, keep_unended: bool) -> tuple[list[str], list[list[str]]]
 
     A last row with all its cells but no line ending may be cut off, so it needs ``keep_unended``.
     """
+    if not (encoding := json.detect_encoding(data)).startswith("utf-8") and data.strip(b"\0"):
+        data = data.decode(encoding).encode()
     data = data.rstrip(b"\0")  # A crash may leave NULs at the end.
     end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
     # Only the last line may end within a character.
     text = data[:end].decode("utf-8-sig") + data[end:].decode("utf-8-sig", errors="replace")
     lines = list(io.StringIO(text, newline=""))
-    reader = csv_reader(lines, strict=True)
+    reader = csv_reader(lines, strict=True, skipinitialspace=True)
     header: list[str] = []
     rows: list[list[str]] = []
     lines_read = 0
@@ -126,6 +131,8 @@ def _parse(data: bytes, keep_unended: bool) -> tuple[list[str], list[list[str]]]
             source = "".join(lines[lines_read : reader.line_num])
             if source.count('"') % 2:
                 raise ValueError(f"line {lines_read + 1} has a stray quotation mark")
+            # Text that has blanks of its own at either end begins with an apostrophe.
+            cells = [cell if cell.startswith("'") else cell.strip() for cell in cells]
             is_unended = not source.endswith(("\n", "\r"))
             if not header:
                 header = cells
@@ -148,8 +155,10 @@ def _parse(data: bytes, keep_unended: bool) -> tuple[list[str], list[list[str]]]
             if all(delimiter in cells[0] for cells in [header, *rows]):
                 raise ValueError(f"its cells are separated by {delimiter!r}; save it with commas")
     width = len(header)
-    while width > 1 and not header[width - 1].strip() and not any(row[width - 1] for row in rows):
+    while width > 1 and not header[width - 1] and not any(row[width - 1] for row in rows):
         width -= 1  # It is a spare column.
+    if not all(header[1:width]):
+        raise ValueError("its first line does not name every column; take away any title")
     return header[:width], [row[:width] for row in rows]
 
 

@@ -1,36 +1,23 @@
 """The threads on which the fused engine works."""
 
 import contextvars
-import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import cache
 from itertools import chain
-from pathlib import Path
 from typing import Any, TypeVar
 
+from .. import cgroups
+
 Result = TypeVar("Result")
-
-_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
-
-
-@cache
-def _cores_in_quota() -> float:
-    """A container may see all the machine's cores, and have the time of a few."""
-    try:
-        quota, period = map(int, _CPU_QUOTA.read_text().split())
-    except (OSError, ValueError):  # Without a limit, the quota is "max".
-        return math.inf
-    return max(1, quota // period)
 
 
 def available_threads() -> int:
     """Count the cores that this process may use, within affinity, quota and OMP_NUM_THREADS."""
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-    cores = int(min(cores, _cores_in_quota()))
+    cores = max(1, int(min(cores, cgroups.cores())))
     limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if limit.isdecimal() and int(limit) > 0:
         return min(cores, int(limit))

@@ -15,6 +15,7 @@ import numpy as np
 from ..checks import Array
 from ..critics.q_critic import QCritic
 from ..critics.replay_buffer import ReplayBuffer, stored
+from ..errors import warn
 from ..fitting.core import OWN_PREFIX
 from ..fitting.model import core_of
 from ..parallel.group import Group, gather_bytes, gather_json, together
@@ -91,17 +92,32 @@ class Blocks:
             own.setdefault(name, []).append(block)
         return gather_json(group, own)
 
+    def damaged(self, listing: Listing) -> list[str]:
+        """Return the blocks whose files are missing, or have changed."""
+        return [name for name in sorted(names_in(listing)) if not self._is_whole(name)]
+
     def read(self, listing: Listing, max_bytes: int) -> dict[str, Array]:
-        """Return the arrays of a checkpoint's blocks, for `joined_to`."""
+        """Return the arrays of a checkpoint's whole blocks, for `joined_to`."""
+        if damaged := self.damaged(listing):
+            more = f" and {len(damaged) - 1} more files" * (len(damaged) > 1)
+            warn(
+                f"{self._file(damaged[0])}{more}: missing or damaged, so the memory goes on "
+                f"without up to {len(damaged) * BLOCK_STEPS:,} of its steps"
+            )
         arrays: dict[str, Array] = {}
-        for name in names_in(listing):
-            if not (_NAME.fullmatch(name) and (stamp := self._stamp(name))):
-                raise ValueError(f"{self._file(name)} is missing, which holds remembered steps")
+        for name in names_in(listing).difference(damaged):
             arrays |= prefixed(f"{_PREFIX}{name}.", read_npz(self._file(name), max_bytes))
-            if _name_of(self._file(name).read_bytes()) != name:
-                raise ValueError(f"{self._file(name)} has changed, which holds remembered steps")
-            self._stamps[name] = stamp
         return arrays
+
+    def _is_whole(self, name: str) -> bool:
+        stamp = self._stamp(name) if _NAME.fullmatch(name) else None
+        if stamp is not None:
+            with self._file(name).open("rb") as stream:
+                if hashlib.file_digest(stream, "sha256").hexdigest().startswith(name):
+                    self._stamps[name] = stamp
+                    return True
+        self._stamps.pop(name, None)
+        return False
 
     def keep_only(self, listings: Iterable[Listing]) -> None:
         """Remove the blocks that none of these lists, and any drafts that a kill has left."""
@@ -140,11 +156,33 @@ def joined_to(
     """Return one rank's states, with the steps of its blocks before those that they hold."""
     whole = dict(states)
     for name, listed in own.items():
-        prefix = f"{name}/{OWN_PREFIX}steps."
-        for column, last in under(prefix, states).items():
-            parts = [blocks[f"{_PREFIX}{block}.{column}"] for block in listed]
-            whole[prefix + column] = np.concatenate([*parts, last] if len(last) else parts)
+        prefix = f"{name}/{OWN_PREFIX}"
+        kept = [block for block in listed if f"{_PREFIX}{block}.ends" in blocks]
+        for column, last in under(f"{prefix}steps.", states).items():
+            parts = [blocks[f"{_PREFIX}{block}.{column}"] for block in kept]
+            steps = np.concatenate([*parts, last] if len(last) or not parts else parts)
+            whole[f"{prefix}steps.{column}"] = steps
+        if kept != listed:
+            sizes = [len(blocks.get(f"{_PREFIX}{block}.ends", ())) for block in listed]
+            gaps = np.cumsum(sizes)[np.equal(sizes, 0)]
+            whole[f"{prefix}steps.ends"] = _ends_with_gaps(under(prefix, whole), gaps)
     return whole
+
+
+def _ends_with_gaps(memory: Mapping[str, Array], gaps: Array) -> Array:
+    """End a trace at each step that only seems to come before another, across a lost block.
+
+    ``gaps`` has the position of the step after each one.
+    """
+    ends = memory["steps.ends"].copy()
+    rows = len(ends)
+    # Each environment's next step, which is yet to come, will point back to its latest.
+    latest = memory["latest"] - memory["count"] + rows
+    earlier = np.append(np.arange(rows) - memory["steps.back"], latest)
+    later = np.minimum(np.arange(len(earlier)), rows)
+    crosses = np.searchsorted(gaps, earlier, "right") < np.searchsorted(gaps, later, "right")
+    ends[earlier[crosses & (earlier >= 0)]] = True
+    return ends
 
 
 def _starts(buffer: ReplayBuffer) -> range:

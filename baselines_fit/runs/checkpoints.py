@@ -103,7 +103,8 @@ class Checkpoints:
 
         Args:
             step: The step to load. None is the newest; if that one is damaged, the one before
-                is loaded, with a warning.
+                is loaded, with a warning. A block of a memory that is damaged in all of them is
+                left out, with a warning.
             missing: What happens if there is no checkpoint at all. "error" raises
                 FileNotFoundError, and "fresh" leaves the objects as they are.
 
@@ -173,15 +174,30 @@ class Checkpoints:
             which = "" if chosen is None else f" of step {chosen}; it has {steps}"
             raise FileNotFoundError(f"{self.directory} has no checkpoint{which}")
         candidates = steps[::-1] if chosen is None else [chosen]
-        source = self.directory, candidates, self._max_bytes
-        step, arrays, contents = _first_whole(*source, self._blocks)
+        step, arrays, contents = self._soundest(candidates)
         file = _file_in(self.directory, step)
         absent = [name for name in self._objects if name not in contents["objects"]]
         if absent:
             raise ValueError(f"{file} holds {contents['objects']}, not {absent}")
         if contents["ranks"] != self._group.size:
             raise ValueError(f"{file} is of {contents['ranks']} workers, not {self._group.size}")
-        return {**arrays, "step": np.array(step)}
+        blocks = self._blocks.read(contents.get("blocks", []), self._max_bytes)
+        return {**arrays, **blocks, "step": np.array(step)}
+
+    def _soundest(self, steps: list[int]) -> tuple[int, dict[str, Array], dict[str, Any]]:
+        """Return the first of these checkpoints that is whole, or else one that lacks blocks."""
+        first = step, _, contents = _first_whole(self.directory, steps, self._max_bytes)
+        if damaged := set(self._blocks.damaged(contents.get("blocks", []))):
+            for earlier in steps[steps.index(step) + 1 :]:
+                with suppress(ValueError):
+                    found = _first_whole(self.directory, [earlier], self._max_bytes)
+                    if not self._blocks.damaged(found[2].get("blocks", [])):
+                        warn(
+                            f"the block {min(damaged)} in {self.directory} is missing or damaged; "
+                            f"going back to the checkpoint of step {earlier}"
+                        )
+                        return found
+        return first
 
     def _load(self, states: Mapping[str, Array], models: Described) -> None:
         """Load all of the objects, or after an error put back those that were loaded."""
@@ -213,7 +229,7 @@ def _file_in(directory: Path, step: int) -> Path:
 
 
 def _first_whole(
-    directory: Path, steps: list[int], max_bytes: int, blocks: Blocks | None = None
+    directory: Path, steps: list[int], max_bytes: int
 ) -> tuple[int, dict[str, Array], dict[str, Any]]:
     """Return the step, the arrays and the contents of the first of these that is not damaged."""
     damage = None
@@ -226,10 +242,7 @@ def _first_whole(
             check_version(file, arrays, FORMAT_VERSION)
             if "checkpoint" not in arrays:
                 raise ValueError(f"{file} is damaged or not a checkpoint")
-            contents = json.loads(str(arrays["checkpoint"]))
-            if blocks is not None:
-                arrays |= blocks.read(contents.get("blocks", []), max_bytes)
-            return step, arrays, contents
+            return step, arrays, json.loads(str(arrays["checkpoint"]))
         except (NewerFormatError, OverLimitError):
             raise  # The file is whole, so going back would throw its work away.
         except ValueError as error:

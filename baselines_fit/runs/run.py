@@ -1,11 +1,9 @@
 """The directory of a `fit` or `train` run: its settings, log and checkpoints, and its workers."""
 
-import logging
 import os
-import sys
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,52 +21,15 @@ from ..parallel.launch import run_workers
 from .checkpoints import Checkpoints
 from .hooks import Checkpointing, Logging
 from .loop import Hook, TrainingLoop
-from .resuming import MODEL_FILES, SEEDS_FILE, holds_a_run, require_same_settings, saved_settings
-
-
-class _CompileNotice(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        self.setLevel(logging.CRITICAL)  # Once is enough.
-        print(record.getMessage(), file=sys.stderr)
-
-
-@contextmanager
-def _compile_notice() -> Iterator[None]:
-    """Within the block, say so on the terminal when kernels are first compiled."""
-    log = logging.getLogger("baselines_fit.compiling.jit")
-    notice = _CompileNotice()
-    previous_level = log.level
-    log.setLevel(logging.INFO)
-    log.addHandler(notice)
-    try:
-        yield
-    finally:
-        log.removeHandler(notice)
-        log.setLevel(previous_level)
-
-
-@contextmanager
-def progress_bar(
-    total: int, shown: bool, auto_refresh: bool = True
-) -> Iterator[Callable[[int], None]]:
-    """Show a bar on a terminal, and give a function to call with the count of what is done."""
-    if not shown:
-        yield lambda done: None
-        return
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
-    bar = Progress(
-        *Progress.get_default_columns(),
-        MofNCompleteColumn(),
-        console=Console(stderr=True),
-        transient=True,
-        auto_refresh=auto_refresh,
-    )
-    with _compile_notice(), bar if sys.stderr.isatty() else nullcontext():
-        task = bar.add_task("Iterations", total=total)
-        yield lambda done: bar.update(task, completed=done, refresh=not auto_refresh)
-
+from .progress import Advance, showing_progress
+from .resuming import (
+    MODEL_FILES,
+    SEEDS_FILE,
+    ended_note,
+    holds_a_run,
+    require_same_settings,
+    saved_settings,
+)
 
 _open_runs: dict[tuple[int, Path], object] = {}  # The key has the process, because of fork.
 
@@ -85,10 +46,11 @@ class _Rows(list[dict[str, Cell]]):
 
 @dataclass
 class _Progress(Hook):
-    advance: Callable[[int], None]
+    advance: Advance
+    rows: _Rows
 
     def after_epoch(self, loop: TrainingLoop) -> None:
-        self.advance(loop.epoch)
+        self.advance(loop.epoch, self.rows[-1])
 
 
 @dataclass(frozen=True)
@@ -142,10 +104,13 @@ class Run:
         if self.options.out is not None:
             self._start_in(self.options.out, loop, objects)
         shown = self.options.progress and self.group.rank == 0
-        with progress_bar(epochs, shown) as advance:
-            advance(loop.epoch)
-            loop.hooks.append(_Progress(advance))
+        with showing_progress(epochs, shown) as advance:
+            advance(loop.epoch, {})
+            if shown:
+                loop.hooks.append(_Progress(advance, self.rows))
             loop.run()
+        if self.options.out is not None:
+            self.logger.log(ended_note(loop.epoch))
 
     def _start_in(self, out: Path, loop: TrainingLoop, objects: Mapping[str, Any]) -> None:
         """Restore the newest checkpoint or write the first, and have the loop write the next."""

@@ -4,7 +4,7 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +19,7 @@ from .header import find_header
 from .numbers import DECIMAL_MARKS, ambiguity
 from .rows import rows_below
 from .summaries import summary_rows
+from .text import split_row
 
 _EXACT_CHARACTERS = 2**24
 
@@ -64,6 +65,7 @@ class Table:
     file: Path
     columns: dict[str, Array]
     lines: Array  # This holds each row's line in the file.
+    ending_in_nan: Sequence[str] = ()  # In a log, the last cell of these that is filled says NaN.
 
     @cached_property
     def _spellings(self) -> dict[str, list[str]]:
@@ -162,7 +164,21 @@ def parse_table(
             else:
                 del kept[line]
         columns = parsed()
-    return Table(file, _named(file, names, columns), np.array(list(kept), np.int64))
+    rows = list(kept.values()) if is_log else []
+    ending_in_nan = [names[place] for place in _ending_in_nan(rows, header.delimiter, columns)]
+    return Table(file, _named(file, names, columns), np.array(list(kept), np.int64), ending_in_nan)
+
+
+def _ending_in_nan(rows: list[str], delimiter: str, columns: list[Array]) -> Iterator[int]:
+    """Yield the columns whose last filled cell is NaN. Empty cells are read as NaN too."""
+    unsettled = {place for place, column in enumerate(columns) if column.dtype.kind == "f"}
+    for row in reversed(rows):
+        if not unsettled:
+            return
+        cells = split_row([row], delimiter)
+        filled = {place for place in unsettled if cells[place].strip()}
+        yield from (place for place in filled if cells[place].strip(" +-").lower() == "nan")
+        unsettled -= filled
 
 
 def _named(file: Path, names: list[str], columns: list[Array]) -> dict[str, Array]:

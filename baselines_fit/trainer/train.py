@@ -67,7 +67,7 @@ def train(
         resume: Whether to go on with the run in ``out``. Only its length and what it logs may
             change.
         tensorboard: Whether to write the log's numbers to ``out``/tensorboard too.
-        progress: Whether to show a progress bar on a terminal.
+        progress: Whether to show a bar on a terminal, or else a line every few seconds.
     """
     directory = None if out is None else as_path("out", out)
     if directory is None and (resume or tensorboard):

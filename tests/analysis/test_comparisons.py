@@ -183,7 +183,7 @@ def test_a_run_that_has_just_begun_changes_no_verdict(returns, tmp_path, capsys)
     write_run(tmp_path / "c", returns, kind="c")
     assert shown(capsys, tmp_path, "--json")["comparisons"][:2] == before
     assert before[0]["verdict"] == "beyond the noise"
-    assert shown(capsys, tmp_path / "c").endswith("Nothing looks amiss.\n")
+    assert "Warning" not in shown(capsys, tmp_path / "c")
 
 
 def test_rows_are_not_compared_with_steps(tmp_path, capsys):

@@ -308,3 +308,77 @@ def test_a_small_file_of_many_keys_does_not_become_a_huge_table(tmp_path):
     for file in (tmp_path / "log.json", events):
         with pytest.raises(ValueError, match="over the limit"):
             bf.read_log(file, max_bytes=2**20)
+
+
+def rsl_rl_6(number, steps, value):
+    speed = {"steps_per_second": int(500 / 0.03), "collection_time": 0.02, "learning_time": 0.01}
+    points = [(number, f"Performance/{name}", own) for name, own in speed.items()]
+    return [
+        *points,
+        (number, "Training/mean_reward", value),
+        (0, "Training/mean_reward/time", value),
+    ]
+
+
+def tianshou(key):
+    return lambda number, steps, value: [
+        (steps, key, value),
+        (steps // 10, "update/loss", 0.5),
+        (number, "info/best_reward", value),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("trainer", "points"),
+    [
+        ("rsl_rl", rsl_rl_6),
+        ("Tianshou", tianshou("training/returns_stat/mean")),
+        ("Tianshou", tianshou("train/returns_stat/mean")),
+        ("Tianshou", tianshou("test/reward")),
+        ("skrl", lambda number, steps, value: [(steps, "Reward / Total reward (mean)", value)]),
+    ],
+)
+def test_the_returns_and_steps_of_events(trainer, points, tmp_path, capsys, drawn):  # noqa: F811
+    steps = 500 * np.arange(1, 31)
+    returns = np.minimum(steps / 50, 200) * np.random.default_rng(0).uniform(0.6, 1.4, 30).round(1)
+    written = [
+        p for n, pair in enumerate(zip(steps, returns, strict=True)) for p in points(n, *pair)
+    ]
+    write_events(tmp_path / "run" / "events.out.tfevents.1", written)
+    report = shown(capsys, tmp_path, "--json", "--group-by", "trainer")
+    assert report["groups"][0]["label"] == trainer
+    assert (report["runs"][0]["learning"]["verdict"], report["runs"][0]["rows"]) == ("learned", 30)
+    assert report["runs"][0]["findings"] == []
+    (axes,) = drawn(tmp_path).axes
+    assert axes.get_xlabel() == "Environment steps"
+    np.testing.assert_allclose(axes.lines[0].get_data(), [steps, returns], rtol=1e-6)
+
+
+@pytest.mark.parametrize("table", ["", "\ufeff\n", "time/fps,rollout/ep_rew_mean\n"])
+@pytest.mark.parametrize("below", ["", "tb/PPO_1"])
+def test_events_stand_in_for_a_table_without_rows(table, below, tmp_path):
+    (tmp_path / "progress.csv").write_text(table)
+    assert len(bf.read_log(tmp_path)) == 0
+    write_events(tmp_path / below / "events.out.tfevents.1", [(s, "loss", s) for s in STEPS])
+    assert bf.read_log(tmp_path)["loss"].tolist() == STEPS.tolist()
+
+
+@pytest.mark.parametrize(
+    ("axis", "label"),
+    [("Step", "Step"), ("global_step", "Environment steps"), ("Relative Time (Process)", "Step")],
+)
+def test_a_chart_from_weights_and_biases(axis, label, tmp_path, capsys, drawn):  # noqa: F811
+    returns = {"calm-sun-1": STEPS / 10, "ppo - v2": np.where(STEPS % 1000, np.nan, STEPS / 20)}
+    columns = {axis: STEPS}
+    for run, values in returns.items():
+        keys = {} if axis == "Step" else {"_step": STEPS + 0 * values}
+        for key, own in (keys | {"charts/episodic_return": values}).items():
+            columns |= {f"{run} - {key}{ending}": own for ending in ("", "__MIN", "__MAX")}
+    pd.DataFrame(columns).to_csv(file := tmp_path / "wandb_export.csv", index=False, quoting=1)
+
+    assert labels(capsys, file) == list(returns)
+    assert bf.read_log(file)["run"].tolist() == ["calm-sun-1"] * 8 + ["ppo - v2"] * 4
+    (axes,) = drawn(file).axes
+    assert (axes.get_title(), axes.get_xlabel()) == ("charts/episodic_return", label)
+    np.testing.assert_array_equal(axes.lines[0].get_data(), [STEPS, STEPS / 10])
+    np.testing.assert_array_equal(axes.lines[1].get_data(), [STEPS[1::2], STEPS[1::2] / 20])

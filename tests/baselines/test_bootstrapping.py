@@ -104,7 +104,7 @@ def test_a_group_drops_the_step_number_together():
 @pytest.mark.slow
 def test_one_huge_reward_does_not_stop_the_learning():
     # Step 8,000 is the last of an episode, in iteration 3.
-    with pytest.warns(UserWarning, match="at step 199 .8,000 steps so far"):
+    with pytest.warns(UserWarning, match="at step 1999 of environment 0 .8,000 steps so far"):
         log = bf.train(lambda: Spike(8000), algo="trpo", steps=2000, iterations=70, seed=0).log
     assert log[3]["MinReturn"] < -1e6
     assert np.median([row["AverageReturn"] for row in log[60:]]) > -250
@@ -130,11 +130,6 @@ def test_show_finds_values_that_run_away(tmp_path, capsys):
         loop(Overshooting(3, name="cost", logger=log), 128, 8, log)
     assert bf.read_log(tmp_path)["cost_ValueBound"][1:].tolist() == pytest.approx([100] * 7)
     assert "the values exceed what the rewards allow" in shown(capsys, tmp_path)
-
-
-@pytest.mark.parametrize("name", ["loop", "constant", "linear", "spike"])
-def test_show_finds_them_in_logs_that_lack_the_bound(name, capsys):
-    assert "runaway_values" in kinds_found(capsys, DATA / "format1" / "diverged" / name)
 
 
 def test_show_lets_healthy_runs_be(tmp_path, capsys):

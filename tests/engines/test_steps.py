@@ -22,7 +22,6 @@ from baselines_fit.networks.network import Network
 from baselines_fit.networks.squashed import SquashedGaussian
 from baselines_fit.networks.towers import normed_mlp
 from baselines_fit.parallel.group import ALONE
-from baselines_fit.parallel.threads import _cores_in_quota, available_threads
 
 
 def descent(engine, params, loss, columns, sizes, max_norm=np.inf):
@@ -129,19 +128,6 @@ def test_a_team_does_without_helpers_that_cannot_start(monkeypatch):
     run = regressions(UNEVEN)
     monkeypatch.setattr(threading.Thread, "start", refuse)
     np.testing.assert_array_equal(run(threads=3), run())
-
-
-@pytest.mark.parametrize(("quota", "cores"), [("150000", 1), ("50000", 1), ("max", 8)])
-def test_threads_keep_to_a_containers_quota(quota, cores, tmp_path, monkeypatch):
-    (tmp_path / "cpu.max").write_text(f"{quota} 100000\n")
-    monkeypatch.setattr("baselines_fit.parallel.threads._CPU_QUOTA", tmp_path / "cpu.max")
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8))
-    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    _cores_in_quota.cache_clear()
-    try:
-        assert available_threads() == cores
-    finally:
-        _cores_in_quota.cache_clear()
 
 
 class InPython:

@@ -63,7 +63,7 @@ def test_an_input_that_changes_its_scale(changes):
     ids=["first batch", "later batch", "a burst"],
 )
 def test_a_false_observation_costs_little(seen):
-    with pytest.warns(UserWarning, match=r"input 1 of the observation in path \d+ at step"):
+    with pytest.warns(UserWarning, match=r"input 1 of the observation at step \d+ of env"):
         policy = trained_on_toy(25, seen=seen).policy
     assert greedy_return(policy) > 2 * usual_return()
 
@@ -72,7 +72,8 @@ def test_a_false_observation_costs_little(seen):
 @pytest.mark.parametrize("baseline", ["critic", "value"])
 @pytest.mark.parametrize(("step", "size"), [(101, -1e6), (5 * BATCH + 101, -1e12)])
 def test_a_false_reward_costs_little(step, size, baseline):
-    with pytest.warns(UserWarning, match=r"the reward \S+ in path \d+ at step 2"):
+    place = "at step 12 of environment 4" if baseline == "critic" else r"in path \d+ at step 2"
+    with pytest.warns(UserWarning, match=rf"the reward \S+ {place}"):
         trained = trained_on_toy(
             25, baseline, paid=lambda now, usual: size if now == step else usual
         )

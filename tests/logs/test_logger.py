@@ -90,9 +90,19 @@ def resume(tmp_path):
     return lambda: main([*command, "--epochs", "5", "--resume"])
 
 
+def commas(text):
+    return "," * text.split()[0].count(",")
+
+
 HARMLESS_EDITS = {
     "no last newline": lambda text: text[:-1],
     "windows line endings": lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+    "spaces after the commas": lambda text: text.replace(",", ", "),
+    "spaces around them": lambda text: text.replace(",", " , "),
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "UTF-16 without a mark": lambda text: text.encode("utf-16-le"),
+    "an empty row": lambda text: text.replace("\n1,", "\n" + commas(text) + "\n1,"),
+    "the header twice": lambda text: text.replace("\n1,", f"\n{text.split()[0]}\n1,"),
     "old mac line endings": lambda text: text.replace("\n", "\r"),
     "a whole row that no checkpoint has": lambda text: text + text.splitlines()[-1],
 }
@@ -102,7 +112,8 @@ HARMLESS_EDITS = {
 def test_a_resume_keeps_every_row_of_an_edited_log(edit, resume, tmp_path, capsys):
     log = tmp_path / "run/progress.csv"
     before = log.read_text()
-    log.write_bytes(HARMLESS_EDITS[edit](before).encode())
+    edited = HARMLESS_EDITS[edit](before)
+    log.write_bytes(edited if isinstance(edited, bytes) else edited.encode())
     assert resume() == 0
     assert log.read_text().startswith(before)
     assert bf.read_log(log)["Iteration"].tolist() == [0, 1, 2, 3, 4]
@@ -114,6 +125,7 @@ HARMFUL_EDITS = {
     "decimal commas": lambda text: text.replace(",", ";").replace(".", ","),
     "tabs": lambda text: text.replace(",", "\t"),
     "a title": lambda text: "My run\n" + text,
+    "a title from a spreadsheet": lambda text: f"My run{commas(text)}\n{text}",
     "a quote before a cell": lambda text: text.replace("\n1,", '\n1,"'),
     "a quote after a cell": lambda text: text.replace("\n1,", '\n1",'),
     "a quote in the last row": lambda text: text.replace("\n2,", '\n2,"'),
@@ -136,6 +148,26 @@ def test_a_resume_refuses_a_log_that_it_would_garble(edit, resume, tmp_path, cap
     (line,) = capsys.readouterr().err.splitlines()
     assert "progress.csv is not a log that can be continued" in line
     assert contents() == before
+
+
+@pytest.mark.usefixtures("resume")
+@pytest.mark.parametrize(
+    "edit",
+    [
+        "spaces after the commas",
+        "UTF-16",
+        "UTF-16 without a mark",
+        "a title",
+        "a title from a spreadsheet",
+        "semicolons",
+    ],
+)
+def test_an_edited_log_reads_the_same(edit, tmp_path):
+    log = tmp_path / "run/progress.csv"
+    before = bf.read_log(log)
+    edited = (HARMLESS_EDITS | HARMFUL_EDITS)[edit](log.read_text())
+    log.write_bytes(edited if isinstance(edited, bytes) else edited.encode())
+    pd.testing.assert_frame_equal(bf.read_log(log.parent), before)
 
 
 @pytest.mark.parametrize(

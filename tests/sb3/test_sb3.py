@@ -158,7 +158,7 @@ def test_each_algorithm_gets_the_critics_advantages(algorithm, policy, remembers
         buffer.values.ravel(), before.values(buffer.observations).ravel(), 1e-5
     )
     state = critic.state_dict()
-    assert ("own.steps.rewards" in state) == remembers
+    assert (len(state["own.steps.rewards"]) > 0) == remembers
     if remembers:
         np.testing.assert_allclose(
             np.sort(state["own.steps.sampling.log_probs"][-256:]),
