@@ -5,7 +5,7 @@ EXTRAS := mpi,offline,onnx,tensorboard,theano,video
 # The tests start hundreds of processes, each of which would otherwise parse the library again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-lowest lint
+.PHONY: demo test test-slow test-lowest test-arm test-windows lint
 
 demo: $(VENV)/.installed
 	rm -rf runs/demo
@@ -28,6 +28,17 @@ test-lowest: $(VENV)/.installed
 	$(BIN)/uv pip install --quiet --python .venv-lowest --resolution lowest-direct --editable ".[$(EXTRAS)]"
 	$(BIN)/uv pip install --quiet --python .venv-lowest hypothesis onnxruntime pytest pytest-xdist
 	.venv-lowest/bin/pytest -n 2 --dist worksteal -q -m "not slow" $(TESTS)
+
+# These need no second process, which qemu-user could not start.
+PORTABLE := tests/platforms/test_short_runs.py tests/engines/test_open_engine.py \
+	tests/engines/test_fused_loops.py tests/engines/test_steps.py -m "not slow" -k "not exchange"
+
+test-arm:
+	PYTHON=$(PYTHON) tests/platforms/arm.sh -m pytest -q $(PORTABLE)
+
+test-windows:
+	PYTHON=$(PYTHON) tests/platforms/windows.sh -m pytest -q $(PORTABLE) \
+		tests/logs tests/tables tests/analysis/test_show.py tests/storage/test_saving.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

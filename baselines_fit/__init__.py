@@ -40,7 +40,7 @@ from .trainer.export import export
 from .trainer.loading import load
 from .trainer.train import train
 
-__version__ = "0.1.0"
+__version__ = "0.4.0"
 
 register_former_paths()
 

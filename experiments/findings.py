@@ -4,11 +4,11 @@ import common
 
 common.use_one_core()
 
+import itertools
 import json
 import subprocess
 import sys
 import warnings
-from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -20,16 +20,15 @@ SAC = {"algo": "sac"}
 
 
 class Spoiled(gym.Wrapper):
-    """Multiplies the observation (0) or the reward (1) by a factor, at some of its steps."""
+    """Multiplies the observation (0) or the reward (1) by a factor, at some of the run's steps."""
 
-    def __init__(self, env, part, factor, steps):
+    def __init__(self, env, part, factor, steps, counter):
         super().__init__(env)
-        self.part, self.factor, self.steps, self.count = part, factor, steps, 0
+        self.part, self.factor, self.steps, self.counter = part, factor, steps, counter
 
     def step(self, action):
         result = list(self.env.step(action))
-        self.count += 1
-        if self.count in self.steps:
+        if next(self.counter) in self.steps:
             result[self.part] = result[self.part] * self.factor
         return tuple(result)
 
@@ -47,7 +46,8 @@ def negated(env):
 
 
 def spoiled(part, factor, steps):
-    return {"wrappers": [partial(Spoiled, part=part, factor=factor, steps=steps)]}
+    counter = itertools.count()  # All environments share it.
+    return {"wrappers": [lambda env: Spoiled(env, part, factor, steps, counter)]}
 
 
 # Each has the task, its steps, and the settings.
@@ -93,12 +93,12 @@ BROKEN = [
     ("actions ignored", "Reacher-v5", 12_000, {**SAC, "wrappers": [Deaf]}),
     ("rewards negated", "Hopper-v5", 30_000, {"wrappers": [negated]}),
     ("rewards negated", "Pendulum-v1", 12_000, {**SAC, "wrappers": [negated]}),
-    ("rewards negated halfway", "CartPole-v1", 60_000, spoiled(1, -1, range(4000, 10**9))),
-    ("a NaN observed", "Pendulum-v1", 60_000, spoiled(0, np.nan, [3000])),
-    ("a NaN paid", "Pendulum-v1", 12_000, {**SAC, **spoiled(1, np.nan, [3000])}),
-    ("one reward × 1e6", "Pendulum-v1", 60_000, spoiled(1, 1e6, [3000])),
-    ("one reward × 1e6", "Pendulum-v1", 12_000, {**SAC, **spoiled(1, 1e6, [3000])}),
-    ("inputs × 1,000 halfway", "Pendulum-v1", 60_000, spoiled(0, 1e3, range(4000, 10**9))),
+    ("rewards negated halfway", "CartPole-v1", 60_000, spoiled(1, -1, range(32_000, 10**9))),
+    ("a NaN observed", "Pendulum-v1", 60_000, spoiled(0, np.nan, [6000])),
+    ("a NaN paid", "Pendulum-v1", 12_000, {**SAC, **spoiled(1, np.nan, [6000])}),
+    ("one reward × 1e6", "Pendulum-v1", 60_000, spoiled(1, 1e6, [6000])),
+    ("one reward × 1e6", "Pendulum-v1", 12_000, {**SAC, **spoiled(1, 1e6, [6000])}),
+    ("inputs × 1,000 halfway", "Pendulum-v1", 60_000, spoiled(0, 1e3, range(32_000, 10**9))),
 ]
 
 

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import baselines_fit as bf
 from baselines_fit.data.batch import Batch
@@ -80,6 +81,11 @@ def python(code, *arguments, timeout=300, **environment):
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
+
+
+def onnx_session(file):
+    """ONNX Runtime comes late to each new Python."""
+    return pytest.importorskip("onnxruntime").InferenceSession(file)
 
 
 def is_running(pid):

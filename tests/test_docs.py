@@ -1,7 +1,9 @@
 """The examples in the README and the manual run, their links resolve, and no key is left out."""
 
+import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -56,6 +58,7 @@ def run_example(code):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", list(independent_examples()))
 def test_an_example_runs(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -93,6 +96,7 @@ def test_the_first_page_works_from_top_to_bottom(tmp_path, monkeypatch):
     assert explained_keys <= set(log.columns)
 
 
+@pytest.mark.slow
 def test_the_study_goes_from_a_question_to_a_verdict(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for language, code in code_blocks(ROOT / "docs" / "comparing.md"):
@@ -104,6 +108,19 @@ def test_the_study_goes_from_a_question_to_a_verdict(tmp_path, monkeypatch, caps
     assert re.search(verdict, " ".join(capsys.readouterr().out.split()))
     assert Path("runs/study.png").exists()
     assert len(list(Path("runs/sweep").glob("*/seed-*/policy.npz"))) == 16
+
+
+@pytest.mark.slow
+def test_the_page_of_commands_runs_in_a_shell_from_top_to_bottom(tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    blocks = code_blocks(ROOT / "docs" / "commands.md")
+    scripts = [code for language, code in blocks if language == "sh"]
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    command = ["bash", "-ec", "".join(scripts)]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    made = {"pendulum.mp4", "policy.onnx", "predictions.csv", "values.csv", "baselines.png"}
+    assert made <= set(os.listdir(tmp_path / "runs"))
 
 
 def test_the_commands_on_environments_run(tmp_path, monkeypatch):

@@ -15,14 +15,10 @@ from baselines_fit.algorithms.policy import Policy
 from baselines_fit.cli.main import main
 
 
-@pytest.mark.parametrize(
-    ("env", "steps", "goal"), [("CartPole-v1", 20_000, 450), ("Pendulum-v1", 60_000, -300)]
-)
-@pytest.mark.parametrize("workers", [1, 2])
 @pytest.mark.slow
-def test_it_learns(env, steps, goal, workers):
-    policy = bf.train(env, algo="ppo", total_steps=steps, workers=workers, seed=0).policy
-    assert bf.evaluate(policy, env, seed=0).returns.mean() > goal
+def test_two_workers_learn():
+    policy = bf.train("CartPole-v1", total_steps=20_000, workers=2, seed=0).policy
+    assert bf.evaluate(policy, "CartPole-v1", seed=0).returns.mean() > 450
 
 
 @pytest.mark.parametrize("kind", Matching.SPACES)

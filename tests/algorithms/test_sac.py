@@ -65,6 +65,7 @@ def test_the_entropy_and_its_gradient_are_those_of_the_density():
     np.testing.assert_allclose(found, np.transpose(slopes), atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [

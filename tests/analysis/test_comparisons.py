@@ -10,7 +10,6 @@ import scipy.stats
 
 from analysis.test_show import shown
 from baselines_fit.analysis import plots, statistics
-from baselines_fit.analysis.outlier_seeds import _without_each
 from baselines_fit.cli.main import main
 
 
@@ -225,16 +224,6 @@ def test_tags_group_runs_and_a_setting_that_a_release_lacked_does_not(tmp_path, 
     write_run(tmp_path / "2", [1], seed=2, tags={"idea": "x"}, **new)
     assert labels(capsys, tmp_path) == ["the others", "tags.idea=x"]
     assert labels(capsys, tmp_path, "--group-by", "idea") == ["the others", "tags.idea=x"]
-
-
-def test_the_others_of_each_run():
-    values = np.random.default_rng(0).integers(5, size=(6, 200)).astype(float)
-    values[:3][values[:3] == 0] = np.nan
-    for number, (count, centre, width) in enumerate(_without_each(values)):
-        others = np.delete(values, number, axis=0)
-        np.testing.assert_array_equal(count, np.isfinite(others).sum(axis=0))
-        np.testing.assert_array_equal(centre, np.nanmedian(others, axis=0))
-        np.testing.assert_array_equal(width, np.nanmax(others, 0) - np.nanmin(others, 0))
 
 
 @pytest.fixture

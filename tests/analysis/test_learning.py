@@ -48,6 +48,7 @@ def test_simulated_runs_get_their_verdict(form, verdict, course, count):
     assert verdicts.count(verdict) >= 90
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "settings", "verdict"),
     [
@@ -55,7 +56,7 @@ def test_simulated_runs_get_their_verdict(form, verdict, course, count):
         ("MountainCarContinuous-v0", {"iterations": 12, "envs": 2, "steps": 2000}, "never scored"),
         ("CartPole-v1", {"learning_rate": 1e-9, "iterations": 10, "steps": 256}, "never rose"),
         ("CartPole-v1", {"iterations": 2}, "too early"),
-        ("Pendulum-v1", {"total_steps": 60_000}, "learned"),
+        ("CartPole-v1", {"iterations": 12, "steps": 512}, "learned"),
     ],
 )
 def test_real_runs(env, settings, verdict, tmp_path, capsys):

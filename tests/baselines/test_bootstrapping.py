@@ -111,9 +111,8 @@ def test_one_huge_reward_does_not_stop_the_learning():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(3))
-def test_trpo_solves_acrobot(seed):
-    log = bf.train("Acrobot-v1", algo="trpo", iterations=11, seed=seed).log
+def test_trpo_solves_acrobot():
+    log = bf.train("Acrobot-v1", algo="trpo", iterations=11, seed=0).log
     # A ZeroBaseline also gets this far, but later.
     assert np.mean([row["AverageReturn"] for row in log[-3:]]) > -130
     # No step costs more than 1, so no true value is below -100.

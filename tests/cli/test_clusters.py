@@ -12,6 +12,7 @@ import baselines_fit as bf
 from baselines_fit.cli.main import main
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--seeds", "0-1"]])
 def test_progress_reaches_a_file_as_the_run_goes(flags, tmp_path):
     command = [sys.executable, "-m", "baselines_fit", "train", "CartPole-v1", *flags]

@@ -81,6 +81,7 @@ def test_kills_change_nothing(commands, kind, workers, tmp_path):
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "workers"), [(signal.SIGINT, "2"), (signal.SIGTERM, "1")])
 def test_a_signal_leaves_a_run_that_resumes(number, workers, tmp_path, capsys):
     command = ["train", "CartPole-v1", "--steps", "100", "--workers", workers]

@@ -455,6 +455,7 @@ def learn_in_a_group(group, folder):
     return np.mean(errors[30:]), state
 
 
+@pytest.mark.slow
 @BOTH_KINDS
 def test_two_workers_share_all_but_their_memories(launch, tmp_path):
     (error, first), (_, second) = launch(learn_in_a_group, 2, tmp_path)

@@ -5,11 +5,10 @@ from collections.abc import Mapping
 
 import gymnasium as gym
 import numpy as np
-import onnxruntime
 import pytest
 from engines import problems
 from gymnasium import spaces
-from helpers import assert_same_state, update_policy
+from helpers import assert_same_state, onnx_session, update_policy
 
 import baselines_fit as bf
 from baselines_fit.algorithms.policy import Policy
@@ -50,6 +49,7 @@ class Turned(Quarters):
         return {"image": image, "turn": turn}
 
 
+@pytest.mark.slow
 def test_ppo_learns_from_an_image_and_a_number(tmp_path):
     policy, critic, _ = bf.train(Turned, tmp_path, iterations=36, steps=512, seed=0)
     assert bf.evaluate(policy, Turned, episodes=50, seed=0).returns.mean() > 9
@@ -78,7 +78,7 @@ def test_onnx_gives_the_same_actions(tmp_path):
     actions = policy.act(given)
     bf.export(policy, tmp_path / "p.onnx")
     inputs = {f"observations/{k}": a if k == "c" else np.float32(a) for k, a in given.items()}
-    (exported,) = onnxruntime.InferenceSession(tmp_path / "p.onnx").run(None, inputs)
+    (exported,) = onnx_session(tmp_path / "p.onnx").run(None, inputs)
     np.testing.assert_allclose(exported, actions, atol=1e-3 * actions.std())
     given["b"] = np.where(np.arange(2) == 1, np.nan, given["b"])
     with pytest.raises(ValueError, match="must be finite"):

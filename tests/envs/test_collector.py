@@ -164,6 +164,7 @@ def test_a_vector_gives_the_steps_masks_and_episodes_of_a_list(name, way):
     vector.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["single", *list(VECTORS)[:3], "AsyncVectorEnv-SameStep"])
 @pytest.mark.parametrize("name", TABLE)
 def test_the_log_and_the_evaluations_have_those_episodes(name, way):

@@ -4,10 +4,9 @@ import json
 
 import gymnasium as gym
 import numpy as np
-import onnxruntime
 import pytest
 from environments import Doors
-from helpers import assert_same_state
+from helpers import assert_same_state, onnx_session
 
 import baselines_fit as bf
 from baselines_fit.cli.main import main
@@ -84,7 +83,7 @@ def test_act_and_onnx_obey_a_mask(sizes, tmp_path):
         np.testing.assert_array_equal(policy.act(observations, rng, mask=given), wanted)
     np.testing.assert_array_equal(policy.act(observations[0], mask=mask[0]), wanted[0])
     bf.export(policy, tmp_path / "p.onnx")
-    session = onnxruntime.InferenceSession(tmp_path / "p.onnx")
+    session = onnx_session(tmp_path / "p.onnx")
     (actions,) = session.run(None, {"observations": observations, "mask": mask})
     np.testing.assert_array_equal(actions, wanted)
 

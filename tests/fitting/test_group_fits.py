@@ -52,8 +52,9 @@ def full_batch_fits(group=None):
     return [*results, (linear.state_dict(), list(log.values()))]
 
 
+@pytest.mark.slow
 @BOTH_KINDS
-@pytest.mark.parametrize("workers", [2, *(pytest.param(n, marks=pytest.mark.slow) for n in (3, 5))])
+@pytest.mark.parametrize("workers", [2, 3, 5])
 def test_full_batch_fits_match_one_process(launch, workers):
     alone, ranks = full_batch_fits(), launch(full_batch_fits, workers)
     for (state, figures), *theirs in zip(alone, *ranks, strict=True):

@@ -70,6 +70,7 @@ def lost_inside_fit(group, how, folder):
         (folder / f"saw{group.rank}").write_text(str(error))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("launch", "how", "message"),
     [
@@ -98,6 +99,7 @@ def stays_away(group, how, folder):
     (folder / str(group.rank)).write_text(str(caught.value))
 
 
+@pytest.mark.slow
 @BOTH_KINDS
 @pytest.mark.parametrize(
     ("how", "message"),

@@ -7,16 +7,17 @@ import sys
 import warnings
 
 import gymnasium as gym
-import h5py
-import minari
 import numpy as np
 import pytest
 from analysis.test_show import shown
 from helpers import ROOT, assert_same_state, episodes, python, score, without_times
-from minari.data_collector import EpisodeBuffer
 
 import baselines_fit as bf
 from baselines_fit.cli.main import main
+
+h5py = pytest.importorskip("h5py")  # It comes late to each new Python.
+minari = pytest.importorskip("minari")
+EpisodeBuffer = pytest.importorskip("minari.data_collector").EpisodeBuffer
 
 
 def constant_rows(count=20, length=200):
@@ -49,6 +50,7 @@ def test_hdf5_gives_what_the_same_arrays_give_in_an_npz(tmp_path):
     assert [len(path["rewards"]) for path in paths] == [200] * 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("count", "length", "lacking", "flags"),
     [

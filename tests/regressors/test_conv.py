@@ -81,6 +81,7 @@ def test_the_gradient_against_differences(engine):
     assert gradient @ direction == pytest.approx((ahead - behind) / 2e-6)
 
 
+@pytest.mark.slow
 def test_it_learns_what_a_linear_model_cannot():
     def path(seed):
         images, distances = dots(1000, seed)

@@ -169,3 +169,8 @@ def test_a_state_is_migrated_only_from_an_earlier_version(tmp_path):
     bf.save(baseline, tmp_path / "new.npz")
     with np.load(tmp_path / "new.npz") as archive:
         assert archive["format_version"] == 2
+
+
+def test_logs_open_whole():
+    for file in FORMAT1.rglob("progress.csv"):
+        assert len(bf.read_log(file)) == len(file.read_text().splitlines()) - 1 > 0

@@ -6,12 +6,11 @@ import sys
 import gymnasium as gym
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from environments import Counting, Matching, Structured, Toy
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space, iterate
-from helpers import assert_same_state, python
+from helpers import assert_same_state, onnx_session, python
 
 import baselines_fit as bf
 from baselines_fit.algorithms.policy import Policy
@@ -79,7 +78,7 @@ def test_act_refuses_bad_rows():
 
 def exported_actions(file, batch):
     onnx.checker.check_model(file, full_check=True)
-    session = onnxruntime.InferenceSession(file)
+    session = onnx_session(file)
     dtypes = {"tensor(float)": np.float32, "tensor(double)": np.float64, "tensor(int64)": np.int64}
     leaves = named_leaves(batch, "observations")
     inputs = {
@@ -118,7 +117,7 @@ def test_onnx_takes_float64_only_where_float32_would_not_do(tmp_path):
     assert policy.act(batch).std() > 0.1
     found = exported_actions(tmp_path / "policy.onnx", batch)
     np.testing.assert_allclose(found, policy.act(batch), atol=1e-4)
-    inputs = onnxruntime.InferenceSession(tmp_path / "policy.onnx").get_inputs()
+    inputs = onnx_session(tmp_path / "policy.onnx").get_inputs()
     assert [each.type for each in inputs] == ["tensor(double)", "tensor(float)"]
 
 

@@ -142,6 +142,7 @@ def test_returns_are_in_the_environments_own_units():
     assert row["AverageReturn"] == row["AverageLength"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_a_lambda_reaches_workers_that_are_not_forked(method):
     code = """

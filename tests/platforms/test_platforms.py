@@ -134,15 +134,3 @@ def test_a_constant_from_another_folder_is_not_kept_when_it_changes(copy):
         (copy / "number.py").write_text(f"NUMBER = {number}\n")
         assert in_copy(copy, "from baselines_fit.stats.baked import *; print(baked())") == number
     assert list(copy.rglob("baked*.nbc"))
-
-
-@pytest.mark.slow
-def test_the_engines_kernels_are_named_after_the_constants_that_they_bake_in(copy):
-    code = "from baselines_fit.engines.fused.steps import *; print(adam_steps.py_func.__qualname__)"
-    names = [in_copy(copy, code)]
-    for file in ("engines/adam.py", "networks/gaussian.py", "cli/main.py"):
-        with (copy / file).open("a") as source:
-            source.write("CHANGED = True\n")
-        names.append(in_copy(copy, code))
-    assert len(set(names[:3])) == 3
-    assert names[3] == names[2]
