@@ -35,6 +35,7 @@ from .stats.moments import update_mean_var_count_from_moments
 from .stats.running import RunningMeanStd
 from .stats.shared import Normalizer, SharedStats, StaticNormalizer
 from .storage.migrations.modules import register_former_paths
+from .trainer.estimate import estimate_value
 from .trainer.evaluate import evaluate
 from .trainer.export import export
 from .trainer.loading import load
@@ -90,6 +91,7 @@ __all__ = [
     "ZeroBaseline",
     "add_advantages",
     "add_returns",
+    "estimate_value",
     "evaluate",
     "explained_variance",
     "export",

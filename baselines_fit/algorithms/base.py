@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 
+from ..critics.transitions import NewSteps
 from ..envs.base import Envs
 from ..envs.collector import Collector, Rollout
 from ..envs.making import Source
@@ -37,6 +38,8 @@ class Plan(Generic[Settings]):
     given: frozenset[str]  # The caller gave these settings.
     saved: frozenset[str]  # These come from the run that is resumed.
     trained: Policy | None = None  # This is the policy of ``start_from``, until it has been taken.
+    # These are the paths or their file, and then their checked steps, as long as they are needed.
+    demonstrations: Any = None
 
     def is_chosen(self, name: str) -> bool:
         """Whether a setting is more than a default, which the environment may overrule."""
@@ -67,6 +70,7 @@ class Algorithm(ABC, Generic[Settings]):
 
     learner: ClassVar[type[PolicyLearner]]
     least_vector_steps: ClassVar[int] = 1  # By default each member of a vector takes so many.
+    replays_demonstrations: ClassVar[bool] = False  # If so, a run keeps a copy to resume with.
 
     def __init__(self, plan: Plan[Settings], envs: Envs, rng: Any, **process: Any) -> None:
         """``rng`` draws the actions. ``process`` has the models' ``group`` and ``logger``."""
@@ -82,6 +86,7 @@ class Algorithm(ABC, Generic[Settings]):
             plan.run.algo,
             masks=plan.run.masks,
             wrappers=plan.run.wrappers,
+            privileged=plan.run.privileged,
             seed=plan.seed_of("policy"),
             **self.policy_arguments(envs.env),
             **process,
@@ -89,7 +94,7 @@ class Algorithm(ABC, Generic[Settings]):
         self.collector = Collector(envs, self.policy, rng)
 
     @classmethod
-    def validated(cls, plan: Plan[Settings], env: Any) -> Plan[Settings]:
+    def validated(cls, plan: Plan[Settings], envs: Envs) -> Plan[Settings]:
         """Raise if the algorithm cannot learn in this environment. Return the plan to record."""
         return plan
 
@@ -100,6 +105,10 @@ class Algorithm(ABC, Generic[Settings]):
     @abstractmethod
     def iteration(self, number: int) -> list[Episode]:
         """Take the settings' ``steps`` and learn from them. Return the episodes that ended."""
+
+    @abstractmethod
+    def learn_from(self, demonstrations: NewSteps) -> None:
+        """Take all the demonstrations. Any checkpoint is restored afterwards."""
 
     def policy_arguments(self, env: Any) -> dict[str, Any]:
         """Return the settings of the policy's learner, and any other arguments of the `Policy`."""
@@ -118,6 +127,7 @@ class Algorithm(ABC, Generic[Settings]):
                 "needs another kind of network; leave algo out"
             )
         require_same("hidden_sizes", old.settings["hidden_sizes"], new.settings["hidden_sizes"])
+        require_same("privileged", *(sorted(each.settings["privileged"]) for each in (old, new)))
         take_actions_of(self.policy, old.settings)
         new.learner = new.learner.matching(old.state)
         new.commit(new.learner.warm_started(new.new_state(), old.state))
@@ -145,9 +155,10 @@ class Algorithm(ABC, Generic[Settings]):
 
     def is_policy_held(self, steps_done: int) -> bool:
         """Whether a trained policy still waits for its critic, whose first values may wreck it."""
-        total = self.plan.total_steps
+        run, total = self.plan.run, self.plan.total_steps
         held = min(_HELD_STEPS, int(_MOST_HELD_SHARE * total), total - self.settings.steps)
-        return self.plan.run.start_from is not None and steps_done < held
+        is_cloned = run.demonstrations is not None and not self.replays_demonstrations
+        return (is_cloned or run.start_from is not None) and steps_done < held
 
 
 def require_same(what: str, trained: Any, own: Any) -> None:

@@ -1,15 +1,19 @@
 """A policy's update, as a learner: it shares the fit, the engines and the optimisers."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, get_type_hints
 
 import numpy as np
 
 from .. import checks
+from ..checks import Array
 from ..data.batch import Batch
 from ..envs.actions import Actions
+from ..envs.spaces import Space, columns_of
 from ..fitting.fit import Fit
 from ..fitting.standardizing import STATISTICS, StandardizedLearner
+from ..networks.categorical import masked
 from ..optimizers.context import State
 from ..stats.normalization import identity
 from .settings import AlgorithmSettings
@@ -27,6 +31,7 @@ class PolicyLearner(StandardizedLearner):
     settings: AlgorithmSettings
     actions: Actions
     masks: bool
+    whole_space: Space  # This has the parts too that only the critic sees.
 
     @property
     def template(self) -> Batch:
@@ -37,6 +42,16 @@ class PolicyLearner(StandardizedLearner):
     def distribution(self) -> Any:
         """The distribution of the actions, which can at least ``sample`` and be ``exported``."""
         return self.network.distribution
+
+    @cached_property
+    def seen_columns(self) -> Array | slice:
+        """The columns of the critic's flat observations that the policy sees too."""
+        if self.space == self.whole_space:
+            return slice(None)
+        return columns_of(self.whole_space, self.space["dict"])
+
+    def masked(self, outputs: Array, masks: Array | None) -> Array:
+        return masked(outputs, masks, self.actions.numbers)
 
     def initial_state(self, rng: np.random.Generator | None) -> State:
         network = self.network

@@ -19,15 +19,20 @@ from ..critics.action_values import ACTION_RANGE, MEASURED_ROWS, MINIBATCH_ROWS,
 from ..critics.critic import Critic
 from ..critics.learner import LEAST_STD
 from ..critics.q_critic import QCritic, latest_steps, replay_warm_up
+from ..critics.sources import replay_demonstrations, replay_in_hindsight
+from ..critics.transitions import NewSteps
 from ..critics.twin_q import TwinQ
 from ..data.batch import Batch
 from ..engines.losses import Loss
 from ..engines.soft_value import ClippedDoubleQ
 from ..envs import spaces
-from ..envs.actions import describe_actions, open_parts
+from ..envs.actions import describe_actions, is_box_of_floats, open_parts
+from ..envs.base import Envs
 from ..envs.collector import Rollout
+from ..envs.goals import Goals, has_goals
 from ..envs.scoring import Episode
 from ..envs.wrappers import action_space_of
+from ..errors import warn
 from ..fitting.learner import Step
 from ..fitting.model import core_of
 from ..fitting.report import FitReport
@@ -47,6 +52,7 @@ ROUND_STEPS = 128  # Early rounds are shorter, as their steps are replayed more.
 FIRST_ROUND_STEPS = 512
 _CRITIC = "critic."
 _OF_VALUES = ("params", "pessimism", "y_mean", "y_std")
+_BY_INPUT = ("x_mean", "x_std", "x_var")
 _OF_THE_RUN = (*STATISTICS, "x_rounding", "remaining", "rate_multiplier")
 
 
@@ -62,6 +68,7 @@ class OffPolicySettings(AlgorithmSettings):
         check=partial(checks.number, low=1, closed="["),
     )
     memory: int = setting(1_000_000, "the most steps that are remembered")
+    hindsight: bool = setting(True, "whether to relabel goals, in an environment that has them")
     critic_sizes: Sequence[int] = setting(())  # These follow from the critic that the run builds.
 
 
@@ -89,16 +96,35 @@ class ActorLearner(PolicyLearner):
 
     @cached_property
     def twin_q(self) -> TwinQ:
-        return TwinQ(self.observed + self.actions.width, tuple(self.settings.critic_sizes))
+        inputs = spaces.width_of(self.whole_space) + self.actions.width
+        return TwinQ(inputs, tuple(self.settings.critic_sizes))
+
+    @property
+    def critic_column(self) -> str:
+        """The column of `rows` that the critic reads. With privileged parts it has its own."""
+        return "inputs" if self.space == self.whole_space else "critic_inputs"
+
+    @property
+    def template(self) -> Batch:
+        return Batch({"observations": np.zeros((0, spaces.width_of(self.whole_space)))})
+
+    def rows(self, state: State, batch: Batch) -> Batch:
+        """Return the standardised observations: the actor's ``inputs``, and the critic's."""
+        statistics = self.critic_entries(state)
+        whole: Any = self.standardized(statistics, batch["observations"])
+        return Batch({self.critic_column: whole, "inputs": whole[:, self.seen_columns]})
 
     def initial_state(self, rng: np.random.Generator | None) -> State:
-        critic: State = {
+        critic: dict[str, Array] = {
             "params": np.zeros((2, self.twin_q.network.size), np.float32),
             "pessimism": np.ones(()),
             "y_mean": np.zeros((1, 1)),
             "y_std": np.full((1, 1), LEAST_STD),
             "action_scale": np.zeros(self.actions.width, np.float32),
         }
+        if self.space != self.whole_space:
+            width = spaces.width_of(self.whole_space)
+            critic |= {name: np.ones((1, width)) for name in _BY_INPUT}
         return {
             **super().initial_state(rng),
             **adam_entries(self.network.size, "float32"),
@@ -118,15 +144,19 @@ class ActorLearner(PolicyLearner):
         copied = {name: critic[name] for name in _OF_VALUES}
         # A part of an action that has no range was never seen to vary.
         copied["action_scale"] = (ACTION_RANGE * (actions.unit > 0)).astype(np.float32)
-        return {name: critic[name] for name in _OF_THE_RUN} | prefixed(_CRITIC, copied)
+        own = {name: critic[name] for name in _OF_THE_RUN}
+        if self.space != self.whole_space:
+            copied |= {name: critic[name] for name in _BY_INPUT}
+            own |= {name: critic[name][:, self.seen_columns] for name in _BY_INPUT}
+        return own | prefixed(_CRITIC, copied)
 
     def critic_entries(self, state: State) -> State:
         """Return the entries of a critic's state that give the values which it last followed."""
         own = {name: state[_CRITIC + name] for name in _OF_VALUES}
-        return own | {name: state[name] for name in STATISTICS}
+        return own | {name: state.get(_CRITIC + name, state[name]) for name in STATISTICS}
 
     def critic(self, state: State) -> ClippedDoubleQ:
-        """Return the critic, for the actor's own inputs and actions.
+        """Return the critic, for the `critic_column` and the actor's own actions.
 
         It gives values in units of their std, so that the rewards' unit does not matter.
         """
@@ -134,7 +164,7 @@ class ActorLearner(PolicyLearner):
         return replace(self.twin_q.clipped_double_q(entries), action_scale=entries["action_scale"])
 
     def descended(self, state: State, loss: Loss, rows: Batch, context: Context) -> Step:
-        """Take one pass of Adam over rows that have standardised observations as ``inputs``."""
+        """Take one pass of Adam over `rows`, which may have gained more columns."""
         steps = math.ceil(context.counts.sum() / MINIBATCH_ROWS)
         rate = annealed(self.settings.learning_rate, state)
         moved = descend(self.engine, loss, state, rows, Schedule(steps, 1, rate, rate), context)
@@ -146,18 +176,25 @@ class ActorLearner(PolicyLearner):
 
 
 class OffPolicy(Algorithm[OffPolicySettings]):
+    replays_demonstrations = True
+
+    def __init__(self, plan: Plan[OffPolicySettings], envs: Envs, rng: Any, **process: Any) -> None:
+        super().__init__(plan, envs, rng, **process)
+        if self.settings.hindsight:
+            replay_in_hindsight(self.critic, Goals(envs))
+
     @property
     def critic(self) -> QCritic:
         """This is the run's baseline."""
         return self.baseline
 
     @classmethod
-    def validated(cls, plan: Plan[OffPolicySettings], env: Any) -> Plan[OffPolicySettings]:
-        space = action_space_of(env)
+    def validated(cls, plan: Plan[OffPolicySettings], envs: Envs) -> Plan[OffPolicySettings]:
+        space = action_space_of(envs.env)
         actions = describe_actions(space)
-        images = list(filter(is_image, spaces.box_shapes(spaces.describe(env))))
-        if "choices" in actions:
-            problem = f"needs actions in a Box, got {space}"
+        images = list(filter(is_image, spaces.box_shapes(envs.space)))
+        if not is_box_of_floats(actions):
+            problem = f"needs actions in a Box of floats, got {space}"
         elif open_parts(actions).any():
             problem = f"needs finite bounds on every action, got {space}"
         elif images and not plan.saved:
@@ -165,7 +202,7 @@ class OffPolicy(Algorithm[OffPolicySettings]):
         elif plan.run.baseline in BASELINES.keys() - {"critic"}:
             problem = f"has its own critic, and cannot use the baseline {plan.run.baseline!r}"
         else:
-            return plan
+            return plan.with_settings(hindsight=_relabels(plan, envs))
         raise ValueError(f'{cls.__name__} {problem}; use PPO (algo="ppo", or --algo ppo)')
 
     def make_baseline(self, env: Any, **arguments: Any) -> QCritic:
@@ -202,6 +239,9 @@ class OffPolicy(Algorithm[OffPolicySettings]):
         require_same("a critic with hidden_sizes", *sizes)
         values = actor.learner.critic_entries(actor.state)
         critic.commit(critic.learner.warm_started(critic.state, values))
+
+    def learn_from(self, demonstrations: NewSteps) -> None:
+        replay_demonstrations(self.critic, demonstrations)
 
     def iteration(self, number: int) -> list[Episode]:
         episodes = []
@@ -245,7 +285,8 @@ class OffPolicy(Algorithm[OffPolicySettings]):
         batch = actor.template
         if len(latest_steps(self.critic, 1)):  # All of this rank's steps may have been dropped.
             rows = math.ceil(adam_steps * MINIBATCH_ROWS / self.group.size)
-            batch = Batch({"observations": self._flat(self.critic.sample(rows))})
+            drawn = spaces.flatten(self.collector.envs.space, self.critic.sample(rows), "sample")
+            batch = Batch({"observations": drawn})
         copied = actor.learner.copied_from(core_of(self.critic).state)
         self.add_seconds("policy_FitTime", self.policy.update(batch, copied | given).seconds)
 
@@ -253,13 +294,29 @@ class OffPolicy(Algorithm[OffPolicySettings]):
         """This is the critic's ``policy``."""
         actor = core_of(self.policy)
         learner, state = actor.learner, actor.state
-        inputs = learner.standardized(state, self._flat(observations))
+        rows = spaces.flatten(learner.space, observations, "observations")
+        inputs = learner.standardized(state, rows)
         outputs = learner.engine.outputs(state["params"], inputs, 1)
         actions, bonus = learner.next_actions(state, outputs, actor.rng)
         return self.policy.actions.for_environment(actions), state[_CRITIC + "y_std"][0, 0] * bonus
 
-    def _flat(self, observations: Any) -> Array:
-        return spaces.flatten(self.collector.envs.space, observations, "observations")
+
+def _relabels(plan: Plan[OffPolicySettings], envs: Envs) -> bool:
+    """By default, do without hindsight where it cannot be had."""
+    if not plan.settings.hindsight:
+        return False
+    problem = "observations with an achieved_goal and a desired_goal, and a method compute_reward"
+    if has_goals(envs):
+        try:
+            Goals(envs)
+            return True
+        except (LookupError, TypeError, AttributeError) as error:
+            problem = f"a compute_reward that works with an empty info, and it raised {error!r}"
+        if not plan.is_chosen("hindsight"):
+            warn(f"goals are not relabelled: that needs {problem}")
+    if plan.is_chosen("hindsight"):
+        raise ValueError(f"hindsight needs {problem}")
+    return False
 
 
 def _rounds(done: int, steps: int, least: int) -> list[int]:

@@ -10,19 +10,21 @@ from ..baselines.value import ValueBaseline
 from ..checks import Array
 from ..critics.critic import Critic
 from ..critics.q_critic import QCritic
+from ..critics.transitions import NewSteps
 from ..data.advantages import add_advantages
 from ..data.batch import Batch, rounding_of
 from ..data.recorder import paths_of, to_grid
 from ..data.returns import reached_by
 from ..envs import spaces
-from ..envs.actions import GaussianActions, describe_actions, open_parts, units_of
+from ..envs.actions import describe_actions, open_parts, units_of
+from ..envs.base import Envs
 from ..envs.collector import Rollout
 from ..envs.nested import map_nested, named_leaves
 from ..envs.scoring import Episode
 from ..envs.wrappers import action_space_of
 from ..fitting.model import core_of
-from ..networks.categorical import masked
 from .base import Algorithm, Plan, require_same
+from .cloning import cloned
 from .policy import Policy
 from .surrogate import OnPolicySettings, first_std
 
@@ -31,21 +33,22 @@ class OnPolicy(Algorithm[OnPolicySettings]):
     least_vector_steps = 16  # Shorter runs of steps would leave the advantages to the critic.
 
     @classmethod
-    def validated(cls, plan: Plan[OnPolicySettings], env: Any) -> Plan[OnPolicySettings]:
+    def validated(cls, plan: Plan[OnPolicySettings], envs: Envs) -> Plan[OnPolicySettings]:
         """Settle ``init_std``. It is None where no std is set: for choices, or a trained policy."""
-        space = action_space_of(env)
+        space = action_space_of(envs.env)
         actions, init_std = describe_actions(space), plan.settings.init_std
         is_chosen = plan.is_chosen("init_std") and init_std != "auto"
-        if "choices" in actions and is_chosen and "init_std" in plan.given:
+        numbers = len(open_parts(actions))
+        if not numbers and is_chosen and "init_std" in plan.given:
             raise ValueError(f"init_std needs actions in a Box, got {space}")
-        if "choices" in actions or (plan.run.start_from is not None and not is_chosen):
+        if not numbers or (plan.run.start_from is not None and not is_chosen):
             return plan.with_settings(init_std=None)
         if open_parts(actions).any() and not is_chosen:
             raise ValueError(
                 f"the actions {space} lack a bound, so their scale is unknown; give the space "
                 "finite bounds, or set init_std (--init-std) to the size of a typical action"
             )
-        return plan.with_settings(init_std=first_std(init_std, math.prod(space.shape)))
+        return plan.with_settings(init_std=first_std(init_std, numbers))
 
     def make_baseline(self, env: Any, **arguments: Any) -> Any:
         """A user's function chooses the baseline's settings itself."""
@@ -72,16 +75,22 @@ class OnPolicy(Algorithm[OnPolicySettings]):
     def warm_start(self, trained: Policy) -> None:
         """The policy keeps the std that it has learned, unless ``init_std`` is given."""
         super().warm_start(trained)
-        core, actions = core_of(self.policy), self.policy.actions
-        std = self.settings.init_std
-        if not isinstance(std, float) or not isinstance(actions, GaussianActions):
+        core, std = core_of(self.policy), self.settings.init_std
+        if not isinstance(std, float):
             return
-        if len(units := actions.unit[open_parts(core.settings["action_space"])]):
+        _, units = np.array(core.settings["action_units"])
+        if len(units := units[open_parts(core.settings["action_space"])]):
             require_same("init_std", round(float(units[0]), 9), round(std, 9))
         else:
             params = core.state["params"].copy()
-            params[-actions.width :] = math.log(std)  # These are the log stds.
+            params[-self.policy.actions.width :] = math.log(std)  # These are the log stds.
             core.commit({**core.state, "params": params})
+
+    def learn_from(self, demonstrations: NewSteps) -> None:
+        """Clone the demonstrations. The policy then goes on as a trained one does."""
+        core = core_of(self.policy)
+        state = cloned(core.learner, core.state, demonstrations, core.rng)
+        core.commit(core.learner.warm_started(core.state, state))
 
     def iteration(self, number: int) -> list[Episode]:
         steps = self.collect(self.settings.steps)
@@ -124,7 +133,7 @@ class OnPolicy(Algorithm[OnPolicySettings]):
         actions, masks = actions if self.policy.takes_masks else (actions, None)
         rows = spaces.flatten(core.learner.space, observations, "observations")
         outputs, _ = core.predict(rows, with_std=True)
-        return core.learner.distribution.log_prob(masked(outputs, masks), actions)
+        return core.learner.distribution.log_prob(core.learner.masked(outputs, masks), actions)
 
     def _advantages_from_paths(self, steps: Rollout) -> tuple[Array, Array]:
         """Do the same with a baseline that is fitted to returns, which it helps to make."""
@@ -152,7 +161,7 @@ class OnPolicy(Algorithm[OnPolicySettings]):
         def locate(row: int) -> str:
             return f"a non-finite number reached step {times[row]} of environment {envs[row]}"
 
-        space = self.collector.envs.space
+        space = core_of(self.policy).learner.space
         observations = spaces.flatten(space, map_nested(rows, steps.observations), "observations")
         columns = {"actions": steps.actions, "advantages": advantages, "valid": valid}
         if steps.masks is not None:

@@ -12,13 +12,13 @@ from ..envs import spaces
 from ..envs.actions import Actions, actions_for, describe_actions, units_of
 from ..envs.collector import Draw
 from ..envs.masks import flat_masks, mask_in, require_choice
+from ..envs.nested import map_nested
 from ..errors import warn
 from ..fitting.core import Core
 from ..fitting.fit import Fit
 from ..fitting.model import Model, core_of
 from ..fitting.options import arguments_of, checked_options
 from ..fitting.report import FitReport
-from ..networks.categorical import masked
 from ..optimizers.context import State
 from ..parallel.group import Group
 from ..runs.settings import filled
@@ -46,6 +46,7 @@ class Policy(Model):
         action_units: Any = None,
         masks: bool = False,
         wrappers: Sequence[str] = (),
+        privileged: Sequence[str] = (),
         seed: int | None = None,
         group: Group | None = None,
         logger: Any = None,
@@ -61,8 +62,13 @@ class Policy(Model):
         arguments["action_space"] = described = describe_actions(action_space)
         arguments["action_units"] = units = action_units or units_of(described)
 
-        actions = actions_for(described, units)
-        learner = LEARNERS[algo](space=space, settings=own, actions=actions, masks=masks)
+        learner = LEARNERS[algo](
+            space=spaces.without_parts(space, privileged),
+            whole_space=space,
+            settings=own,
+            actions=actions_for(described, units),
+            masks=masks,
+        )
         options = checked_options({**arguments, "name": "policy", "on_nonfinite": "drop"})
         super().__init__(learner, learner.template, options, arguments)
 
@@ -97,16 +103,17 @@ class Policy(Model):
             require_choice(self.actions, mask, "in row {} of the mask".format)
         elif self.takes_masks:
             warn("this policy was trained with action masks; without mask it may take any action")
-        drawn = self._core.learner.distribution.sample(masked(outputs, mask), rng)
+        learner = self._core.learner
+        drawn = learner.distribution.sample(learner.masked(outputs, mask), rng)
         actions = self.actions.for_environment(drawn)
         if leading:
-            return actions.reshape(leading + self.actions.shape)
+            return map_nested(lambda rows: rows.reshape(leading + rows.shape[1:]), actions)
         return self.actions.separated(actions)[0]
 
     def sampler(self, rng: Any) -> Draw:
         """Return a function that draws the actions of the policy as it is now."""
         space = self._space
-        sample = self._core.learner.distribution.sample
+        sample, masked = self._core.learner.distribution.sample, self._core.learner.masked
         predict = self._core.learner.predictor(self._core.state, 1)
 
         def draw(observations: Any, masks: Array | None) -> tuple[Array, list[int]]:

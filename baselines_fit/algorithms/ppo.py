@@ -9,6 +9,7 @@ import numpy as np
 from .. import checks, limits
 from ..checks import Array
 from ..engines.losses import Surrogate
+from ..envs.base import Envs
 from ..fitting.fit import Fit
 from ..fitting.learner import Step
 from ..optimizers.base import DivergedError
@@ -109,8 +110,8 @@ class PPO(OnPolicy):
     learner = PPOLearner
 
     @classmethod
-    def validated(cls, plan: Plan[Any], env: Any) -> Plan[Any]:
+    def validated(cls, plan: Plan[Any], envs: Envs) -> Plan[Any]:
         steps, minibatch = plan.settings.steps, plan.settings.minibatch
         if isinstance(minibatch, int) and minibatch > steps:
             raise ValueError(f"minibatch is {minibatch}, but a batch has only {steps} steps")
-        return super().validated(plan, env)
+        return super().validated(plan, envs)

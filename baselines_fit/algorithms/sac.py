@@ -79,8 +79,9 @@ class SACLearner(ActorLearner):
     def train(self, state: State, batch: Batch, context: Context) -> Step:
         """Take a pass of Adam over the observations, and then move α towards the target entropy."""
         noise = context.rng.standard_normal((len(batch), self.actions.width), np.float32)
-        rows = Batch({"inputs": self.standardized(state, batch["observations"]), "noise": noise})
-        loss = SoftValue(self.distribution, self.critic(state), math.exp(state["log_alpha"]))
+        rows = self.rows(state, batch).with_columns(noise=noise)
+        alpha = math.exp(state["log_alpha"])
+        loss = SoftValue(self.distribution, self.critic(state), alpha, self.critic_column)
         step = self.descended(state, loss, rows, context)
 
         few = rows.select(slice(MEASURED_ROWS))

@@ -41,6 +41,15 @@ class RunSettings:
         type=Any,
         metavar="RUN",
     )
+    demonstrations: str | None = setting(
+        None,
+        "episodes with their actions to learn from: paths, a rollouts file, or Minari's or D4RL's",
+        type=Any,
+        metavar="FILE",
+    )
+    privileged: Sequence[str] = setting(
+        (), "a key of a Dict observation that only the critic sees", metavar="KEY"
+    )
     iterations: int = setting(100, "the batches to sample and learn from", may_change=True)
     total_steps: int | None = setting(
         None,
@@ -55,7 +64,7 @@ class RunSettings:
     )
     log_info: Sequence[str] = setting(
         (),
-        "a key of info, to log as its mean over the last steps of episodes",
+        "a key of info, to log as its value at an episode's last step and as its sum",
         may_change=True,
         metavar="KEY",
     )

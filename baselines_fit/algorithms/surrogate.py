@@ -11,12 +11,10 @@ from .. import checks
 from ..checks import Array
 from ..data.batch import Batch
 from ..engines.losses import Loss, Surrogate
-from ..envs.actions import CategoricalActions
 from ..fitting.fit import Fit
 from ..fitting.learner import Step
 from ..fitting.popart import preserve_outputs
 from ..fitting.standardizing import STATISTICS
-from ..networks.categorical import masked
 from ..networks.layers import Dense
 from ..networks.network import Network
 from ..networks.towers import Shapes, tower_for
@@ -63,10 +61,11 @@ class SurrogateLearner(PolicyLearner):
     def network_for(self, shapes: Shapes) -> Network:
         inputs, outputs = self.observed, self.actions.width
         tower = tower_for(shapes, tuple(self.settings.hidden_sizes), outputs)
-        if isinstance(self.actions, CategoricalActions):
-            return Network(inputs, outputs, tower, "none", choices=self.actions.sizes)
-        init_std = first_std(self.settings.init_std, outputs)
-        return Network(inputs, outputs, tower, "vector", init_std=init_std)
+        numbers, choices = self.actions.numbers, self.actions.sizes
+        if numbers == 0:
+            return Network(inputs, outputs, tower, "none", choices=choices)
+        init_std = first_std(self.settings.init_std, numbers)
+        return Network(inputs, outputs, tower, "vector", init_std=init_std, choices=choices)
 
     @property
     def template(self) -> Batch:
@@ -77,7 +76,7 @@ class SurrogateLearner(PolicyLearner):
             "valid": np.zeros(0, bool),
         }
         if self.masks:
-            columns["masks"] = np.zeros((0, self.network.outputs), bool)
+            columns["masks"] = np.zeros((0, sum(self.actions.sizes)), bool)
         return Batch(columns)
 
     @property
@@ -106,7 +105,7 @@ class SurrogateLearner(PolicyLearner):
         def entropies(chunk: Batch) -> Array:
             outputs, _ = predict(chunk["observations"], True)
             return self.distribution.entropy(
-                masked(outputs, chunk["masks"] if self.masks else None)
+                self.masked(outputs, chunk["masks"] if self.masks else None)
             )
 
         return {"Entropy": batch_mean(fit.good, entropies, 1, fit.group).item()}
@@ -127,7 +126,7 @@ class SurrogateLearner(PolicyLearner):
             "inputs": inputs,
             "actions": batch["actions"].astype(np.float32),
             "advantages": advantages,
-            "old_outputs": masked(outputs, batch["masks"] if self.masks else None),
+            "old_outputs": self.masked(outputs, batch["masks"] if self.masks else None),
         }
         objective = Objective(self.engine, self.loss, Batch(columns), state["params"], context)
         step = self.improve(state, objective)

@@ -2,13 +2,18 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
+from ..envs.actions import actions_for, describe_actions
+from ..envs.base import Envs
+from ..envs.wrappers import action_space_of
 from ..fitting.fit import Fit
 from ..fitting.learner import Step, optimize
 from ..optimizers.conjugate_gradient import ConjugateGradientOptimizer
 from ..optimizers.context import State
 from ..optimizers.objective import Objective
 from ..runs.settings import setting
+from .base import Plan
 from .on_policy import OnPolicy
 from .surrogate import OnPolicySettings, SurrogateLearner
 
@@ -39,3 +44,11 @@ class TRPOLearner(SurrogateLearner):
 
 class TRPO(OnPolicy):
     learner = TRPOLearner
+
+    @classmethod
+    def validated(cls, plan: Plan[Any], envs: Envs) -> Plan[Any]:
+        """The fused engine has the Fisher matrix of numbers and of choices, but not of both."""
+        actions = actions_for(describe_actions(space := action_space_of(envs.env)))
+        if actions.numbers and actions.sizes:
+            raise ValueError(f"TRPO cannot mix numbers and choices, got {space}; use PPO")
+        return super().validated(plan, envs)

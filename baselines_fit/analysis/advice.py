@@ -1,5 +1,12 @@
 """What to try after a run that did not learn. It names only what that run can change."""
 
+import json
+from typing import Any
+
+from ..envs.actions import actions_for, is_box_of_floats
+from ..envs.spaces import box_shapes
+from ..networks.towers import is_image
+from ..storage.files import MAX_BYTES, read_npz
 from .learning import Learning
 from .run_log import RunLog
 
@@ -20,11 +27,20 @@ def advice_after(learning: Learning, run: RunLog) -> str:
         return f"Lower {rate}. The best policy so far is best.npz."
 
     advice = "The policy may never find the reward. Train for longer, or reward steps towards it."
-    # The spaces are not recorded. Of new on-policy runs, those with discrete actions have no std.
-    if not settings or settings.get("algo") == "sac" or settings.get("start_from"):
+    policy = _final_policy(run) if settings else None
+    if policy is None or settings.get("algo") == "sac":
         return advice
-    if settings.get("init_std") is not None:
-        return f"{advice} On observations that are not images, SAC explores further."
-    if not settings.get("masks"):
+    has_images = any(map(is_image, box_shapes(policy["env_spec"])))
+    if is_box_of_floats(policy["action_space"]) and not has_images:
+        return f"{advice} SAC explores further."
+    if actions_for(policy["action_space"]).sizes and not settings.get("masks"):
         return f"{advice} If some actions are of no use in a state, give it action masks."
     return advice
+
+
+def _final_policy(run: RunLog) -> dict[str, Any] | None:
+    """Return the settings of the run's policy, which alone record the spaces."""
+    try:
+        return json.loads(str(read_npz(run.file.with_name("policy.npz"), MAX_BYTES)["settings"]))
+    except (OSError, ValueError, KeyError):
+        return None

@@ -19,7 +19,7 @@ from ..parallel.group import Group, gather
 
 OUTLIER = 100.0
 # Steps of one episode that lie so far apart count as two episodes', since some tasks never end.
-_APART = 1000
+APART = 1000
 _RANK_TIME = 2.0**45  # This keeps the ranks' times apart.
 _ROUNDING = 4 * float(np.finfo(np.float32).eps)
 _EDGES = 10.0 ** np.arange(-20, 21)  # Rewards below the first count as 0.
@@ -107,7 +107,7 @@ def _accepted(state: State, head: int) -> tuple[float, float]:
     starts = np.flatnonzero(np.append(True, sizes[1:] > OUTLIER * sizes[:-1]))
     first = np.minimum.reduceat(first_times, starts)
     last = np.maximum.reduceat(last_times, starts)
-    recurred = np.flatnonzero(last - first >= _APART)
+    recurred = np.flatnonzero(last - first >= APART)
     cluster = recurred[-1] if len(recurred) else np.add.reduceat(counts, starts).argmax()
     stop = np.append(starts, len(counts))[cluster + 1]
     return lows[:stop].min(), highs[:stop].max()

@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, default=0, metavar="N", help="default: 0")
     add("--sample", action="store_true", help="draw the actions, as training does")
     add("--video", type=Path, metavar="FILE", help="write the first episode as MP4")
+    add("--record", type=Path, metavar="FILE", help="write the episodes as a rollouts file")
     add("--env", metavar="ENV", help="a Gymnasium id; default: the run's")
     meaning = "an argument of the environment, over the run's"
     flags.add_setting(parser, replace(KEYWORDS["env_kwargs"], help=meaning))
@@ -43,6 +44,8 @@ def run(options: argparse.Namespace) -> None:
     seed = checks.integer("--seed", options.seed, 0)
     if options.video is not None:
         outputs.require_replaceable(options.video, outputs.VIDEO)
+    if options.record is not None:
+        outputs.require_replaceable(options.record, outputs.ROLLOUTS)
     policy = load_policy(options.run, options.max_bytes, options.best)
     env, env_kwargs = _environment(options)
     arguments = {"seed": seed, "sample": options.sample, "env_kwargs": env_kwargs}
@@ -50,7 +53,7 @@ def run(options: argparse.Namespace) -> None:
     flags.find_named_modules(options)
     if options.video is not None:
         record_video(policy, env, options.video, **arguments)
-    returns, lengths = evaluate(policy, env, episodes=episodes, **arguments)
+    returns, lengths = evaluate(policy, env, episodes=episodes, record=options.record, **arguments)
     if not np.isfinite(returns).any():
         raise NotDoneError("no episode had a finite return")
 
@@ -63,6 +66,8 @@ def run(options: argparse.Namespace) -> None:
     print_table(["", "Mean", "Std", "Min", "Max"], rows)
     if options.video is not None:
         print(f"The video is {checks.printable(options.video)}")
+    if options.record is not None:
+        print(f"The episodes are in {checks.printable(options.record)}")
 
 
 def _environment(options: argparse.Namespace) -> tuple[str, dict[str, Any]]:

@@ -7,6 +7,7 @@ from ..storage.files import MARK
 
 # What each kind of output has near one of its ends.
 PLOT = VIDEO = re.compile(re.escape(MARK).encode())
+ROLLOUTS = re.compile(re.escape(f"{MARK}.npy").encode())
 ONNX = re.compile(rb"\A\x08.\x12\x0dbaselines-fit", re.DOTALL)  # It is the producer's name.
 _END_BYTES = 2**16
 

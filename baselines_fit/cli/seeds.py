@@ -19,6 +19,7 @@ from ..runs.resuming import SEEDS_FILE, holds_a_run, require_same_settings
 from ..runs.settings import plain_mapping
 from ..storage.atomic import atomic_write
 from ..storage.files import MAX_BYTES
+from ..trainer.demonstrations import name_of_demonstrations
 from ..trainer.loading import load_policy
 from ..trainer.settings import MAY_CHANGE, planned, recorded
 from ..trainer.validation import validated_alone
@@ -110,6 +111,7 @@ def _sweep(
         earlier_flags = {k: v for k, v in earlier_flags.items() if k not in LENGTHS}
     flags = earlier_flags | flags | {"wrappers": given["wrappers"]}
     flags["start_from"] = name_of_start(flags.get("start_from"))
+    flags["demonstrations"] = name_of_demonstrations(flags.get("demonstrations"))
 
     everything = {}
     for folder, combination in sweeps.combinations(whole).items():

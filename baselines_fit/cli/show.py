@@ -86,7 +86,9 @@ def _leading_keys(log: RunLog, summary: Mapping[str, Any]) -> list[str]:
     leading += [*map(log.key_of, kinds), log.variance_key]
     leading += [finding["key"] for finding in summary["findings"]]
     of_info = str(log.settings.get("log_info"))  # This is a list in JSON.
-    leading += [key for key in summary["keys"] if json.dumps(key, ensure_ascii=False) in of_info]
+    for key in summary["keys"]:
+        names = (json.dumps(name, ensure_ascii=False) for name in (key, key.removesuffix("_sum")))
+        leading += [key for name in names if name in of_info]
     keys = list(dict.fromkeys(key for key in leading if key and key in summary["keys"]))
     others = [key for key in summary["keys"] if key not in keys]
     others.sort(key=lambda key: (not _TELLING.search(key), "loss" not in key.lower()))

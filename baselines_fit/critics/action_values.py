@@ -36,7 +36,6 @@ ACTION_RANGE = 2.0  # The networks get an action's bounds as ± this.
 _FINAL_RATE = 0.1  # In units of the first rate.
 _FULL_RATE_STEPS = 100_000
 _WARM_START_MULTIPLIER = 0.03  # It rises by 1 in `_FULL_RATE_STEPS`.
-_WEIGHT_DECAY = 0.1
 _PESSIMISM_MEMORY = 0.9
 _LEARNED_SHIFT = 0.25  # In stds of the targets. The networks learn this much by themselves.
 MEASURED_ROWS = 128  # The logged losses are those of so many rows.
@@ -55,6 +54,9 @@ class ActionValueLearner(CriticLearner):
     action_unit: Array  # This is half of each part's range, or 1 for a part that has none.
     trace_lambda: float
     learning_rate: float
+    # Both of these help a policy to learn, and bias an estimate of its value by a tenth or more.
+    is_pessimistic: bool = True
+    weight_decay: float = 0.1
 
     @cached_property
     def twin_q(self) -> TwinQ:
@@ -147,7 +149,8 @@ class ActionValueLearner(CriticLearner):
 
     def train(self, state: State, batch: Batch, context: Context) -> Step:
         group, threads = context.group, context.threads
-        state = _with_pessimism(state, clipped(state, batch["rewards"]), group)
+        if self.is_pessimistic:
+            state = _with_pessimism(state, clipped(state, batch["rewards"]), group)
         targets = self.targets(state, batch, threads)[:, None]
         state, scaled = self.rescaled(state, targets, _least_std(state), group)
         inputs = self.inputs(state, batch["observations"], batch["actions"])
@@ -191,7 +194,7 @@ class ActionValueLearner(CriticLearner):
     def _descended(self, rows: Batch, steps: int, context: Context, state: State) -> State:
         """Take one network's steps. AdamW's decay is so slow that it can come all at once."""
         rate = annealed(self.learning_rate, state)
-        decayed = {**state, "params": state["params"] * math.exp(-rate * _WEIGHT_DECAY * steps)}
+        decayed = {**state, "params": state["params"] * math.exp(-rate * self.weight_decay * steps)}
         schedule = Schedule(steps, 1, rate, rate)
         return descend(self.engine, NegativeLogLikelihood(), decayed, rows, schedule, context)
 

@@ -12,6 +12,7 @@ from ..data.batch import Batch
 from ..optimizers.context import State
 from ..storage.state_dicts import checked_state, prefixed, under
 from .order import Carry, LastRow, no_last_row
+from .replay import Replay
 from .replay_buffer import ReplayBuffer, recalled, stored
 from .transitions import SAMPLING
 
@@ -23,6 +24,7 @@ class Memory(NamedTuple):
     pending: Batch | None = None
     # The `QCritic` has an empty array for each part of an observation, to give it its dtype.
     dtypes: tuple[Array, ...] = ()
+    replay: Replay = Replay()  # This is not saved, and a restore leaves it as it is.
 
     @classmethod
     def empty(cls, template: Batch, capacity: int) -> "Memory":
@@ -57,6 +59,7 @@ class Memory(NamedTuple):
             Carry(last_row, episodes),
             recalled(pending) if pending else None,
             tuple(under("dtype.", arrays).values()),
+            self.replay,
         )
 
     def _template(self, given: State) -> State:

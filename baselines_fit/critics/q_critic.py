@@ -13,6 +13,7 @@ from ..checks import Array
 from ..data.batch import Batch, rounding_of
 from ..data.path import listed
 from ..envs import spaces
+from ..envs.actions import Actions, ActionSpace, actions_for, bounds_of, describe_actions
 from ..envs.autoreset import checked_mode, declared_mode
 from ..envs.wrappers import action_space_of, is_a
 from ..fitting.core import Core
@@ -28,7 +29,7 @@ from .action_values import MINIBATCH_ROWS, ActionValueLearner
 from .memory import Memory
 from .order import Carry
 from .reading import Arrays, Grid, Reader
-from .replay_buffer import SEGMENT_STEPS, ReplayBuffer
+from .replay_buffer import ReplayBuffer
 from .transitions import NewSteps, Screened, no_transitions
 
 SWEEP_ROWS = 2048
@@ -54,7 +55,8 @@ class QCritic(Model):
 
     Args:
         env_spec: An environment, an observation space, a width or a shape. Images are refused.
-        action_space: A ``Box`` with finite bounds. By default it is that of ``env_spec``.
+        action_space: A ``Box`` of floats with finite bounds, or a ``Discrete`` space. By default it
+            is that of ``env_spec``.
         discount: The values' γ.
         trace_lambda: The λ of the targets. At 0 they look one step ahead.
         hidden_sizes: The widths of the hidden layers in each of its two networks.
@@ -91,7 +93,7 @@ class QCritic(Model):
     ) -> None:
         arguments = arguments_of(locals())
         arguments["env_spec"] = space = spaces.describe(env_spec)
-        arguments["action_space"] = box = _described_box(env_spec, action_space)
+        arguments["action_space"] = described = _described(env_spec, action_space)
         mode = checked_mode(autoreset_mode) or declared_mode(env_spec)
         arguments["autoreset_mode"] = mode
         arguments["replay_ratio"] = checks.number("replay_ratio", replay_ratio, 1, closed="[")
@@ -102,7 +104,10 @@ class QCritic(Model):
                 f"{tuple(images[0])}; use PPO or the Critic, or flatten them if they are no images"
             )
 
-        low, high = np.ravel(box["low"]), np.ravel(box["high"])
+        actions = actions_for({"dtype": "float64"} | described)
+        # A choice is one-hot, and its 0 stays 0.
+        of_choices = np.outer([-1.0, 1.0], np.ones(actions.width))
+        low, high = of_choices if actions.sizes else bounds_of(described)
         learner = ActionValueLearner(
             space=space,
             discounts=np.array([checks.fraction("discount", discount)]),
@@ -112,7 +117,7 @@ class QCritic(Model):
             trace_lambda=checks.fraction("trace_lambda", trace_lambda),
             learning_rate=checks.number("learning_rate", learning_rate),
         )
-        self._reader = Reader(space, 1, mode, partial(_flat_actions, np.shape(box["low"])))
+        self._reader = Reader(space, 1, mode, partial(_flat_actions, actions))
         steps = no_transitions(learner.network.inputs - len(low), heads=1)
         columns = {name: steps[name] for name in steps.columns if name != "valid"}
         template = Batch(columns | _action_columns(np.zeros((0, len(low)))))
@@ -171,6 +176,8 @@ class QCritic(Model):
 
     def gradients(self, observations: Any, actions: Any) -> Array:
         """dQ/da for each row of `values`, in the shape of ``actions`` and in their units."""
+        if "choices" in self._core.settings["action_space"]:
+            raise ValueError("discrete actions have no gradients; compare their values instead")
         rows, flat, _ = self._rows(observations, actions)
         gradients = self._core.learner.gradients(self._core.state, rows, flat)
         if not (np.isfinite(rows).all() and np.isfinite(flat).all()):
@@ -183,8 +190,7 @@ class QCritic(Model):
         rows = checks.integer("rows", rows)
         if memory.buffer.ring.rows == 0:
             raise ValueError("the memory is empty; call update first")
-        drawn = memory.buffer.steps(rng.permutation(memory.buffer.draw(rows, rng)))
-        return self._unflattened(drawn["observations"], memory)
+        return self._unflattened(memory.replay.observations(memory.buffer, rows, rng), memory)
 
     def _learn(self, read: Callable[[Carry], NewSteps], policy: Act, remaining: float) -> FitReport:
         """Add a call's good steps to the replay buffer, and take the sweeps that they call for."""
@@ -238,8 +244,7 @@ class QCritic(Model):
         figures: dict[str, float] = {}
         for number, size in enumerate(sizes):
             new = memory.buffer.unseen if number == 0 else 0
-            drawn = memory.buffer.segments(max(size - new, 0), core.rng)
-            steps = together(fit.group, partial(self._sweep, memory, drawn, new, policy))
+            steps = together(fit.group, partial(self._sweep, memory, size, new, policy))
             with fit.on(steps):
                 before, state = state, fit.run(state, fit.good) or state
                 if number == 0:
@@ -248,19 +253,15 @@ class QCritic(Model):
                 break
         return state, figures
 
-    def _sweep(self, memory: Memory, drawn: Array, new: int, policy: Act) -> Batch:
-        """Return the ``drawn`` segments and the ``new`` last steps, with the policy's answer."""
-        count = memory.buffer.count
-        numbers = np.append(drawn, np.arange(count - new, count))
-        if len(numbers) == 0:
+    def _sweep(self, memory: Memory, size: int, new: int, policy: Act) -> Batch:
+        """Return drawn segments and the ``new`` last steps, with the policy's answer."""
+        steps = memory.replay.sweep(memory.buffer, max(size - new, 0), new, self._core.rng)
+        if len(steps) == 0:
             return self._core.template
-        steps = memory.buffer.steps(numbers)
-        columns = {name: steps[name] for name in steps.columns if name != "back"}
-        columns["ends"][: len(drawn)][::-SEGMENT_STEPS] = True
-        columns["ends"][:-1] |= (numbers - steps["back"])[1:] != numbers[:-1]  # Another env's.
-        columns["new"] = np.arange(len(numbers)) >= len(drawn)
-        answer = policy(self._unflattened(columns["next_observations"], memory))
-        columns["next_actions"], columns["bonus"] = self._checked_answer(answer, len(numbers))
+        columns = dict(steps.columns)
+        numbers = columns.pop("number")
+        answer = self._answer(policy, columns["next_observations"], memory)
+        columns["next_actions"], columns["bonus"] = answer
 
         def locate(row: int) -> str:
             name = "action" if np.isfinite(columns["bonus"][row]) else "bonus"
@@ -268,8 +269,9 @@ class QCritic(Model):
 
         return Batch(columns, rounding=rounding_of(columns["observations"].dtype), locate=locate)
 
-    def _checked_answer(self, answer: Any, rows: int) -> tuple[Array, Array]:
-        """Return the policy's flat actions, and its bonus."""
+    def _answer(self, policy: Act, observations: Array, memory: Memory) -> tuple[Array, Array]:
+        """Return the policy's flat actions for flat observations, and its bonus."""
+        answer, rows = policy(self._unflattened(observations, memory)), len(observations)
         actions, bonus = answer if isinstance(answer, tuple) and len(answer) == 2 else (answer, 0.0)
         bonus = checks.numeric("the policy's bonus", bonus)
         if bonus.shape not in ((), (rows,), (rows, 1)):
@@ -294,19 +296,30 @@ class QCritic(Model):
         return spaces.unflatten(self._reader.space, rows, (each.dtype for each in memory.dtypes))
 
 
+def answer_of(critic: QCritic, policy: Act, observations: Array) -> tuple[Array, Array]:
+    return critic._answer(policy, observations, core_of(critic).memory)  # noqa: SLF001
+
+
+def sweep_again(critic: QCritic, policy: Act, rate_multiplier: float) -> None:
+    """Take one more sweep over the memory, with no new steps."""
+    core = core_of(critic)
+    fit = Fit(core)
+    state = {**fit.state, "rate_multiplier": np.array(rate_multiplier)}
+    with fit.on(critic._sweep(core.memory, SWEEP_ROWS, 0, policy)):  # noqa: SLF001
+        moved = fit.run(state, fit.good)
+    fit.finish(moved, None)
+
+
 def latest_steps(critic: QCritic, count: int) -> Batch:
     """Return the last so many steps in its replay buffer."""
     buffer = core_of(critic).memory.buffer
     return buffer.steps(np.arange(max(buffer.oldest, buffer.count - count), buffer.count))
 
 
-def _flat_actions(shape: tuple[int, ...], name: str, actions: Any, leading: Grid) -> Array:
-    """Give each action of this shape one axis. One of a single number may lack its own."""
-    array, width = checks.numeric(name, actions), math.prod(shape)
-    is_single = width == 1 and array.shape in (leading, (*leading, 1))
-    if array.shape != leading + shape and not is_single:
-        raise ValueError(f"{name} must have shape {leading + shape}, got {array.shape}")
-    return array.reshape(*leading, width)
+def _flat_actions(space: Actions, name: str, actions: Any, leading: Grid) -> Array:
+    """Give each action one axis. Numbers stay in the environment's units."""
+    rows = space.checked(actions, leading, name)
+    return (space.kept(rows, name) if space.sizes else rows).reshape(*leading, space.width)
 
 
 def _action_columns(actions: Array) -> dict[str, Array]:
@@ -315,18 +328,17 @@ def _action_columns(actions: Array) -> dict[str, Array]:
     return {"actions": actions, **unasked}
 
 
-def _described_box(env_spec: Any, action_space: Any) -> dict[str, Any]:
-    """Return the bounds of the actions as JSON, so that a saved critic needs no Gymnasium."""
+def _described(env_spec: Any, action_space: Any) -> ActionSpace:
     space = action_space
     if space is None and any(hasattr(env_spec, f"{one}action_space") for one in ("", "single_")):
         space = action_space_of(env_spec)
     if space is None:
         raise ValueError("action_space is needed, since env_spec has none")
-    if isinstance(space, dict) and space.keys() == {"low", "high"}:
-        return space
+    if isinstance(space, dict) or is_a(space, "Discrete"):
+        return describe_actions(space)
     if not is_a(space, "Box") or space.dtype.kind != "f":
         raise ValueError(
-            f"action values need a Box of floats as the action space, got {space}; "
+            f"action values need a Box of floats or a Discrete as the action space, got {space}; "
             "for other actions use PPO, or the Critic"
         )
     if not (np.abs([space.low, space.high], dtype=np.float64) < _NO_BOUND).all():

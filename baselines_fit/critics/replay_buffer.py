@@ -79,18 +79,22 @@ class ReplayBuffer:
         return self.count - 1 - np.append(ages, rng.integers(self.ring.rows, size=count - recent))
 
     def segments(self, rows: int, rng: np.random.Generator) -> Array:
-        """Draw the numbers of so many steps, in runs from one environment.
+        """Draw the numbers of so many steps, in `runs`."""
+        if rows == 0:
+            return np.zeros(0, np.int64)
+        return self.runs(-(-rows // SEGMENT_STEPS), SEGMENT_STEPS, rng).ravel()[-rows:]
+
+    def runs(self, count: int, steps: int, rng: np.random.Generator) -> Array:
+        """Draw a row of steps' numbers for each run, which are all from one environment.
 
         A run goes back from a drawn step, across episodes' ends and from the oldest step round to
         the newest. So the last steps of an episode come up as often as any other.
         """
-        if rows == 0:
-            return np.zeros(0, np.int64)
         ring = self.ring
-        positions = np.empty((-(-rows // SEGMENT_STEPS), SEGMENT_STEPS), np.int64)
-        positions[:, -1] = self.draw(len(positions), rng) - self.oldest
+        positions = np.empty((count, steps), np.int64)
+        positions[:, -1] = self.draw(count, rng) - self.oldest
         _walk_back(positions, frozen(ring.arrays["back"]), ring.start, ring.rows)
-        return self.oldest + positions.ravel()[-rows:]
+        return self.oldest + positions
 
     def since(self, number: int) -> "ReplayBuffer":
         """Return this buffer without the steps before this one."""

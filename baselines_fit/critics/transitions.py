@@ -25,6 +25,7 @@ from ..parallel.group import Group
 from .order import Carry
 
 SAMPLING = "sampling."  # The `Critic`'s columns that begin so are for its importance ratios.
+SEEN_ROWS = 4096  # Demonstrations weigh as so many rows in the inputs' statistics.
 
 
 def transitions(

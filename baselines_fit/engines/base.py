@@ -106,7 +106,8 @@ class Engine(ABC):
 
     def _masked(self, outputs: Array, batch: Batch) -> Array:
         """Rule out the choices that the batch's ``old_outputs`` rule out."""
-        if self.network.std_kind != "none" or "old_outputs" not in batch.columns:
+        has_choices = self.network.std_kind == "none" or self.network.choices
+        if not has_choices or "old_outputs" not in batch.columns:
             return outputs
         return masked(outputs, batch["old_outputs"] != MASKED)
 

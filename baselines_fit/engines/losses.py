@@ -65,3 +65,14 @@ class Surrogate(Loss):
         slope = np.where(clipped_gain < gain, 0, gain)  # The gradient of r is r ∇ log p.
         gradient = -slope[:, None] * log_prob_gradient - self.entropy * p.entropy_gradient(outputs)
         return losses, gradient
+
+
+@dataclass(frozen=True)
+class Imitation(Loss):
+    """-log p(action), which is behaviour cloning. A choice may be a mix of one-hot vectors."""
+
+    distribution: Distribution
+
+    def __call__(self, outputs: Array, batch: Batch) -> tuple[Array, Array]:
+        log_prob, gradient = self.distribution.log_prob_and_gradient(outputs, batch["actions"])
+        return -log_prob, -gradient

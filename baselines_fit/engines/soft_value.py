@@ -50,10 +50,11 @@ class SoftValue(Loss):
     distribution: SquashedGaussian
     value: ClippedDoubleQ
     alpha: float
+    observed: str = "inputs"  # This is the column that the critics read.
 
     def __call__(self, outputs: Array, batch: Batch) -> tuple[Array, Array]:
         noise = batch["noise"]
         actions, entropy = self.distribution.draw(outputs, noise)
-        values, slopes = self.value.with_gradients(batch["inputs"], actions)
+        values, slopes = self.value.with_gradients(batch[self.observed], actions)
         gradient = self.distribution.draw_gradient(outputs, noise, actions, -slopes, -self.alpha)
         return -values - self.alpha * entropy, gradient

@@ -26,17 +26,19 @@ class Outcome(NamedTuple):
 class Envs(ABC):
     """Environments that have been reset, and reset again whenever an episode ends.
 
-    ``seeds`` gives a subclass the seed of each reset that it can seed.
+    ``seeds`` gives a subclass the seed of each reset that it can seed. It adds up the keys
+    ``summed`` of each episode's infos.
     """
 
     observations: Any  # The next step starts from these. They are stacked, and never written to.
     lengths: Any  # These are the steps so far in each episode.
     resetting: list[int]  # The next step only resets these.
 
-    def __init__(self, env: Any, count: int, members: Members) -> None:
+    def __init__(self, env: Any, count: int, members: Members, summed: Sequence[str]) -> None:
         self.env = env  # This is the vector, or the first of a list. It has the spaces.
         self.count = count
         self.members = members
+        self.summed = summed
         self.space = spaces.describe(env)
         self.resetting = []
         members.map(separate_spaces)

@@ -61,9 +61,9 @@ class Row(NamedTuple):
     episodes: dict[int, Episode]
 
 
-def adapted(envs: list[Any], seeds: Callable[[], int | None]) -> Envs:
+def adapted(envs: list[Any], seeds: Callable[[], int | None], summed: Sequence[str] = ()) -> Envs:
     """Reset a list of environments, or the one vector that it holds."""
-    return Vector(envs[0], seeds) if is_vector(envs[0]) else EnvList(envs, seeds)
+    return Vector(envs[0], seeds, summed) if is_vector(envs[0]) else EnvList(envs, seeds, summed)
 
 
 class Collector:
@@ -90,7 +90,7 @@ class Collector:
             return None
         given = envs.given_masks()
         for env in envs.resetting:  # Their actions are ignored.
-            given[env] = np.ones(space.width, bool)
+            given[env] = np.ones(sum(space.sizes), bool)
         return checked_masks(space, given, envs.place)
 
     def step(self, draw: Draw, count: int, abort: Sequence[int] = ()) -> Row:

@@ -5,7 +5,7 @@ so far are then an environment's state, whatever that is made of, and loading re
 """
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from .actions import Actions
 from .base import Envs, Outcome
 from .masks import mask_in
 from .nested import map_nested
-from .scoring import Episode, copied_info, reward_of
+from .scoring import Episode, copied_info, reward_of, with_sums
 from .seeding import seed_spaces
 from .wrappers import Members
 
@@ -28,23 +28,26 @@ _MAX_REPLAYED_STEPS = 100_000
 class _Running:
     """An environment in its current episode."""
 
-    __slots__ = ("actions", "env", "info", "length", "observation", "seed", "total")
+    __slots__ = ("actions", "env", "info", "length", "observation", "seed", "sums", "total")
 
     def __init__(self, env: Any, seed: int | None) -> None:
         self.env = env
         self.seed = seed
         self.total = 0.0
         self.length = 0
+        self.sums: dict[str, float] = {}
         self.actions: list[Array] = []  # It has an array for each batch.
         if seed is not None:
             seed_spaces(env, seed)
         self.observation, self.info = env.reset(seed=seed)
 
-    def step(self, command: Any) -> tuple[float, bool, bool]:
+    def step(self, command: Any, keys: Sequence[str]) -> tuple[float, bool, bool]:
         self.observation, reward, terminated, truncated, self.info = self.env.step(command)
         reward = reward_of(reward)
         self.total += reward
         self.length += 1
+        if keys:
+            self.sums = with_sums(self.sums, self.info, keys)
         return reward, terminated, truncated
 
     def fingerprint(self) -> Array:
@@ -55,8 +58,10 @@ class _Running:
 
 
 class EnvList(Envs):
-    def __init__(self, envs: list[Any], seeds: Callable[[], int | None]) -> None:
-        super().__init__(envs[0], len(envs), Members(envs))
+    def __init__(
+        self, envs: list[Any], seeds: Callable[[], int | None], summed: Sequence[str]
+    ) -> None:
+        super().__init__(envs[0], len(envs), Members(envs), summed)
         self._seeds = seeds
         self._running = [_Running(env, seeds()) for env in envs]
         self.observations = self._stacked()
@@ -81,13 +86,13 @@ class EnvList(Envs):
         ended = {}
         for env, command in enumerate(space.separated(space.for_environment(actions[:count]))):
             running = self._running[env]
-            reward, terminated, truncated = running.step(command)
+            reward, terminated, truncated = running.step(command, self.summed)
             rewards[env] = reward
             # A simulation that gave a NaN would go on giving them, so its episode is ended.
             if terminated or truncated or env in abort or not math.isfinite(reward):
                 info, is_aborted = copied_info(running.info), not (terminated or truncated)
                 ended[env] = Episode(
-                    running.total, running.length, bool(terminated), info, is_aborted
+                    running.total, running.length, bool(terminated), info, is_aborted, running.sums
                 )
 
         following = self.observations = self._stacked()
@@ -123,7 +128,7 @@ class EnvList(Envs):
     def load_state_dict(self, space: Actions, state: Mapping[str, Array]) -> None:
         repeated = True
         for env, old in enumerate(self._running):
-            running = _replayed(old.env, space, under(f"{env}.", state))
+            running = _replayed(old.env, space, under(f"{env}.", state), self.summed)
             repeated = repeated and running is not None
             self._running[env] = running or _Running(old.env, self._seeds())
         self.observations = self._stacked()
@@ -131,13 +136,15 @@ class EnvList(Envs):
             warn("the environment did not repeat its unfinished episode, so a new one begins")
 
 
-def _replayed(env: Any, space: Actions, saved: Mapping[str, Array]) -> _Running | None:
+def _replayed(
+    env: Any, space: Actions, saved: Mapping[str, Array], keys: Sequence[str]
+) -> _Running | None:
     """Return the saved episode, or None if the environment does not come to the same state."""
     running = _Running(env, int(saved["seed"]))
     actions = saved["actions"].reshape(-1, space.width)
     running.actions.append(actions)
     for command in space.separated(space.for_environment(actions)):
-        _, terminated, truncated = running.step(command)
+        _, terminated, truncated = running.step(command, keys)
         if terminated or truncated:
             return None
     is_same = np.array_equal(running.fingerprint(), saved["fingerprint"], equal_nan=True)

@@ -27,6 +27,13 @@ class Source:
     env_kwargs: Mapping[str, Any]
     wrappers: Sequence[Wrapper] = ()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker that is not forked lacks the ids that this process has registered."""
+        import gymnasium
+
+        spec = gymnasium.registry.get(self.env) if isinstance(self.env, str) else None
+        return _unpickled_source, (spec, self.env, self.env_kwargs, self.wrappers)
+
     @property
     def is_made(self) -> bool:
         """Whether ``env`` is an environment, of which no more can be made."""
@@ -84,6 +91,14 @@ class Source:
             except (TypeError, ValueError, LookupError) as error:
                 arguments = dict(self.env_kwargs)
                 raise ValueError(f"{self.env} cannot step with {arguments}: {error}") from error
+
+
+def _unpickled_source(spec: Any, *arguments: Any) -> Source:
+    import gymnasium
+
+    if spec is not None:
+        gymnasium.registry.setdefault(spec.id, spec)
+    return Source(*arguments)
 
 
 def without_module(name: str) -> str:

@@ -1,5 +1,6 @@
 """Action masks: where an environment keeps them, and which choices they allow."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from .. import checks
 from ..checks import Array
-from .actions import Actions, CategoricalActions
+from .actions import Actions, NestedActions
 from .wrappers import layers_of
 
 MASK_KEY = "action_mask"  # This is in an info, or in an observation.
@@ -37,12 +38,20 @@ def masks_in(batch: Any, count: int) -> list[Any]:
         return list(map(mask_in, batch))
     if (masks := mask_in(batch)) is None:
         return [None] * count
-    if isinstance(masks, tuple) and np.ndim(masks[0]) == 2:  # It has a batch for each part.
+    if isinstance(masks, Mapping):  # These two have a batch for each part.
+        masks = [_own_parts(masks, env) for env in range(count)]
+    elif isinstance(masks, tuple) and np.ndim(masks[0]) == 2:
         masks = list(zip(*masks, strict=True))
-    if len(masks) != count or isinstance(masks, Mapping):
+    if len(masks) != count:
         raise ValueError(f"{MASK_KEY!r} must have a mask for each of {count} environments")
     present = batch.get(f"_{MASK_KEY}", [True] * count)
     return [mask if has else None for mask, has in zip(masks, present, strict=True)]
+
+
+def _own_parts(batch: Any, env: int) -> Any:
+    if not isinstance(batch, Mapping):
+        return batch[env]
+    return {key: _own_parts(part, env) for key, part in batch.items()}
 
 
 def flat_masks(actions: Actions, given: Any, leading: tuple[int, ...], name: str) -> Array:
@@ -50,10 +59,12 @@ def flat_masks(actions: Actions, given: Any, leading: tuple[int, ...], name: str
 
     The flags of an action's parts lie end to end, or each part has its own row, list or array.
     """
-    if not isinstance(actions, CategoricalActions):
+    if not actions.sizes:
         raise ValueError(f"{name} needs discrete actions, and this policy's are in a Box")
+    if isinstance(actions, NestedActions) and _has_parts(actions, given):
+        return _masks_of_parts(actions, given, leading, name)
     mask = _end_to_end(given, actions.sizes, leading, name)
-    shape = (*leading, actions.width)
+    shape = (*leading, sum(actions.sizes))
     if mask.shape != shape:
         raise ValueError(
             f"{name} must have shape {shape}, with a flag for each choice, got {mask.shape}"
@@ -61,7 +72,30 @@ def flat_masks(actions: Actions, given: Any, leading: tuple[int, ...], name: str
     flags = mask.astype(bool)
     if (flags != mask).any():  # A mask to add to logits has the opposite sense.
         raise ValueError(f"{name} must hold 1 where a choice is allowed and else 0, got {given!r}")
-    return flags.reshape(-1, actions.width)
+    return flags.reshape(-1, shape[-1])
+
+
+def _has_parts(actions: NestedActions, given: Any) -> bool:
+    is_tuple = isinstance(given, tuple) and len(given) == len(actions.parts)
+    return is_tuple or isinstance(given, Mapping)
+
+
+def _masks_of_parts(
+    actions: NestedActions, given: Any, leading: tuple[int, ...], name: str
+) -> Array:
+    """A mask is nested as the action is. A part of numbers has none, and any other may lack one."""
+    keys = list(actions.parts)
+    masks = dict(given) if isinstance(given, Mapping) else dict(zip(keys, given, strict=True))
+    # Beside each key, a vector's info has one that begins with an underscore.
+    if unknown := masks.keys() - {*keys, *(f"_{key}" for key in keys)}:
+        raise ValueError(f"{name} has {unknown.pop()!r}, and the action has the parts {keys}")
+    rows = []
+    for key, part in actions.parts.items():
+        if masks.get(key) is None or not part.sizes:
+            rows.append(np.ones((math.prod(leading), sum(part.sizes)), bool))
+        else:
+            rows.append(flat_masks(part, masks[key], leading, f"{name}[{key!r}]"))
+    return np.hstack(rows)
 
 
 def _end_to_end(given: Any, sizes: tuple[int, ...], leading: tuple[int, ...], name: str) -> Array:
@@ -81,9 +115,9 @@ def _end_to_end(given: Any, sizes: tuple[int, ...], leading: tuple[int, ...], na
     return mask
 
 
-def require_choice(actions: Any, masks: Array, place: Callable[[int], str]) -> None:
+def require_choice(actions: Actions, masks: Array, place: Callable[[int], str]) -> None:
     """Raise unless every row allows a choice in each part of the action."""
-    starts = actions.first_columns
+    starts = np.cumsum([0, *actions.sizes[:-1]])
     has_choice = np.logical_or.reduceat(masks, starts, axis=1)
     if not has_choice.all():
         row, part = np.argwhere(~has_choice)[0]

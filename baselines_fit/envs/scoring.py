@@ -6,7 +6,7 @@ limit does, or split it, as one does that ends an episode at each life. Only the
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,12 +25,27 @@ class Episode(NamedTuple):
     terminated: bool
     info: dict[str, Any]
     is_aborted: bool = False  # Whether we ended it, and not the environment.
+    sums: Mapping[str, float] = {}  # These are of some keys of info, if any step had them.
 
 
 def copied_info(info: Any) -> dict[str, Any]:
     """Return an info whose numbers do not follow the buffers that an environment uses again."""
     items = info.items() if isinstance(info, Mapping) else ()
     return {key: value.item() if _is_one_number(value) else value for key, value in items}
+
+
+def number_in(info: Any, key: str) -> float | None:
+    value = info.get(key) if isinstance(info, Mapping) else None
+    try:
+        return None if value is None else float(checks.numeric(key, value).item())
+    except (TypeError, ValueError):
+        raise ValueError(f"log_info needs one number as info[{key!r}], got {value!r}") from None
+
+
+def with_sums(sums: Mapping[str, float], info: Any, keys: Iterable[str]) -> dict[str, float]:
+    """Return the sums, with these keys of an info added."""
+    numbers = {key: number_in(info, key) for key in keys}
+    return {**sums, **{k: sums.get(k, 0.0) + n for k, n in numbers.items() if n is not None}}
 
 
 def _is_one_number(value: Any) -> bool:
@@ -114,7 +129,7 @@ class Scorekeeper:
         self._members = members
         self._is_recorded = members.map(_tap_resets)
         self._unreset: dict[int, Episode | None] = {}  # These await their reset. None is scored.
-        self._steps: dict[int, int] = {}  # These are in the earlier parts of a recorder's episode.
+        self._earlier: dict[int, Episode] = {}  # These join the parts of a recorder's episode.
 
     def whole(self, ended: Mapping[int, Episode], resetting: Collection[int]) -> dict[int, Episode]:
         """Return the whole episodes that are known by now. An aborted one has no more parts."""
@@ -137,14 +152,16 @@ class Scorekeeper:
             if (last := self._unreset.pop(env)) is None:
                 continue
             if total is None and not last.is_aborted:
-                self._steps[env] = self._steps.get(env, 0) + last.length
+                self._earlier[env] = self._completed(env, last, 0.0)
             else:
                 whole[env] = self._completed(env, last, last.total if total is None else total)
         return whole
 
     def _completed(self, env: int, last: Episode, total: float) -> Episode:
         """An episode whose own return is not finite keeps that."""
-        length = self._steps.pop(env, 0) + last.length
+        earlier = self._earlier.pop(env, None) or last._replace(length=0, sums={})
         return last._replace(
-            total=total if math.isfinite(last.total) else last.total, length=length
+            total=total if math.isfinite(last.total) else last.total,
+            length=earlier.length + last.length,
+            sums=with_sums(earlier.sums, last.sums, last.sums),
         )

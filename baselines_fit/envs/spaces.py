@@ -3,7 +3,7 @@
 import json
 import math
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from numbers import Integral
 from typing import Any
 
@@ -80,9 +80,9 @@ def _unusable_part(spec: Any, whole: Any, place: tuple[Any, ...]) -> str:
 
 def _require_within_limits(space: Space) -> None:
     width = width_of(space)
-    one_hot = width - sum(map(math.prod, box_shapes(space)))
+    choices = width - sum(map(math.prod, box_shapes(space)))
     advice = "give them as a Box of their features"
-    limits.require("the choices of discrete observations", one_hot, limits.CHOICES, advice)
+    limits.require("the choices of discrete observations", choices, limits.CHOICES, advice)
     advice = "shrink images, as gymnasium.wrappers.ResizeObservation does"
     limits.require("the numbers in an observation", width, limits.OBSERVED, advice)
 
@@ -118,6 +118,19 @@ def one_hot_columns(space: Space) -> Array:
 
 def parts_of(space: Space) -> dict[Any, Space]:
     return space["dict"] if "dict" in space else dict(enumerate(space["tuple"]))
+
+
+def without_parts(space: Space, keys: Collection[str]) -> Space:
+    if not keys or "dict" not in space:
+        return space
+    return {"dict": {key: part for key, part in space["dict"].items() if key not in keys}}
+
+
+def columns_of(space: Space, keys: Collection[str]) -> Array:
+    """Return the columns of a flat observation that these parts of a Dict have."""
+    parts = space["dict"]
+    widths = list(map(width_of, parts.values()))
+    return np.flatnonzero(np.repeat([key in keys for key in parts], widths))
 
 
 def _container_type(space: Space) -> Any:
@@ -221,7 +234,7 @@ def _flatten_array(space: Space, array: Array, name: str, widths: tuple[int, ...
         if "box" in space and step_shape == tuple(space["box"]):
             return array.reshape(len(array), width)
         if "discrete" in space and math.prod(step_shape) == len(space["discrete"]):
-            return _one_hot(space, array.reshape(len(array), len(space["discrete"])), name)
+            return one_hot(space, array.reshape(len(array), len(space["discrete"])), name)
     if array.ndim == 1 and width == 1:
         return array[:, None]
     shape = ", ".join(map(str, space.get("box") or [width]))
@@ -257,7 +270,7 @@ def part_at(container: Any, key: Any) -> Any:
     return container[key]
 
 
-def _one_hot(space: Space, values: Array, name: str) -> Array:
+def one_hot(space: Space, values: Array, name: str) -> Array:
     """Return each column as a one-hot block. A row with a non-finite value becomes all NaN."""
     sizes = np.array(space["discrete"])
     finite = np.isfinite(values)

@@ -1,6 +1,6 @@
 """A user's vector environment, in any autoreset mode. A resumed run begins new episodes."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -14,14 +14,14 @@ from .autoreset import FinalObservations, declared_mode, has_final_observation, 
 from .base import Envs, Outcome
 from .masks import held_mask, holds_mask, masks_in
 from .nested import map_nested
-from .scoring import Episode, copied_info, tapped_rewards
+from .scoring import Episode, copied_info, tapped_rewards, with_sums
 from .seeding import seed_member, seed_spaces
 from .wrappers import Members
 
 
 class Vector(Envs):
-    def __init__(self, envs: Any, seeds: Callable[[], int | None]) -> None:
-        super().__init__(envs, envs.num_envs, Members(envs))
+    def __init__(self, envs: Any, seeds: Callable[[], int | None], summed: Sequence[str]) -> None:
+        super().__init__(envs, envs.num_envs, Members(envs), summed)
         self._seeds = seeds
         self._mode = declared_mode(envs)
         self._tap = tapped_rewards(envs)
@@ -37,6 +37,7 @@ class Vector(Envs):
         self.observations = self._copied(observations)
         self._reset_by_hand: tuple[list[int], Any] = [], None  # These are its members and info.
         self._totals = np.zeros(self.count)
+        self._sums: list[dict[str, float]] = [{} for _ in range(self.count)]
         self.lengths = np.zeros(self.count, np.int64)
         self.resetting = []
 
@@ -75,6 +76,8 @@ class Vector(Envs):
         done = np.logical_or(terminated, truncated) & is_step
         ended = {env: self._ended(env, terminated, info) for env in np.flatnonzero(done).tolist()}
         self._totals[done] = self.lengths[done] = 0
+        if self.summed:
+            self._add_sums(info, np.flatnonzero(is_step & ~done).tolist())
 
         before, idle = self.observations, self.resetting
         following = self.observations = self._copied(observations)
@@ -101,7 +104,15 @@ class Vector(Envs):
         if isinstance(final := info.get("final_info"), Mapping):  # The others are the reset's.
             info = dict(final)
         total, length = float(self._totals[env]), int(self.lengths[env])
-        return Episode(total, length, bool(terminated[env]), copied_info(info))
+        sums, self._sums[env] = with_sums(self._sums[env], info, self.summed), {}
+        return Episode(total, length, bool(terminated[env]), copied_info(info), sums=sums)
+
+    def _add_sums(self, infos: Any, envs: list[int]) -> None:
+        if isinstance(infos, Mapping):  # The other keys may be many.
+            wanted = {*self.summed, *(f"_{key}" for key in self.summed)}
+            infos = {key: infos[key] for key in wanted & infos.keys()}
+        for env in envs:
+            self._sums[env] = with_sums(self._sums[env], _entry(infos, env), self.summed)
 
     def _copied(self, observations: Any) -> Any:
         return map_nested(np.array, spaces.as_arrays(self.space, observations, "observations"))

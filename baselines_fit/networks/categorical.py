@@ -14,8 +14,13 @@ from ..checks import Array
 MASKED = -(2.0**100)
 
 
-def masked(logits: Array, allowed: Array | None) -> Array:
-    return logits if allowed is None else np.where(allowed, logits, MASKED)
+def masked(outputs: Array, allowed: Array | None, first: int = 0) -> Array:
+    """Rule choices out. Their logits begin at the column ``first``."""
+    if allowed is None:
+        return outputs
+    result = outputs.copy()
+    result[:, first : first + allowed.shape[1]][~allowed] = MASKED
+    return result
 
 
 @dataclass(frozen=True)
@@ -67,9 +72,7 @@ class Categorical:
         return p * (tangents - self._reduced(np.add, p * tangents))
 
     def exported(self, graph: Any, logits: str) -> str:
-        """Return the ONNX value of the most likely choices, as their numbers from 0."""
-        runs = (graph.add("Gather", logits, np.arange(*r), axis=1) for r in pairwise(self.edges))
-        return graph.add("Concat", *(graph.add("ArgMax", run, axis=1) for run in runs), axis=1)
+        return logits
 
     def _log_softmax(self, logits: Array) -> Array:
         return logits - self._reduced(np.logaddexp, logits)

@@ -88,7 +88,7 @@ class Gaussian:
         return np.concatenate([precision * of_mean, 2 * of_log_std], axis=1)
 
     def exported(self, graph: Any, means: str) -> str:
-        """Return the ONNX value of the most likely draw, given that of the mean tower."""
+        """Return the ONNX value of the most likely numbers and any logits, from the tower's."""
         return means
 
 

@@ -14,8 +14,9 @@ from .categorical import Categorical
 from .convolution import Image
 from .gaussian import Gaussian
 from .layers import Branches, Shape, Tower
+from .mixed import Mixed
 
-Distribution = Gaussian | Categorical
+Distribution = Gaussian | Categorical | Mixed
 StdKind = Literal["none", "vector", "network", "shared"]
 
 # The likelihood of constant targets has no maximum; this keeps 1/σ² within float32.
@@ -34,6 +35,8 @@ class Network:
     - "shared": the mean tower has twice the outputs, and the second half is the log std.
     - "none": there is none. As a distribution, the outputs are the logits of a categorical one, or
       with ``choices`` of several independent ones that have these sizes.
+
+    With both a std and ``choices``, the last of the means are logits, as `Mixed` says.
     """
 
     inputs: int
@@ -65,7 +68,8 @@ class Network:
     def distribution(self) -> Distribution:
         if self.std_kind == "none":
             return Categorical(self.choices or (self.outputs,))
-        return Gaussian(self.outputs)
+        numbers = Gaussian(self.outputs - sum(self.choices))
+        return Mixed(numbers, Categorical(self.choices)) if self.choices else numbers
 
     @cached_property
     def shapes(self) -> list[Shape]:

@@ -13,6 +13,7 @@ from ..storage.migrations.settings import migrated_settings
 SEEDS_FILE = "seeds.json"  # It marks a folder that has a run for each of several seeds.
 BEST_FILE = "best.npz"
 MODEL_FILES = ("model.npz", "policy.npz", BEST_FILE)
+_FILES = ("start_from", "demonstrations")  # These settings name a file.
 _RUN_FILES = ("progress.csv", "variant.json", "failures.jsonl", "checkpoints", *MODEL_FILES)
 
 
@@ -66,7 +67,7 @@ def require_same_settings(
             continue
         if name == "env" and without_module(str(before)) == without_module(value):
             continue
-        if name == "start_from" and _has_moved_with(out, Path(str(before)), Path(value)):
+        if name in _FILES and _has_moved_with(out, Path(str(before)), Path(value)):
             continue
         if name == "environment" and not isinstance(before, dict):
             continue  # Nothing is known to compare it with.

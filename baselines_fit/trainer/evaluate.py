@@ -4,7 +4,7 @@ import json
 import math
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import checks
-from ..algorithms.policy import Policy, require_policy
+from ..algorithms.policy import Policy
 from ..checks import Array
 from ..envs import spaces, wrapping
-from ..envs.actions import describe_actions
+from ..envs.actions import actions_for, describe_actions
 from ..envs.collector import Collector, adapted
 from ..envs.making import Source
 from ..envs.scoring import Episode
@@ -25,7 +25,9 @@ from ..errors import NonFiniteWarning, warn
 from ..fitting.model import core_of
 from ..randomness import resolved_seed
 from ..storage.atomic import atomic_write
-from ..storage.files import MARK
+from ..storage.files import MARK, PathLike, as_path
+from .recording import Recording
+from .rules import Rule
 
 MAX_EPISODE_STEPS = 100_000  # Without a time limit, a policy may go round in a circle for ever.
 _RESET_STEPS = 2  # A vector may take a step to reset before an episode, and one after it.
@@ -40,7 +42,7 @@ class Evaluation(NamedTuple):
 
 
 def evaluate(
-    policy: Policy,
+    policy: Policy | Callable[[Any], Any],
     env: Any,
     *,
     episodes: int = 10,
@@ -48,11 +50,13 @@ def evaluate(
     sample: bool = False,
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Sequence[wrapping.Wrapper] | None = None,
+    record: PathLike | None = None,
 ) -> Evaluation:
     """Run a policy for whole episodes, and return ``(returns, lengths)``.
 
     Args:
-        policy: A policy from `train` or `load`. It does not change.
+        policy: A policy from `train` or `load`, which does not change. Or any function that takes
+            one observation and gives its action.
         env: A Gymnasium id, a function that makes an environment, or an environment. The last
             two may be vectors.
         episodes: How many episodes to run. One that reaches 100,000 steps is cut, with a warning.
@@ -61,14 +65,23 @@ def evaluate(
         env_kwargs: Keyword arguments for ``gymnasium.make``, or for the function ``env``.
         wrappers: What to wrap ``env`` in, as for `train`. With an id as ``env``, those of the
             policy's run must be passed again, or ``[]`` to go without them.
+        record: A rollouts file to write the episodes to, with their actions. One that exists is
+            replaced.
     """
-    require_policy(policy)
+    if not isinstance(policy, Policy) and not callable(policy):
+        raise TypeError(
+            "policy must be a policy from train or load, or a function of an observation, got a "
+            + type(policy).__name__
+        )
+    file = None if record is None else as_path("record", record)
     episodes = checks.integer("episodes", episodes)
     seed = resolved_seed(seed)
     sample = checks.flag("sample", sample)
+    if sample and not isinstance(policy, Policy):
+        raise ValueError("sample needs a trained policy; a function draws its own actions")
     source = _source(policy, env, env_kwargs, wrappers)
     with seeded_globals([seed]), source.opened() as made:
-        evaluation = _episodes(policy, made, episodes, seed, sample)
+        evaluation = _episodes(policy, made, episodes, seed, sample, file)
     if spoiled := np.count_nonzero(~np.isfinite(evaluation.returns)):
         warn(
             f"{spoiled} of {episodes} evaluated episodes had an observation or a reward that is "
@@ -78,10 +91,10 @@ def evaluate(
     return evaluation
 
 
-def _source(policy: Policy, env: Any, env_kwargs: Any, wrappers: Any) -> Source:
+def _source(policy: Any, env: Any, env_kwargs: Any, wrappers: Any) -> Source:
     """A function or an environment may have its wrappers already, but an id has none."""
     source = Source(env, env_kwargs or {}, wrapping.listed(wrappers))
-    trained = core_of(policy).settings["wrappers"]
+    trained = core_of(policy).settings["wrappers"] if isinstance(policy, Policy) else []
     if isinstance(env, str) and source.wrappers:
         wrapping.warn_of_missing(trained, source.wrappers)
     elif isinstance(env, str) and trained and wrappers is None:
@@ -92,12 +105,17 @@ def _source(policy: Policy, env: Any, env_kwargs: Any, wrappers: Any) -> Source:
     return source
 
 
-def _episodes(policy: Policy, env: Any, count: int, seed: int, sample: bool) -> Evaluation:
-    require_same_spaces(policy, env)
+def _episodes(
+    policy: Any, env: Any, count: int, seed: int, sample: bool, record: Path | None = None
+) -> Evaluation:
+    if isinstance(policy, Policy):
+        require_same_spaces(policy, env)
     # Only the first reset is seeded, within the 32 signed bits that some simulators take.
     seeds = iter([seed % 2**31])
     envs = adapted([env], lambda: next(seeds, None))
-    collector = Collector(envs, policy, None)
+    if not isinstance(policy, Policy):
+        policy = Rule(policy, actions_for(describe_actions(own_action_space(env))), envs)
+    collector, recording = Collector(envs, policy, None), Recording(envs.space, policy)
     draw = policy.sampler(np.random.default_rng([seed, 1]) if sample else None)
 
     # Each environment has its share, since the first episodes to end would be the short ones.
@@ -113,7 +131,10 @@ def _episodes(policy: Policy, env: Any, count: int, seed: int, sample: bool) -> 
                 f"an episode had not ended after {MAX_EPISODE_STEPS:,} steps, and a vector "
                 "environment's cannot be cut; give it a time limit"
             )
-        for number, episode in collector.step(draw, envs.count, abort).episodes.items():
+        row = collector.step(draw, envs.count, abort)
+        if record is not None:
+            recording.add(row, left)
+        for number, episode in row.episodes.items():
             if number in left:
                 episodes.append(episode)
                 last_steps[number] = step + MAX_EPISODE_STEPS
@@ -121,6 +142,8 @@ def _episodes(policy: Policy, env: Any, count: int, seed: int, sample: bool) -> 
                 if left[number] == 0:
                     del left[number]
 
+    if record is not None:
+        recording.write(record)
     if endless := sum(each.is_aborted and math.isfinite(each.total) for each in episodes):
         warn(
             f"{endless} of {count} episodes had not ended after {MAX_EPISODE_STEPS:,} steps, and "
@@ -132,10 +155,11 @@ def _episodes(policy: Policy, env: Any, count: int, seed: int, sample: bool) -> 
 
 def require_same_spaces(policy: Policy, env: Any, name: str = "the policy") -> None:
     settings = core_of(policy).settings
-    observed = spaces.describe(env)
+    own = core_of(policy).learner.space
+    observed = spaces.without_parts(spaces.describe(env), settings["privileged"])
     taken = [describe_actions(space(env)) for space in (own_action_space, action_space_of)]
-    if json.dumps(observed) != json.dumps(settings["env_spec"]):
-        problem = f"observes {settings['env_spec']}, and the environment gives {observed}"
+    if json.dumps(observed) != json.dumps(own):
+        problem = f"observes {own}, and the environment gives {observed}"
     elif settings["action_space"] not in taken:
         problem = (
             f"has the actions {settings['action_space']}, and the environment takes {taken[0]}"

@@ -30,7 +30,8 @@ def export(policy: Policy, file: PathLike) -> None:
     discrete one. It is float64 if the policy was trained on numbers that float32 cannot tell apart,
     such as Unix times. A Dict or Tuple space has an input for each part, as ``observations/goal``.
     A policy that was trained with action masks also has the boolean input ``mask``.
-    The output ``actions`` is what `Policy.act` gives for that batch. This needs the extra "onnx".
+    The output ``actions`` is what `Policy.act` gives for that batch. A Dict or Tuple of actions
+    has an output for each part, as ``actions/power``. This needs the extra "onnx".
     """
     require_policy(policy)
     path = as_path("file", file)
@@ -38,7 +39,7 @@ def export(policy: Policy, file: PathLike) -> None:
     core = core_of(policy)
     state = core.state
 
-    parts = list(_flat_parts(graph, core.settings["env_spec"], "observations", _too_fine(state)))
+    parts = list(_flat_parts(graph, core.learner.space, "observations", _too_fine(state)))
     # An input's mean may be far larger than its spread, so it is taken away in float64.
     x = graph.add("Concat", *parts, axis=1)
     x = graph.add("Div", graph.add("Sub", x, state["x_mean"]), state["x_std"])
@@ -49,12 +50,16 @@ def export(policy: Policy, file: PathLike) -> None:
     x = _tower(graph, network.mean, x, iter(network.split(state["params"])))
     actions = policy.actions
     if policy.takes_masks:
-        x = graph.add("Where", graph.input("mask", "bool", [actions.width]), x, np.float32(MASKED))
-    x = actions.exported(graph, core.learner.distribution.exported(graph, x))
-    x = graph.add("Reshape", x, np.array([-1, *actions.shape]))
-    x = graph.add("Cast", x, to=graph.type_of(actions.dtype))
+        allowed = graph.input("mask", "bool", [sum(actions.sizes)])
+        logits = graph.add("Gather", x, np.arange(actions.numbers, actions.width), axis=1)
+        logits = graph.add("Where", allowed, logits, np.float32(MASKED))
+        if actions.numbers:
+            numbers = graph.add("Gather", x, np.arange(actions.numbers), axis=1)
+            logits = graph.add("Concat", numbers, logits, axis=1)
+        x = logits
+    actions.exported(graph, core.learner.distribution.exported(graph, x), "actions")
     with atomic_write(path) as stream:
-        stream.write(graph.model(x, "actions", actions.dtype, actions.shape))
+        stream.write(graph.model())
 
 
 class _Graph:
@@ -69,6 +74,7 @@ class _Graph:
             ) from None
         self._onnx = onnx
         self._inputs: list[Any] = []
+        self._outputs: list[Any] = []
         self._constants: list[Any] = []
         self._nodes: list[Any] = []
 
@@ -86,12 +92,17 @@ class _Graph:
         self._nodes.append(self._onnx.helper.make_node(operator, names, [result], **attributes))
         return result
 
-    def model(self, result: str, name: str, dtype: str, shape: Any) -> bytes:
-        """Return the file's contents, with this result as the output of the given name."""
+    def output(self, rows: str, name: str, dtype: str, shape: Any) -> None:
+        shaped = self.add("Reshape", rows, np.array([-1, *shape]))
+        cast = self.add("Cast", shaped, to=self.type_of(dtype))
+        self._nodes.append(self._onnx.helper.make_node("Identity", [cast], [name]))
+        self._outputs.append(self._batch_of(name, dtype, shape))
+
+    def model(self) -> bytes:
+        """Return the file's contents."""
         helper = self._onnx.helper
-        nodes = [*self._nodes, helper.make_node("Identity", [result], [name])]
-        output = self._batch_of(name, dtype, shape)
-        graph = helper.make_graph(nodes, "policy", self._inputs, [output], self._constants)
+        values = self._inputs, self._outputs, self._constants
+        graph = helper.make_graph(self._nodes, "policy", *values)
         model = helper.make_model(
             graph,
             producer_name="baselines-fit",

@@ -1,10 +1,11 @@
 """From the arguments of `train` to the plan of its run, and the settings that the run records."""
 
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from inspect import Parameter, getdoc, signature
+from pathlib import Path
 from typing import Any, TypeVar
 
 from .. import checks
@@ -20,6 +21,8 @@ from ..fitting.options import PROCESS_ARGUMENTS
 from ..parallel.group import ALONE, Group, gather_json
 from ..randomness import resolved_seed
 from ..runs.settings import Setting, declared, filled
+from .demonstrations import KEPT_FILE, name_of_demonstrations
+from .episode_log import sum_key
 from .warm_start import inherited_settings, name_of_start, trained_policy
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -67,10 +70,12 @@ def planned(
     saved: Mapping[str, Any],
     group: Group | None = None,
     has_begun: bool = False,
+    out: Path | None = None,
 ) -> Plan[Any]:
     """Check the arguments. One that was left out is the saved setting, or else the default.
 
-    A run that ``has_begun`` no longer needs the policy that it started from, which may be gone.
+    A run that ``has_begun`` no longer needs the policy that it started from, or the file of its
+    demonstrations, which may be gone. It has any copy of those in ``out``.
     """
     _refuse_unknown(given)
     given = {name: value for name, value in given.items() if value is not None}
@@ -81,6 +86,7 @@ def planned(
     by_name = {
         "wrappers": _wrapper_names(wrappers, saved.get("wrappers")),
         "start_from": name_of_start(given.get("start_from")),
+        "demonstrations": name_of_demonstrations(given.get("demonstrations")),
         "baseline": _baseline_name(given.get("baseline"), saved.get("baseline")),
     }
     run = filled(RunSettings, by_name, given, earlier)
@@ -108,6 +114,9 @@ def planned(
     if trained is not None and isinstance(env, str):
         wrapping.warn_of_missing(core_of(trained).settings["wrappers"], wrappers)
     baseline = given.get("baseline")
+    shown = given.get("demonstrations", run.demonstrations)
+    if has_begun and shown is not None:
+        shown = _kept_demonstrations(shown, run.algo, out)
     return Plan(
         run,
         settings,
@@ -116,6 +125,7 @@ def planned(
         given=frozenset(given),
         saved=frozenset(name for name, value in saved.items() if value is not None),
         trained=trained,
+        demonstrations=list(shown) if isinstance(shown, Iterator) else shown,
     )
 
 
@@ -124,6 +134,12 @@ def recorded(plan: Plan[Any]) -> dict[str, Any]:
     own = vars(plan.run) | vars(plan.settings)
     settings = {name: own.get(name) for name in KEYWORDS}
     return {"command": "train", "env": _name(plan.source.env), **settings}
+
+
+def _kept_demonstrations(given: Any, algo: str, out: Path | None) -> Any:
+    if out is None or not ALGORITHMS[algo].replays_demonstrations:
+        return None
+    return out / KEPT_FILE if (out / KEPT_FILE).exists() else given
 
 
 def _wrapper_names(given: Sequence[wrapping.Wrapper], saved: Any) -> list[str]:
@@ -161,7 +177,7 @@ def _refuse_reserved(run: RunSettings) -> None:
         if name in arguments or (isinstance(inner, dict) and name in inner):
             raise ValueError(f"baseline_args cannot have {name!r}, which the run sets")
     for key in run.log_info:
-        if _OWN_KEY.fullmatch(key):
+        if _OWN_KEY.fullmatch(key) or key in map(sum_key, run.log_info):
             raise ValueError(f"log_info cannot have {key!r}, which is one of the log's own keys")
 
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from ..algorithms.base import Algorithm, Plan
 from ..algorithms.policy import Policy
-from ..envs.actions import CategoricalActions
 from ..envs.collector import adapted
 from ..envs.making import are_separate, describe_environment, require_one_agent
 from ..envs.seeding import keeping_torchs_generators, seeded_globals
@@ -24,6 +23,7 @@ from ..runs.resuming import resumed_settings
 from ..runs.run import Run, RunOptions, on_workers, open_run
 from ..storage.files import PathLike, as_path
 from .callbacks import Callback, Calling, Evaluating, NoticingMasks, require_callback
+from .demonstrations import KEPT_FILE, keep_copy
 from .episode_log import EpisodeLog
 from .loading import CheckpointedPolicy
 from .settings import MAY_CHANGE, planned, recorded, showing_keywords
@@ -76,7 +76,8 @@ def train(
         require_callback(callback)
     saved = resumed_settings(directory, group or ALONE) if directory and resume else {}
     has_checkpoint = bool(directory and saved and steps_in(directory / "checkpoints"))
-    plan = planned(env, settings, saved, group, gather_json(group or ALONE, has_checkpoint)[0])
+    has_begun = gather_json(group or ALONE, has_checkpoint)[0]
+    plan = planned(env, settings, saved, group, has_begun, directory)
     _refuse_unusable_instance(plan, starts_workers=group is None)
     options = RunOptions(directory, recorded(plan), MAY_CHANGE, resume, tensorboard, progress)
     return on_workers(_train, group, options, Portable((plan, callback)))
@@ -118,7 +119,8 @@ def _train(group: Group, options: RunOptions, code: Portable) -> Trained:
             {} if isinstance(source.env, str) else {"environment": describe_environment(made[0])}
         )
         rng = np.random.default_rng(entropy)
-        envs = together(group, lambda: adapted(made, lambda: int(rng.integers(2**31))))
+        summed = plan.run.log_info
+        envs = together(group, lambda: adapted(made, lambda: int(rng.integers(2**31)), summed))
         plan = together(group, lambda: validated(plan, envs))
         spare = together(group, lambda: _spare(plan, made[0], stack))
 
@@ -126,8 +128,19 @@ def _train(group: Group, options: RunOptions, code: Portable) -> Trained:
             open_run(replace(options, settings=recorded(plan) | described), group)
         )
         algorithm = started(plan, envs, rng, group=group, logger=run.logger)
+        if plan.demonstrations is not None:
+            together(group, lambda: _demonstrate(run, algorithm))
         _execute(run, algorithm, spare, callback)
     return Trained(algorithm.policy, algorithm.baseline, list(run.rows))
+
+
+def _demonstrate(run: Run, algorithm: Algorithm[Any]) -> None:
+    shown, out = algorithm.plan.demonstrations, run.options.out
+    algorithm.learn_from(shown)
+    if out is not None and run.group.rank == 0 and algorithm.replays_demonstrations:
+        is_kept = (out / KEPT_FILE).exists() and steps_in(out / "checkpoints")
+        if not is_kept:
+            keep_copy(out / KEPT_FILE, shown)
 
 
 def _execute(run: Run, algorithm: Algorithm[Any], spare: Any, callback: Callback | None) -> None:
@@ -150,8 +163,7 @@ def _execute(run: Run, algorithm: Algorithm[Any], spare: Any, callback: Callback
     hooks: list[Hook] = [Calling(run, policy, callback)]
     if spare is not None:
         hooks.insert(0, Evaluating(run, plan, policy, spare, checkpointed.notes))
-    has_choices = isinstance(policy.actions, CategoricalActions)
-    if has_choices and not (plan.run.masks or plan.is_chosen("masks")):
+    if policy.actions.sizes and not (plan.run.masks or plan.is_chosen("masks")):
         hooks.append(NoticingMasks(algorithm.collector.envs))
     objects = {"policy": checkpointed, **algorithm.checkpointed()}
     run.execute(iteration, plan.run.iterations, objects, hooks)

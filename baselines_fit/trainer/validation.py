@@ -1,14 +1,14 @@
 """Fits a run's plan to its environments, and refuses one that cannot be trained."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from .. import limits
 from ..algorithms import ALGORITHMS
 from ..algorithms.base import Algorithm, Plan
-from ..envs.actions import describe_actions
+from ..envs.actions import actions_for, describe_actions
 from ..envs.base import Envs
 from ..envs.collector import adapted
 from ..envs.making import normalizing_wrapper
@@ -16,6 +16,7 @@ from ..envs.masks import MASK_KEY
 from ..envs.spaces import Space, box_shapes, width_of
 from ..envs.wrappers import action_space_of, is_vector
 from ..networks.towers import is_image
+from .demonstrations import checked_steps
 from .evaluate import require_same_spaces
 
 _ROW_BYTES = 64  # A step has these besides its observation and its action.
@@ -27,6 +28,7 @@ def validated(plan: Plan[Any], envs: Envs) -> Plan[Any]:
     env, algorithm = envs.env, ALGORITHMS[plan.run.algo]
     if not plan.saved:
         _refuse_normalizers(envs)
+    _require_privileged_parts(plan.run.privileged, envs.space)
     if plan.trained is not None:
         require_same_spaces(plan.trained, env, "the policy of start_from")
     if is_vector(env):
@@ -34,11 +36,15 @@ def validated(plan: Plan[Any], envs: Envs) -> Plan[Any]:
     if plan.run.total_steps is not None:
         iterations = math.ceil(plan.run.total_steps / plan.settings.steps)
         plan = plan.with_run(iterations=iterations)
-    plan = algorithm.validated(plan, env)
-    actions = describe_actions(action_space_of(env))
-    _require_room_for_a_batch(plan, envs.space, actions)
+    plan = algorithm.validated(plan, envs)
+    described = describe_actions(action_space_of(env))
+    actions = actions_for(described)
+    _require_room_for_a_batch(plan, envs.space, actions.width)
+    if plan.demonstrations is not None:
+        steps = checked_steps(plan.demonstrations, envs.space, described)
+        plan = replace(plan, demonstrations=steps)
 
-    has_masks = plan.run.masks and "choices" in actions and envs.has_masks()
+    has_masks = plan.run.masks and bool(actions.sizes) and envs.has_masks()
     if plan.run.masks and plan.is_chosen("masks") and not has_masks:
         raise ValueError(
             f'masks needs discrete actions, with "{MASK_KEY}" in the info or the observation from '
@@ -64,6 +70,16 @@ def validated_alone(plan: Plan[Any]) -> Plan[Any]:
         return validated(plan, adapted([env], lambda: 0))
 
 
+def _require_privileged_parts(keys: Sequence[str], space: Space) -> None:
+    parts = list(space.get("dict", ()))
+    if keys and not (parts and set(keys) < set(parts)):
+        have = f"the parts {parts}" if parts else "no parts"
+        raise ValueError(
+            f"privileged must name some keys of a Dict observation, and leave the policy at least "
+            f"one; got {list(keys)}, and the observations have {have}"
+        )
+
+
 def _refuse_normalizers(envs: Envs) -> None:
     for name in filter(
         None, [normalizing_wrapper(envs.env), *envs.members.map(normalizing_wrapper)]
@@ -85,10 +101,9 @@ def _with_vector_sizes(plan: Plan[Any], envs: int) -> Plan[Any]:
     return plan.with_settings(envs=envs, steps=steps)
 
 
-def _require_room_for_a_batch(plan: Plan[Any], observed: Space, actions: Any) -> None:
+def _require_room_for_a_batch(plan: Plan[Any], observed: Space, action_width: int) -> None:
     """This is the least that one worker needs. Pixels and one-hot columns take a byte each."""
     is_pixels = any(map(is_image, box_shapes(observed))) or not box_shapes(observed)
-    action_width = np.sum(actions["choices"]) if "choices" in actions else np.size(actions["low"])
-    row_bytes = width_of(observed) * (1 if is_pixels else 4) + 8 * int(action_width) + _ROW_BYTES
+    row_bytes = width_of(observed) * (1 if is_pixels else 4) + 8 * action_width + _ROW_BYTES
     steps = plan.settings.steps // plan.run.workers
     limits.require_memory(f"a batch of {steps:,} steps", _COPIES * steps * row_bytes, "lower steps")

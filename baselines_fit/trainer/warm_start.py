@@ -59,7 +59,7 @@ def inherited_settings(trained: Policy | None) -> dict[str, Any]:
     if trained is None:
         return {}
     own = core_of(trained).settings
-    settings = {name: own[name] for name in ("algo", "hidden_sizes")}
+    settings = {name: own[name] for name in ("algo", "hidden_sizes", "privileged")}
     if own.get("critic_sizes", own["hidden_sizes"]) != own["hidden_sizes"]:
         settings["baseline_args"] = {"hidden_sizes": own["critic_sizes"]}
     return settings

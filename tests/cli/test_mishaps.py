@@ -1,5 +1,6 @@
 """A command never ends well without its job done, hides an error, or replaces another's file."""
 
+import multiprocessing
 import os
 import shlex
 import shutil
@@ -15,6 +16,15 @@ import baselines_fit as bf
 from baselines_fit.cli.main import main
 
 SHORT = ["--steps", "32", "--envs", "1", "--iterations", "3"]
+
+
+@pytest.fixture(autouse=True)
+def workers_get_the_variables():
+    """A fork server, which Python 3.14 made the default, keeps those that it began with."""
+    method = multiprocessing.get_start_method()
+    multiprocessing.set_start_method(method.replace("forkserver", "spawn"), force=True)
+    yield
+    multiprocessing.set_start_method(method, force=True)
 
 
 def training(env, out, *flags):

@@ -15,7 +15,7 @@ sys.modules.update(dict.fromkeys(["fcntl", "resource", "pwd", "grp", "termios"])
 del multiprocessing.reduction.DupFd
 for name in ["fork", "register_at_fork", "memfd_create", "sched_yield", "sched_getaffinity",
              "killpg", "setsid", "getpgid", "pread", "pwrite", "lockf"]:
-    delattr(os, name)
+    vars(os).pop(name, None)
 for name in ["SIGKILL", "SIGHUP", "SIGPIPE", "SIGALRM", "SIGUSR1"]:
     delattr(signal, name)
 

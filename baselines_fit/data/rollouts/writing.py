@@ -26,12 +26,12 @@ def write_rollouts(file: PathLike, iterations: Iterable[Any]) -> None:
             ``env_infos``, and every path must have the same ones.
     """
     target = as_path("file", file)
-    arrays = _file_arrays(list(iterations))
+    arrays = file_arrays(list(iterations))
     split_into_iterations(arrays)  # This raises for what could not be read back.
     write_npz(target, arrays, compress=True)
 
 
-def _file_arrays(iterations: list[Any]) -> dict[str, Array]:
+def file_arrays(iterations: list[Any]) -> dict[str, Array]:
     given, iteration_of_path = _named_paths(iterations)
     first_name = next(iter(given))
     nested = _nested_keys(given[first_name], first_name)

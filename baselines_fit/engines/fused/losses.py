@@ -12,6 +12,7 @@ import numpy as np
 from ...checks import Array
 from ...compiling.jit import routine
 from ...networks.layers import Dense
+from ...networks.mixed import Mixed
 from ..base import Engine
 from ..losses import Loss, NegativeLogLikelihood, Surrogate
 from ..soft_value import SoftValue
@@ -63,18 +64,20 @@ def _likelihood(loss: NegativeLogLikelihood, engine: Engine) -> CompiledLoss | N
     return CompiledLoss(gaussian_likelihood, {"y": "targets"}, [loss.kl_penalty])
 
 
-def _surrogate(loss: Surrogate, engine: Engine) -> CompiledLoss:
+def _surrogate(loss: Surrogate, engine: Engine) -> CompiledLoss | None:
+    if isinstance(loss.distribution, Mixed):
+        return None
     function = categorical_surrogate if engine.network.std_kind == "none" else gaussian_surrogate
     columns = {"y": "actions", "advantages": "advantages", "old_outputs": "old_outputs"}
     return CompiledLoss(function, columns, [loss.kl_penalty, loss.clip, loss.entropy])
 
 
 def _soft_value(loss: SoftValue, actor: Any) -> CompiledLoss | None:
-    """It needs MLPs, and critics whose first layer is a hidden one."""
+    """It needs MLPs, and critics that read the actor's inputs and have a hidden layer."""
     critic: Any = loss.value.engine
     first, *others = critic.network.mean
     is_alike = type(critic) is type(actor) and critic.dtype == actor.dtype
-    if actor.layout.stem or actor.network.std_kind != "shared":
+    if actor.layout.stem or actor.network.std_kind != "shared" or loss.observed != "inputs":
         return None
     if not (is_alike and isinstance(first, Dense) and others):
         return None

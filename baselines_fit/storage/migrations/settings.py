@@ -31,6 +31,8 @@ FORMER_SETTINGS: dict[str, dict[str, Any]] = {
         "minibatch": "auto",
         "target_kl": 0.03,
         "step_size": 0.05,
+        "hindsight": False,
+        "privileged": [],
         "log_info": [],
         "tags": {},
         "workers": 1,

@@ -1,0 +1,40 @@
+"""Gives a new `QCritic` more to replay than its own steps. Every rank is given the same.
+
+Its statistics learn of them too, or their rewards and inputs would be clipped as outliers.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ..baselines.outliers import APART, with_rewards_seen
+from ..envs.goals import Goals
+from ..fitting.model import core_of
+from ..optimizers.context import Context
+from ..parallel.group import ALONE
+from .hindsight import Hindsight
+from .q_critic import QCritic
+from .replay_buffer import ReplayBuffer
+from .transitions import SEEN_ROWS, NewSteps, Screened
+
+
+def replay_demonstrations(critic: QCritic, shown: NewSteps) -> None:
+    core = core_of(critic)
+    screened = Screened(shown, {"actions": shown.actions.reshape(len(shown.steps), -1)}, False)
+    steps = screened.good_runs()
+    # They stay unseen, and so all count as recent.
+    buffer = ReplayBuffer(core.template, len(steps)).added(steps, np.array([len(steps)]))
+
+    context = Context(ALONE, core.rng, 1, np.array([len(steps)]), rounding=shown.steps.rounding)
+    seen = steps.select(core.rng.permutation(len(steps))[:SEEN_ROWS])
+    state = core.learner.begin(screened.with_rewards_seen(core.state, ALONE), seen, context)
+    replay = replace(core.memory.replay, demonstrations=buffer)
+    core.commit(state, core.memory._replace(replay=replay))
+
+
+def replay_in_hindsight(critic: QCritic, goals: Goals) -> None:
+    core = core_of(critic)
+    in_two_episodes = np.full((2, 1), goals.best_reward), np.array([0, APART])
+    state = with_rewards_seen(core.state, *in_two_episodes, ALONE)
+    replay = replace(core.memory.replay, hindsight=Hindsight(goals))
+    core.commit(state, core.memory._replace(replay=replay))
