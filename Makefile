@@ -58,7 +58,7 @@ $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[dev,$(EXTRAS)]"
 	touch $@ $(VENV)/.installed
 
-# Minari's collector, which writes a data set for one test, needs JAX. Optuna runs an example.
+# Minari's collector, which writes a data set for one test, needs JAX. MPE2 and Optuna run examples.
 $(VENV)/.installed-sb3: $(VENV)/.installed-dev
-	$(BIN)/python -m pip install --quiet --editable ".[mujoco,sb3]" "minari[create]" optuna tensordict
+	$(BIN)/python -m pip install --quiet --editable ".[mujoco,sb3]" "minari[create]" mpe2 optuna tensordict
 	touch $@

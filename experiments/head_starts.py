@@ -1,6 +1,5 @@
 """What demonstrations, hindsight and privileged observations give. Runs are kept, and reused."""
 
-
 import common
 import gymnasium as gym
 import numpy as np
@@ -51,9 +50,16 @@ def demonstrations(out, seed):
             for name, teacher in teachers.items()
         }["good"]
         for name, file in {"none": None, **files}.items():
-            log = run(out / task / f"{name}-{seed}", task, demonstrations=file, seed=seed, **settings)
+            log = run(
+                out / task / f"{name}-{seed}", task, demonstrations=file, seed=seed, **settings
+            )
             last = log["EvalReturn"].dropna().iloc[-5:].mean()
-            yield task, name, seed, f"{level:.0f} after {first_reaching(log, level)}; ends at {last:.0f}"
+            yield (
+                task,
+                name,
+                seed,
+                f"{level:.0f} after {first_reaching(log, level)}; ends at {last:.0f}",
+            )
 
 
 def goals(out, seed, tasks):
@@ -67,13 +73,19 @@ def goals(out, seed, tasks):
                 bf.evaluate(bf.load(folder), task, episodes=100, seed=0, record=folder / "last.npz")
                 (paths,) = bf.read_rollouts(folder / "last.npz")
                 success = np.mean([path["rewards"][-1] == 0 for path in paths])
-                yield task, f"{steps:,} steps, hindsight={hindsight}", seed, f"{success:.0%} success"
+                yield (
+                    task,
+                    f"{steps:,} steps, hindsight={hindsight}",
+                    seed,
+                    f"{success:.0%} success",
+                )
 
 
 def privileged(out, seed):
     for algo, steps in (("ppo", 100_000), ("sac", 20_000)):
         hidden = [Noisy, lambda env: gym.wrappers.FilterObservation(env, ["seen"])]
-        sides = {"none": {"wrappers": hidden}, "state": {"wrappers": [Noisy], "privileged": ["state"]}}
+        sides = {"none": {"wrappers": hidden}}
+        sides["state"] = {"wrappers": [Noisy], "privileged": ["state"]}
         for name, own in sides.items():
             folder = out / "privileged" / f"{algo}-{name}-{seed}"
             log = run(folder, "Pendulum-v1", algo=algo, total_steps=steps, seed=seed, **own)

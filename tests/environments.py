@@ -52,7 +52,7 @@ class Pictured(Counting):
 
 
 class Unsupported(Counting):
-    action_space = spaces.Dict(left=spaces.Discrete(2))
+    action_space = spaces.Dict(word=spaces.Text(3))
 
 
 class Matching(gym.Env):

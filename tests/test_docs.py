@@ -22,6 +22,7 @@ from baselines_fit.runs.settings import declared
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 FIRST_PAGE = ROOT / "docs" / "getting-started.md"
+FROM_LOGS = ROOT / "docs" / "from-logs.md"
 CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 INLINE_CODE = re.compile(r"`([^`]+)`")
 
@@ -36,9 +37,9 @@ def prose(page):
 
 
 def independent_examples():
-    """The Python examples of all pages but the first, whose examples need its commands."""
+    """The Python examples of all pages but those whose examples build on each other."""
     for page in PAGES:
-        if page == FIRST_PAGE:
+        if page in (FIRST_PAGE, FROM_LOGS):
             continue
         examples = [code for language, code in code_blocks(page) if language == "python"]
         for number, code in enumerate(examples):
@@ -94,6 +95,25 @@ def test_the_first_page_works_from_top_to_bottom(tmp_path, monkeypatch):
     explained_keys = set(INLINE_CODE.findall(table))
     assert explained_keys
     assert explained_keys <= set(log.columns)
+
+
+@pytest.mark.slow
+def test_a_rules_logs_lead_to_a_better_policy(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = "".join(code for language, code in code_blocks(FROM_LOGS) if language == "python")
+    rule, estimate, policy = (float(line.split()[-1]) for line in run_example(code).splitlines())
+    assert rule < estimate < 0
+    assert policy > rule + 30
+    assert Path("policy.onnx").exists()
+
+
+@pytest.mark.slow
+def test_the_example_of_several_agents_learns(tmp_path):
+    pytest.importorskip("mpe2")
+    example = ROOT / "examples" / "pettingzoo_ppo.py"
+    subprocess.run([sys.executable, example, "--iterations", "20", "--out", tmp_path], check=True)
+    returns = bf.read_log(tmp_path)["AverageReturn"]
+    assert returns[-5:].mean() > returns[:3].mean() + 2
 
 
 @pytest.mark.slow

@@ -1,15 +1,17 @@
 """Fitted Q evaluation (Le et al., 2019): a policy's value, from the steps that others took."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import pairwise, starmap
 
 import numpy as np
 
+from ..baselines.outliers import clipped
 from ..checks import Array
 from ..data.batch import Batch
 from ..data.path import Path
 from ..errors import warn
 from ..fitting.model import core_of
+from .coverage import dwelling
 from .q_critic import Act, QCritic, answer_of, sweep_again
 from .replay import Replay
 from .replay_buffer import ReplayBuffer
@@ -17,17 +19,20 @@ from .replay_buffer import ReplayBuffer
 # A sweep carries rewards one step further, so a *stage* has as many as the horizon has steps.
 _STAGE_SWEEPS = (100, 1000)
 _MOST_STAGES = 24  # These are at the full rate, until the estimate settles.
-_FALLING_STAGES = 16  # The rate then falls to 0, and the noise of the steps with it.
+_FALLING_STAGES = 20  # The rate then falls to 0, and the noise of the steps with it.
 _SETTLED = 0.03
 _WATCHED_STARTS = 256
 _DRAWN_STARTS = 8192  # A policy that draws its actions is asked about so many in the end.
 
 
-class _Uniformly(Replay):
-    """Without a trace, steps need not come in segments, and in logs none is more recent."""
+@dataclass(frozen=True, kw_only=True)
+class _ByWeight(Replay):
+    """Without a trace, steps need not come in segments."""
+
+    cumulative: Array  # This adds up the steps' chances.
 
     def sweep(self, buffer: ReplayBuffer, rows: int, new: int, rng: np.random.Generator) -> Batch:
-        numbers = buffer.oldest + rng.integers(buffer.ring.rows, size=rows)
+        numbers = buffer.oldest + self.cumulative[:-1].searchsorted(rng.random(rows))
         steps = buffer.steps(numbers)
         columns = {name: steps[name] for name in steps.columns if name != "back"}
         return Batch(columns | {"new": np.zeros(rows, bool), "number": numbers})
@@ -42,7 +47,10 @@ def fitted_value(critic: QCritic, paths: list[Path], starts: Array, policy: Act)
     critic.fit(paths, policy=policy)
     if core.memory.buffer.ring.rows == 0:
         raise ValueError("the paths have no finite step")
-    core.memory = core.memory._replace(replay=_Uniformly())
+    # An error counts again at every visit, so half of the rows come from where the policy dwells.
+    weights = dwelling(critic, policy, starts)
+    cumulative = np.cumsum(weights + 1 / len(weights)) / 2
+    core.memory = core.memory._replace(replay=_ByWeight(cumulative=cumulative))
 
     def value_of(observations: Array) -> float:
         actions, bonus = answer_of(critic, policy, observations)
@@ -50,6 +58,9 @@ def fitted_value(critic: QCritic, paths: list[Path], starts: Array, policy: Act)
 
     watched = core.rng.permutation(starts)[:_WATCHED_STARTS]
     sweeps = int(np.clip(1 / max(1 - critic.discount, 1e-9), *_STAGE_SWEEPS))
+
+    remembered = core.memory.buffer.steps(np.arange(core.memory.buffer.count))
+    noise = clipped(core.state, remembered["rewards"]).std() * np.sqrt(sweeps)
 
     def stage(first_rate: float, final_rate: float) -> float:
         values = []
@@ -60,9 +71,9 @@ def fitted_value(critic: QCritic, paths: list[Path], starts: Array, policy: Act)
         return float(np.mean(values))
 
     def has_settled(stages: list[float]) -> bool:
-        """A value near 0 is judged by how much the values differ."""
+        """A value near 0 is judged by the noise in a return."""
         earlier, later = np.mean(stages[-4:-2]), np.mean(stages[-2:])
-        return abs(later - earlier) <= _SETTLED * max(abs(later), core.state["y_std"].item())
+        return abs(later - earlier) <= _SETTLED * max(abs(later), noise)
 
     stages = [stage(1, 1) for _ in range(4)]
     while not (is_settled := has_settled(stages)) and len(stages) < _MOST_STAGES:

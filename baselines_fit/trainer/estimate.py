@@ -19,7 +19,7 @@ from ..fitting.model import core_of
 from ..logs.logger import TabularLogger
 from .demonstrations import paths_in
 
-_RATE = 1e-3
+_RATE = 6e-4
 _MOST_STATES = 1024
 _MOST_UNLOGGED_SHARE = 0.1
 

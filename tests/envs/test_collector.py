@@ -405,3 +405,23 @@ def test_a_loaded_collector_goes_on_alike():
     second.load_state_dict(first.state_dict())
     np.testing.assert_equal(second.state_dict(), first.state_dict())
     np.testing.assert_equal(second.collect(100), first.collect(100))
+
+
+class Costly(Counting):
+    """It mentions a cost only at the steps that have one, which the last does not."""
+
+    def reset(self, **arguments):
+        return super().reset(**arguments)[0], {"cost": 100}
+
+    def step(self, action):
+        *result, _ = super().step(action)
+        return *result, {"time": self.time} | ({"cost": 2} if self.time in (1, 3) else {})
+
+
+@pytest.mark.parametrize("way", ["single", *list(VECTORS)[:3], "AsyncVectorEnv-SameStep"])
+@pytest.mark.parametrize("has_lives", [False, True])
+def test_a_key_of_info_is_summed_over_each_episode(way, has_lives):
+    with_lives = lambda: Lives(wrappers.RecordEpisodeStatistics(Costly(6)))  # noqa: E731
+    make = maker(way, with_lives if has_lives else partial(Costly, 6))
+    for row in bf.train(make, iterations=2, steps=40, envs=2, log_info=["cost", "time"]).log:
+        assert (row["cost_sum"], row["time_sum"], row["time"]) == (4, 21, 6)
