@@ -8,7 +8,7 @@ import argparse
 
 import numpy as np
 import torch
-from mpe2 import simple_spread_v3
+from mpe2 import simple_spread_v4
 
 import baselines_fit as bf
 
@@ -66,7 +66,7 @@ def main():
 
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    env = simple_spread_v3.parallel_env()
+    env = simple_spread_v4.parallel_env()
     observations = by_agent(env, env.reset(seed=0)[0])
     network = torch.nn.Sequential(
         torch.nn.Linear(observations.shape[1], 64),

@@ -19,7 +19,7 @@ from ..critics.action_values import ACTION_RANGE, MEASURED_ROWS, MINIBATCH_ROWS,
 from ..critics.critic import Critic
 from ..critics.learner import LEAST_STD
 from ..critics.q_critic import QCritic, latest_steps, replay_warm_up
-from ..critics.sources import replay_demonstrations, replay_in_hindsight
+from ..critics.sources import replay_demonstrations, replay_in_hindsight, set_demonstrated_share
 from ..critics.transitions import NewSteps
 from ..critics.twin_q import TwinQ
 from ..data.batch import Batch
@@ -43,6 +43,7 @@ from ..optimizers.descent import Schedule, adam_entries, descend
 from ..runs.settings import setting
 from ..stats.moments import moments_of
 from ..storage.state_dicts import prefixed, under
+from .anchor import Anchor, Anchored
 from .base import Algorithm, Plan, require_same
 from .learner import PolicyLearner
 from .policy import Policy
@@ -109,10 +110,11 @@ class ActorLearner(PolicyLearner):
         return Batch({"observations": np.zeros((0, spaces.width_of(self.whole_space)))})
 
     def rows(self, state: State, batch: Batch) -> Batch:
-        """Return the standardised observations: the actor's ``inputs``, and the critic's."""
+        """Add the standardised observations: the actor's ``inputs``, and the critic's."""
         statistics = self.critic_entries(state)
         whole: Any = self.standardized(statistics, batch["observations"])
-        return Batch({self.critic_column: whole, "inputs": whole[:, self.seen_columns]})
+        inputs = {self.critic_column: whole, "inputs": whole[:, self.seen_columns]}
+        return batch.with_columns(**inputs)
 
     def initial_state(self, rng: np.random.Generator | None) -> State:
         critic: dict[str, Array] = {
@@ -167,6 +169,7 @@ class ActorLearner(PolicyLearner):
         """Take one pass of Adam over `rows`, which may have gained more columns."""
         steps = math.ceil(context.counts.sum() / MINIBATCH_ROWS)
         rate = annealed(self.settings.learning_rate, state)
+        loss = Anchored(loss) if "anchor" in rows.columns else loss
         moved = descend(self.engine, loss, state, rows, Schedule(steps, 1, rate, rate), context)
         few = rows.select(slice(MEASURED_ROWS))
         outputs = [self.engine.outputs(each["params"], few["inputs"], 1) for each in (state, moved)]
@@ -180,6 +183,7 @@ class OffPolicy(Algorithm[OffPolicySettings]):
 
     def __init__(self, plan: Plan[OffPolicySettings], envs: Envs, rng: Any, **process: Any) -> None:
         super().__init__(plan, envs, rng, **process)
+        self._anchor: Anchor | None = None
         if self.settings.hindsight:
             replay_in_hindsight(self.critic, Goals(envs))
 
@@ -242,6 +246,10 @@ class OffPolicy(Algorithm[OffPolicySettings]):
 
     def learn_from(self, demonstrations: NewSteps) -> None:
         replay_demonstrations(self.critic, demonstrations)
+        self._anchor = Anchor(demonstrations, self.policy.actions)
+
+    def checkpointed(self) -> dict[str, Any]:
+        return super().checkpointed() | ({"anchor": self._anchor} if self._anchor else {})
 
     def iteration(self, number: int) -> list[Episode]:
         episodes = []
@@ -249,6 +257,9 @@ class OffPolicy(Algorithm[OffPolicySettings]):
         for size in _rounds(done, self.settings.steps, least=self.settings.envs * self.group.size):
             steps = self.collect(size, self.noise_generator())
             episodes += steps.episodes
+            if self._anchor is not None:
+                self._anchor.judge(steps.episodes, self.group)
+                set_demonstrated_share(self.critic, self._anchor.replayed_share)
             report = self.update_critic(steps, remaining=1 - done / self.plan.total_steps)
             if report.batches and not self.is_policy_held(done):
                 steps_of_each_twin = report.evaluations // 2
@@ -288,6 +299,8 @@ class OffPolicy(Algorithm[OffPolicySettings]):
             drawn = spaces.flatten(self.collector.envs.space, self.critic.sample(rows), "sample")
             batch = Batch({"observations": drawn})
         copied = actor.learner.copied_from(core_of(self.critic).state)
+        if self._anchor is not None:
+            batch = self._anchor.added_to(batch, float(copied["remaining"]), actor.rng)
         self.add_seconds("policy_FitTime", self.policy.update(batch, copied | given).seconds)
 
     def _next_actions(self, observations: Any) -> tuple[Array, Any]:

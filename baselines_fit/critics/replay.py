@@ -9,13 +9,13 @@ from ..data.batch import Batch, joined
 from .hindsight import Hindsight
 from .replay_buffer import SEGMENT_STEPS, ReplayBuffer
 
-_DEMONSTRATED_SHARE = 0.5  # This follows Ball et al. (2023).
 _RELABELLED_SHARE = 0.8  # This follows Andrychowicz et al. (2017).
 
 
 @dataclass(frozen=True)
 class Replay:
     demonstrations: ReplayBuffer | None = None
+    demonstrated_share: float = 0.0
     hindsight: Hindsight | None = None
 
     def sweep(self, buffer: ReplayBuffer, rows: int, new: int, rng: np.random.Generator) -> Batch:
@@ -43,7 +43,7 @@ class Replay:
         """Return each source, with its rows as they are and its relabelled rows."""
         counts = [(buffer, rows)]
         if self.demonstrations is not None:
-            shown = int(_DEMONSTRATED_SHARE * rows)
+            shown = int(self.demonstrated_share * rows)
             counts = [(self.demonstrations, shown), (buffer, rows - shown)]
         share = 0 if self.hindsight is None else _RELABELLED_SHARE
         return [(source, n - int(share * n), int(share * n)) for source, n in counts]

@@ -32,6 +32,11 @@ def replay_demonstrations(critic: QCritic, shown: NewSteps) -> None:
     core.commit(state, core.memory._replace(replay=replay))
 
 
+def set_demonstrated_share(critic: QCritic, share: float) -> None:
+    core = core_of(critic)
+    core.memory = core.memory._replace(replay=replace(core.memory.replay, demonstrated_share=share))
+
+
 def replay_in_hindsight(critic: QCritic, goals: Goals) -> None:
     core = core_of(critic)
     in_two_episodes = np.full((2, 1), goals.best_reward), np.array([0, APART])

@@ -1,0 +1,74 @@
+"""Holds an off-policy actor near its demonstrations, for as long as they do better than it does.
+
+Replaying them teaches the critic, but its gradients alone find their gait and lose it again.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..checks import Array
+from ..critics.transitions import NewSteps
+from ..data.batch import Batch
+from ..engines.losses import Loss
+from ..envs.actions import Actions
+from ..envs.scoring import Episode
+from ..parallel.group import Group
+
+_WEIGHT = 30.0  # This is beside values in units of their std.
+_LEAST_WEIGHT = 0.01
+_LAST_SHARE = 0.5  # This much of a run is left to get past them.
+_REPLAYED_SHARES = (0.1, 0.5)  # Of a sweep, once they are outdone and until then.
+
+
+@dataclass(frozen=True)
+class Anchored(Loss):
+    """A loss, plus ``anchor`` × |tanh(mean) - ``shown``|² / 2, as in Fujimoto and Gu (2021)."""
+
+    loss: Loss
+
+    def __call__(self, outputs: Array, batch: Batch) -> tuple[Array, Array]:
+        losses, gradient = self.loss(outputs, batch)
+        shown, weights = batch["shown"], batch["anchor"][:, None]
+        actions = np.tanh(outputs[:, : shown.shape[1]])
+        gradient[:, : shown.shape[1]] += weights * (actions - shown) * (1 - actions * actions)
+        return losses + (weights * np.square(actions - shown)).sum(axis=1) / 2, gradient
+
+
+class Anchor:
+    def __init__(self, shown: NewSteps, actions: Actions) -> None:
+        steps = shown.steps
+        self._observations = steps["observations"]
+        self._actions = actions.kept(shown.actions, "actions")
+        self._mean_return = steps["rewards"].sum() / steps["ends"].sum()
+        self._outdone = 0  # So many of the run's episodes have reached that return.
+
+    @property
+    def _credit(self) -> float:
+        return 0.5**self._outdone
+
+    @property
+    def replayed_share(self) -> float:
+        return float(np.interp(self._credit, (0, 1), _REPLAYED_SHARES))
+
+    def judge(self, episodes: Sequence[Episode], group: Group) -> None:
+        own = sum(episode.total >= self._mean_return for episode in episodes)
+        self._outdone += int(group.allreduce(own))
+
+    def added_to(self, batch: Batch, remaining: float, rng: np.random.Generator) -> Batch:
+        """Put demonstrated steps in the place of every second row, unless the weight has faded."""
+        weight = _WEIGHT * self._credit * max(0, remaining / _LAST_SHARE - 1) ** 2
+        if weight < _LEAST_WEIGHT:
+            return batch
+        drawn = rng.integers(len(self._actions), size=len(batch))
+        is_shown = np.arange(len(batch)) % 2 == 0
+        observations = np.where(is_shown[:, None], self._observations[drawn], batch["observations"])
+        shown, anchor = self._actions[drawn], weight * is_shown
+        return Batch({"observations": observations, "shown": shown, "anchor": anchor})
+
+    def state_dict(self) -> dict[str, Array]:
+        return {"outdone": np.array(self._outdone)}
+
+    def load_state_dict(self, state: Mapping[str, Array]) -> None:
+        self._outdone = int(state["outdone"])
