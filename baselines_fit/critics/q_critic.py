@@ -334,7 +334,8 @@ def _described(env_spec: Any, action_space: Any) -> ActionSpace:
         space = action_space_of(env_spec)
     if space is None:
         raise ValueError("action_space is needed, since env_spec has none")
-    if isinstance(space, dict) or is_a(space, "Discrete"):
+    is_described = isinstance(space, dict) and set(space) in ({"low", "high"}, {"choices", "start"})
+    if is_described or is_a(space, "Discrete"):
         return describe_actions(space)
     if not is_a(space, "Box") or space.dtype.kind != "f":
         raise ValueError(

@@ -38,7 +38,9 @@ BY_NAME = {
     "time_limit": [5, 6],
     "replay_ratio": [1.5, 2.5],
 }
-NEEDING_MORE = ("wrappers", "masks", "start_from", "log_info")  # Each has tests of its own.
+# Each of these has tests of its own.
+NEEDING_MORE = {"wrappers", "masks", "start_from", "log_info"}
+NEEDING_MORE |= {"demonstrations", "privileged", "hindsight"}
 COMMAND_SETTINGS = {
     "train": KEYWORDS,
     "fit": fit.FIT_ROLLOUTS | fit.FIT_TABLE | fit.STOPPING | fit.FIT_EITHER,

@@ -188,7 +188,7 @@ def test_memory_is_allocated_as_it_fills():
 @pytest.mark.parametrize(
     ("spec", "actions", "arguments", "message"),
     [
-        (4, spaces.Discrete(2), {}, "Box of floats.*use PPO"),
+        (4, spaces.MultiBinary(2), {}, "Box of floats.*use PPO"),
         (4, spaces.Box(0, np.inf, (1,)), {}, "finite bounds"),
         (4, {"left": ACTIONS}, {}, "Box of floats"),
         (4, None, {}, "action_space is needed"),

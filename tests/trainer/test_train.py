@@ -104,7 +104,7 @@ def test_other_observations_and_baselines(env, baseline):
     [
         (["CartPol-v1"], "Did you mean: `CartPole`"),
         (["environments:Uninstalled-v0"], "needs a package that is missing"),
-        (["environments:Unsupported-v0"], "Discrete or a Box"),
+        (["environments:Unsupported-v0"], "is not supported"),
         (["CartPole-v1", "--baseline", "conv"], "needs images"),
         (["CartPole-v1", "--steps", "0"], "steps must be"),
     ],
