@@ -3,7 +3,7 @@
 Replaying them teaches the critic, but its gradients alone find their gait and lose it again.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +13,7 @@ from ..critics.transitions import NewSteps
 from ..data.batch import Batch
 from ..engines.losses import Loss
 from ..envs.actions import Actions
-from ..envs.scoring import Episode
+from ..envs.collector import Rollout
 from ..parallel.group import Group
 
 _WEIGHT = 30.0  # This is beside values in units of their std.
@@ -37,11 +37,14 @@ class Anchored(Loss):
 
 
 class Anchor:
-    def __init__(self, shown: NewSteps, actions: Actions) -> None:
+    def __init__(self, shown: NewSteps, actions: Actions, envs: int) -> None:
         steps = shown.steps
         self._observations = steps["observations"]
         self._actions = actions.kept(shown.actions, "actions")
-        self._mean_return = steps["rewards"].sum() / steps["ends"].sum()
+        episodes = shown.carry.episodes  # A path that was cut is only a piece of one.
+        whole = max(1, episodes.begun - len(episodes.unfinished))
+        self._mean_return = steps["rewards"].sum() / whole
+        self._running = np.zeros(envs)  # The log's returns may be in a recorder's other units.
         self._outdone = 0  # So many of the run's episodes have reached that return.
 
     @property
@@ -52,8 +55,12 @@ class Anchor:
     def replayed_share(self) -> float:
         return float(np.interp(self._credit, (0, 1), _REPLAYED_SHARES))
 
-    def judge(self, episodes: Sequence[Episode], group: Group) -> None:
-        own = sum(episode.total >= self._mean_return for episode in episodes)
+    def judge(self, steps: Rollout, group: Group) -> None:
+        own, ends = 0, steps.terminated | steps.truncated
+        for rewards, ended in zip(np.where(steps.valid, steps.rewards, 0), ends, strict=True):
+            self._running += rewards
+            own += int((self._running[ended] >= self._mean_return).sum())
+            self._running[ended] = 0
         self._outdone += int(group.allreduce(own))
 
     def added_to(self, batch: Batch, remaining: float, rng: np.random.Generator) -> Batch:
@@ -68,7 +75,8 @@ class Anchor:
         return Batch({"observations": observations, "shown": shown, "anchor": anchor})
 
     def state_dict(self) -> dict[str, Array]:
-        return {"outdone": np.array(self._outdone)}
+        return {"outdone": np.array(self._outdone), "running": self._running.copy()}
 
     def load_state_dict(self, state: Mapping[str, Array]) -> None:
         self._outdone = int(state["outdone"])
+        self._running = np.array(state["running"])

@@ -38,7 +38,7 @@ class Plan(Generic[Settings]):
     given: frozenset[str]  # The caller gave these settings.
     saved: frozenset[str]  # These come from the run that is resumed.
     trained: Policy | None = None  # This is the policy of ``start_from``, until it has been taken.
-    # These are the paths or their file, and then their checked steps, as long as they are needed.
+    # These are paths or their file, until `validated` puts their checked steps in their place.
     demonstrations: Any = None
 
     def is_chosen(self, name: str) -> bool:

@@ -3,6 +3,7 @@
 An iteration is short rounds, which each take some steps, update the critic, and then the actor.
 """
 
+import json
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -184,8 +185,9 @@ class OffPolicy(Algorithm[OffPolicySettings]):
     def __init__(self, plan: Plan[OffPolicySettings], envs: Envs, rng: Any, **process: Any) -> None:
         super().__init__(plan, envs, rng, **process)
         self._anchor: Anchor | None = None
-        if self.settings.hindsight:
-            replay_in_hindsight(self.critic, Goals(envs))
+        self._goals = Goals(envs) if self.settings.hindsight else None
+        if self._goals is not None:
+            replay_in_hindsight(self.critic, self._goals)
 
     @property
     def critic(self) -> QCritic:
@@ -239,6 +241,8 @@ class OffPolicy(Algorithm[OffPolicySettings]):
         """The critic starts from the copy that the trained actor holds."""
         super().warm_start(trained)
         actor, critic = core_of(trained), core_of(self.critic)
+        observed = (json.dumps(each.settings["env_spec"]) for each in (actor, critic))
+        require_same("a critic with the observations", *observed)
         sizes = actor.settings["critic_sizes"], critic.learner.hidden_sizes
         require_same("a critic with hidden_sizes", *sizes)
         values = actor.learner.critic_entries(actor.state)
@@ -246,10 +250,11 @@ class OffPolicy(Algorithm[OffPolicySettings]):
 
     def learn_from(self, demonstrations: NewSteps) -> None:
         replay_demonstrations(self.critic, demonstrations)
-        self._anchor = Anchor(demonstrations, self.policy.actions)
+        self._anchor = Anchor(demonstrations, self.policy.actions, self.collector.envs.count)
 
     def checkpointed(self) -> dict[str, Any]:
-        return super().checkpointed() | ({"anchor": self._anchor} if self._anchor else {})
+        own = {"anchor": self._anchor, "goals": self._goals}
+        return super().checkpointed() | {name: item for name, item in own.items() if item}
 
     def iteration(self, number: int) -> list[Episode]:
         episodes = []
@@ -257,8 +262,10 @@ class OffPolicy(Algorithm[OffPolicySettings]):
         for size in _rounds(done, self.settings.steps, least=self.settings.envs * self.group.size):
             steps = self.collect(size, self.noise_generator())
             episodes += steps.episodes
+            if self._goals is not None:
+                self._goals.check(steps, self.group)
             if self._anchor is not None:
-                self._anchor.judge(steps.episodes, self.group)
+                self._anchor.judge(steps, self.group)
                 set_demonstrated_share(self.critic, self._anchor.replayed_share)
             report = self.update_critic(steps, remaining=1 - done / self.plan.total_steps)
             if report.batches and not self.is_policy_held(done):
@@ -323,7 +330,7 @@ def _relabels(plan: Plan[OffPolicySettings], envs: Envs) -> bool:
         try:
             Goals(envs)
             return True
-        except (LookupError, TypeError, AttributeError) as error:
+        except (LookupError, TypeError, AttributeError, NotImplementedError) as error:
             problem = f"a compute_reward that works with an empty info, and it raised {error!r}"
         if not plan.is_chosen("hindsight"):
             warn(f"goals are not relabelled: that needs {problem}")

@@ -35,6 +35,11 @@ class OnPolicy(Algorithm[OnPolicySettings]):
     @classmethod
     def validated(cls, plan: Plan[OnPolicySettings], envs: Envs) -> Plan[OnPolicySettings]:
         """Settle ``init_std``. It is None where no std is set: for choices, or a trained policy."""
+        if plan.run.start_from is not None and plan.run.demonstrations is not None:
+            raise ValueError(
+                f"{plan.run.algo} takes either start_from or demonstrations, since a clone would "
+                "replace the trained policy"
+            )
         space = action_space_of(envs.env)
         actions, init_std = describe_actions(space), plan.settings.init_std
         is_chosen = plan.is_chosen("init_std") and init_std != "auto"

@@ -1,4 +1,4 @@
-"""What to try after a run that did not learn. It names only what that run can change."""
+"""What to try after a run that went wrong. It names only what that run can change."""
 
 import json
 from typing import Any
@@ -36,6 +36,15 @@ def advice_after(learning: Learning, run: RunLog) -> str:
     if actions_for(policy["action_space"]).sizes and not settings.get("masks"):
         return f"{advice} If some actions are of no use in a state, give it action masks."
     return advice
+
+
+def advice_on_baseline(run: RunLog) -> str:
+    if run.ours and run.settings.get("baseline") not in (None, "critic"):
+        return "The baseline critic may do better, or more steps in an iteration."
+    return (
+        "Check that the observations show what the returns depend on, and that the rewards' scale "
+        "suits the baseline, or collect more steps in an iteration."
+    )
 
 
 def _final_policy(run: RunLog) -> dict[str, Any] | None:

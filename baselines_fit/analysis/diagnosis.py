@@ -12,7 +12,7 @@ from ..runs.resuming import unfinished_part
 from ..storage.files import MAX_BYTES
 from ..tables.reader import listed_numbers, name_key
 from ..tables.text import read_text
-from .advice import advice_after
+from .advice import advice_after, advice_on_baseline
 from .learning import learning_of
 from .reader import json_lines
 from .run_log import RunLog
@@ -41,9 +41,10 @@ class Finding(NamedTuple):
 
 def diagnose(run: RunLog) -> list[Finding]:
     """Return the problems that a run's log shows."""
-    checks = (_learning, _rollbacks, _lost_figures, _variance, _signs) if run.series else ()
+    of_figures = _learning, _rollbacks, _lost_returns, _lost_losses, _variance, _signs
+    checks = (_breaks, *of_figures) if run.series else (_breaks,)
     with np.errstate(all="ignore"):
-        return [finding for check in (_breaks, *checks) for finding in check(run)]
+        return [finding for check in checks for finding in check(run)]
 
 
 def _found(
@@ -108,22 +109,26 @@ def _rollbacks(run: RunLog) -> Iterator[Finding]:
         yield from _found(run, "rolled_back", key, counts > 0, text, advice, files)
 
 
-def _lost_figures(run: RunLog) -> Iterator[Finding]:
-    """Find returns that cease, and the losses of a trainer that does not roll back a NaN."""
+def _lost_returns(run: RunLog) -> Iterator[Finding]:
+    """NaN also means that no episode ended, and episodes grow longer as a policy learns."""
     if key := run.training_return_key:
         rows = _since_last_finite(run.series[key])
-        # NaN also means that no episode ended, and episodes grow longer as a policy learns.
-        if not rows.all() and rows.sum() >= max(len(rows) / 2, 20) and _has_ceased(run, key, 5):
+        if rows.sum() >= max(len(rows) / 2, 20) and _has_ceased(run, key, 5):
             advice = "Look for a NaN among the rewards, or for episodes that no longer end."
             text = "there is no finite return in {at}."
             yield from _found(run, "no_returns", key, rows, text, advice)
 
-    lost = {}
-    for key, losses in run.series.items():
-        is_guarded = _FIT_LOSS.search(key) and _FIT_LOSS.sub("RolledBack", key) in run.series
-        if "loss" in key.lower() and not is_guarded:
-            is_lost = key in run.ending_in_nan or _has_ceased(run, key, 2)
-            lost[key] = np.isinf(losses) | (is_lost & _since_last_finite(losses))
+
+def _lost_losses(run: RunLog) -> Iterator[Finding]:
+    """Find the losses of a trainer that does not roll back a NaN."""
+
+    def is_guarded(key: str) -> bool:
+        return bool(_FIT_LOSS.search(key)) and _FIT_LOSS.sub("RolledBack", key) in run.series
+
+    losses = [key for key in run.series if "loss" in key.lower() and not is_guarded(key)]
+    lost = {key: _not_finite(run, key) for key in losses}
+    if all(_has_ceased(run, key, 2) for key in losses):
+        lost = {key: lost[key] | _since_last_finite(run.series[key]) for key in losses}
     # One NaN soon reaches every loss, so the first stands for them all.
     if keys := sorted((key for key in lost if lost[key].any()), key=lambda k: lost[k].argmax()):
         text = "the loss is not finite in {at}."
@@ -131,6 +136,15 @@ def _lost_figures(run: RunLog) -> Iterator[Finding]:
             text += f" Nor is {', '.join(keys[1:5])}{', and more' * (len(keys) > 5)}."
         advice = "Look for a NaN in the rewards or observations there, or lower the learning rate."
         yield from _found(run, "not_finite", keys[0], lost[keys[0]], text, advice)
+
+
+def _not_finite(run: RunLog, key: str) -> Array:
+    """Some trainers write NaN before their first update, or for a row that had none."""
+    values, is_nan = run.series[key], run.says_nan(key)
+    logged = is_nan | ~np.isnan(values)
+    lasting = is_nan & _since_last_finite(values)
+    lasting[logged] |= stretches(is_nan[logged], 3) & (np.isfinite(values[logged]).cumsum() > 0)
+    return lasting | np.isinf(values)
 
 
 def _since_last_finite(values: Array) -> Array:
@@ -149,40 +163,44 @@ def _has_ceased(run: RunLog, key: str, gaps: int) -> bool:
 
 
 def _variance(run: RunLog) -> Iterator[Finding]:
-    """Find a baseline that does no better than a constant."""
-    key = run.variance_key
-    # A `QCritic` is scored on a few steps in a row, whose returns are no sample of a run's.
-    if key is None or run.ending_in("ClippedReward"):
-        return
-    explained = np.append(np.nan, run.series[key][1:])  # The first is from before any fit.
-    spread = next(iter(run.ending_in("TargetStd").values()), np.full(len(explained), np.nan))
+    """A `QCritic` is scored on a few steps in a row, whose returns are no sample of a run's."""
+    if (key := run.variance_key) and not run.ending_in("ClippedReward"):
+        spread = next(iter(run.ending_in("TargetStd").values()), np.full(len(run.frame), np.nan))
+        yield from _equal_returns(run, key, spread)
+        yield from _poor_baseline(run, key, spread)
+
+
+def _equal_returns(run: RunLog, key: str, spread: Array) -> Iterator[Finding]:
     learning = learning_of(run)
     if learning is None or learning.verdict != "learned":  # Sparse rewards begin all equal.
-        is_undefined = spread == 0
-        if np.isnan(spread).all() and key in run.ending_in_nan:
-            is_undefined = _since_last_finite(run.series[key])
+        rows = _not_finite(run, key) if np.isnan(spread).all() else spread == 0
         text = "explained variance is undefined in {at}: all returns were equal."
         advice = "The rewards may be sparse or constant; check them, or collect more steps."
-        yield from _found(run, "undefined_variance", key, is_undefined, text, advice)
+        yield from _found(run, "undefined_variance", key, rows, text, advice)
 
+
+def _poor_baseline(run: RunLog, key: str, spread: Array) -> Iterator[Finding]:
+    """Find a baseline that does worse than a constant, or no better."""
+    explained = np.append(np.nan, run.series[key][1:])  # The first is from before any fit.
     # Once a task is solved its returns hardly vary, and small errors then look large.
     scored = ~np.isnan(explained) & ~(spread <= 0.25 * np.fmax.accumulate(spread))
-    negative = scored & (explained < -_NOTHING_EXPLAINED)
-    if "ValidationR2" in run.series:
-        negative = _kept_model_if_poor(run)
-    elif negative.sum() <= max(2, np.isfinite(explained).sum() / 3):
-        logged = ~np.isnan(explained)  # Other figures may have rows of their own between these.
-        negative[logged] = stretches(negative[logged], 3)
-    advice = (
-        "Check that the observations show what the returns depend on, and that the baseline's "
-        "learning rate suits the rewards' scale, or collect more steps per iteration."
-    )
+    is_one_batch = "ValidationR2" in run.series
+    negative = _kept_model_if_poor(run) if is_one_batch else _often_negative(explained, scored)
+    advice = advice_on_baseline(run)
     if negative.any():
         text = "explained variance is negative in {at}: the baseline did worse than a constant."
         yield from _found(run, "negative_variance", key, negative, text, advice)
     elif scored.sum() >= _FEWEST_FITS and np.quantile(explained[scored], 0.9) < _NOTHING_EXPLAINED:
         text = "explained variance stays near 0 in {at}: the baseline explains nothing."
         yield from _found(run, "nothing_explained", key, scored, text, advice)
+
+
+def _often_negative(explained: Array, scored: Array) -> Array:
+    negative = scored & (explained < -_NOTHING_EXPLAINED)
+    logged = ~np.isnan(explained)  # Other figures may have rows of their own between these.
+    if negative.sum() <= max(2, logged.sum() / 3):
+        negative[logged] = stretches(negative[logged], 3)
+    return negative
 
 
 def _kept_model_if_poor(run: RunLog) -> Array:

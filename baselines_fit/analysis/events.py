@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from ..errors import warn
 from ..logs.tensorboard import require_tensorboard
 from ..storage.files import require_within
-from .run_log import Restart, RunLog, require_cells_within
+from .run_log import Restart, RunLog, nan_rows_of, require_cells_within
 from .trainers import EVENT_STEP, EVENT_TIME, TRAINERS
 
 _RECORD_OVERHEAD = 16  # A record has its length and two checksums around it.
@@ -77,7 +77,6 @@ def read_events(name: str, files: Sequence[Path], max_bytes: int) -> RunLog:
                     written.append((entry.tag, _Point(event.step, event.wall_time, value)))
 
     scalars = _in_one_count(written)
-    last_values = {tag: points[-1].value for tag, points in scalars.current.items() if points}
     superseded = _rows(scalars.superseded)
     current = _rows(scalars.current)
     require_cells_within(files[-1], [*superseded, *current], max_bytes)
@@ -89,7 +88,7 @@ def read_events(name: str, files: Sequence[Path], max_bytes: int) -> RunLog:
         settings,
         from_events=True,
         restarts=tuple(restarts),
-        ending_in_nan=frozenset(tag for tag, value in last_values.items() if math.isnan(value)),
+        nan_rows=nan_rows_of([*superseded, *current]),
         superseded_rows=len(superseded),
     )
 

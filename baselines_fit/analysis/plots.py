@@ -87,7 +87,8 @@ def _picture(groups: Sequence[RunGroup], figures: Sequence[Figure], look: Look) 
         picture.suptitle(printable(look.title))
 
     nouns = dict.fromkeys(run.count.noun for run in all_runs if len(run.frame))
-    label = _AXIS_LABELS.get(look.axis) or " or ".join(nouns).capitalize()
+    label = _AXIS_LABELS.get(look.axis) or printable(" or ".join(nouns))
+    label = label[:1].upper() + label[1:]
     has_marks = False
     for place, (environment, figure) in enumerate(panels, start=1):
         axes = picture.add_subplot(rows, columns, place)

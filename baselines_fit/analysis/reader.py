@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from ..tables.text import decoded, read_bytes, read_text
 from .charts import runs_in_chart
 from .events import is_event_file, read_events
 from .monitors import with_monitors_joined
-from .run_log import RunLog, require_cells_within
+from .run_log import RunLog, nan_rows_of, require_cells_within
 
 _LOG_NAMES = ("progress.csv", "progress.txt", "progress.json", "*monitor.csv")
 _LONGEST_HEADER = 2**16
@@ -65,7 +65,7 @@ def _with_settings(run: RunLog, logged: set[str]) -> Any:
     added = {}
     for name, value in constants.items():
         added[f"setting.{name}" if name in logged else name] = [value] * len(run.frame)
-    return pd.concat([run.frame, pd.DataFrame(added)], axis=1)
+    return pd.concat([run.frame, pd.DataFrame(added, index=run.frame.index)], axis=1)
 
 
 def read_runs(path: Path, max_bytes: int, exact: bool = True) -> list[RunLog]:
@@ -85,7 +85,11 @@ def read_runs(path: Path, max_bytes: int, exact: bool = True) -> list[RunLog]:
         name = _run_name(files[0], logs_in_folder[files[0].parent] == 1, path)
         if is_event_file(files[0]):
             run = read_events(name, files, max_bytes)
-            run.settings.update(_settings(run.file, "", max_bytes))
+            # Where they stand in for a table without rows, its settings are theirs.
+            folders = (each for each in run.file.parents[::-1] if each.is_relative_to(path))
+            empty = [table for each in folders for table in each.glob("progress.*")]
+            for file in (*empty, run.file):
+                run.settings.update(_settings(file, "", max_bytes))
             runs.append(run)
         else:
             runs += runs_in_chart(_read_run(name, files[0], max_bytes, exact))
@@ -110,18 +114,20 @@ def _logs_below(folder: Path) -> Iterator[list[Path]]:
         sorted(file for file in folder.glob(pattern) if not file.name.startswith("."))
         for pattern in _LOG_NAMES
     ]
-    if found := next((files for files in tables if any(map(_has_rows, files))), None):
-        yield from ([file] for file in found)
+    found = next((files for files in tables if any(map(_has_rows, files))), None)
+    # A trainer may leave a table without rows beside the events that it wrote instead.
+    if not found and (others := list(_other_logs_below(folder))):
+        yield from others
     else:
-        # A trainer may leave a table without rows beside the events that it wrote instead.
-        yield from list(_other_logs_below(folder)) or ([f] for f in next(filter(None, tables), []))
+        yield from ([file] for file in found or max(tables, key=bool))
 
 
 def _has_rows(file: Path) -> bool:
-    """Say whether there is more than one line, which would be a header."""
+    """Say whether there is more than a header and comments."""
     with file.open("rb") as stream:
         start = stream.read(_LONGEST_HEADER)
-    lines = start.replace(b"\0", b"").strip().splitlines()
+    lines = start.replace(b"\0", b"").splitlines()
+    lines = [line for line in lines if line.strip() and not line.startswith(b"#")]
     return len(start) == _LONGEST_HEADER or len(lines) > 1 or start.startswith(b"{")
 
 
@@ -141,23 +147,22 @@ def _read_run(name: str, file: Path, max_bytes: int, exact: bool) -> RunLog:
 
     ours = file.name == "progress.csv" and file.with_name(".lock").exists()
     text = _our_text(file, max_bytes) if ours else read_text(file, max_bytes)
-    ending_in_nan: Iterable[str] = ()
+    nan_rows = {}
     if not text or text.isspace():
         columns: Any = {}
     elif text[:1000].lstrip().startswith("{"):
         columns = json_lines(file, text)
         require_cells_within(file, columns, max_bytes)
-        last = {key: value for row in columns for key, value in row.items() if value is not None}
-        ending_in_nan = (k for k, v in last.items() if isinstance(v, float) and math.isnan(v))
+        nan_rows = nan_rows_of(columns)
     else:
         table = parse_table(file, text, is_log=True, exact=exact, sums_up=not ours)
         _warn_of_unread_cells(table, ours)
         columns = {unescape(key): _unescaped(column) for key, column in table.columns.items()}
-        ending_in_nan = map(unescape, table.ending_in_nan)
+        nan_rows = {unescape(key): rows for key, rows in table.saying_nan.items()}
     settings = _settings(file, text, max_bytes)
     ours = ours or settings.get("command") in ("fit", "train")
     frame = pd.DataFrame(columns)
-    return RunLog(name, file, frame, settings, ours, ending_in_nan=frozenset(ending_in_nan))
+    return RunLog(name, file, frame, settings, ours, nan_rows=nan_rows)
 
 
 def _our_text(file: Path, max_bytes: int) -> str:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -56,7 +56,9 @@ class RunLog:
     restarts: tuple[Restart, ...] = ()
     joined_files: tuple[Path, ...] = ()  # These are its monitor files, if it has several.
     part: str = ""  # This is its name within a file that holds several runs.
-    ending_in_nan: frozenset[str] = frozenset()  # The frame has NaN for a missing value too.
+    axis: str | None = None  # The key of a chart's x axis.
+    # The frame has NaN for a missing value too. These are the labels of the rows that logged one.
+    nan_rows: Mapping[str, Sequence[int]] = field(default_factory=dict)
     superseded_rows: int = 0  # An event file's frame begins with the points that were repeated.
 
     @cached_property
@@ -93,6 +95,9 @@ class RunLog:
         ending = name_key(suffix)
         found = (own for name, own in self._spellings.items() if name.endswith(ending))
         return {key: self.series[key] for own in found for key in own}
+
+    def says_nan(self, key: str) -> Array:
+        return self.frame.index.isin(self.nan_rows.get(key, ()))
 
     def key_of(self, figure: str) -> str | None:
         """Return the log's key for a field of `Trainer`, such as "returns"."""
@@ -152,6 +157,8 @@ class RunLog:
     @cached_property
     def count(self) -> Count:
         """The log's own iterations, or else the steps of its events, or else the rows' numbers."""
+        if self.axis is not None and (places := _as_axis(self.column(self.axis))) is not None:
+            return Count("step" if self.axis == "Step" else self.axis, places)
         iterations = self.column_of("iterations")
         if iterations is not None and (running := _running_count(iterations)) is not None:
             return Count("iteration", running)
@@ -211,8 +218,7 @@ class RunLog:
             return self
         if kept.all():
             return self
-        frame = self.frame[kept].reset_index(drop=True)
-        return replace(self, frame=frame, restarts=restarts, superseded_rows=0)
+        return replace(self, frame=self.frame[kept], restarts=restarts, superseded_rows=0)
 
     def _restored_count(self) -> str | None:
         """Return the key of the count in which a restore would show."""
@@ -284,3 +290,11 @@ def _as_axis(counts: Array | None) -> Array | None:
 def require_cells_within(file: Path, rows: Sequence[Mapping[str, Any]], max_bytes: int) -> None:
     """Every row gets a cell for every key, so a small file of many keys can make a huge table."""
     require_within(file, 8 * len(rows) * len(set().union(*rows)), max_bytes)
+
+
+def nan_rows_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[int]]:
+    found: dict[str, list[int]] = {}
+    for number, row in enumerate(rows):
+        for key in (key for key, value in row.items() if value != value):
+            found.setdefault(key, []).append(number)
+    return found

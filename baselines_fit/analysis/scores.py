@@ -46,8 +46,9 @@ def _returns_of(run: RunLog) -> _Returns | None:
     if run.return_key is None:
         return None
     positions, unit = run.steps, "steps"
-    if positions is None and run.count.noun == "step":
-        positions, unit = run.count.values, "logged steps"
+    if positions is None and run.count.noun in ("step", run.axis):
+        positions = run.count.values
+        unit = "logged steps" if run.count.noun == "step" else run.count.noun
     elif positions is None:
         positions, unit = np.arange(1.0, len(run.frame) + 1), "rows"
     values = run.series[run.return_key]

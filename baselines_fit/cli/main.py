@@ -5,7 +5,6 @@ An error of the user's own code is left to Python, which prints its traceback.
 
 import argparse
 import io
-import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from typing import NoReturn
 
 from .. import __version__
 from ..errors import NotDoneError, WorkerError, is_from_users_code
+from ..runs.progress import drop_output
 from . import evaluate, export, fit, plot, predict, replay, show, train
 from .terminal import say, warnings_as_lines
 
@@ -97,8 +97,8 @@ def _reported(options: argparse.Namespace, error: Exception) -> int:
         say("error", error)
         return 1
     if isinstance(error, BrokenPipeError) and error.filename is None:
-        # A reader such as `head` has seen enough, and a command prints only once its job is done.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # For Python's last flush.
+        # A reader such as `head` has seen enough, and the command's job is done by now.
+        drop_output()
         return 0
     message = str(error) or type(error).__name__
     if isinstance(error, OSError) and error.filename:

@@ -48,7 +48,8 @@ def train_seeds(options: argparse.Namespace, given: Settings, saved: Settings) -
 
     # A seed of every combination comes first, so that a sweep can be compared while it runs.
     jobs = {}
-    start_of = cache(lambda name: Start(name, load_policy(Path(name), MAX_BYTES)))
+    moved = given["start_from"]  # The record keeps the name that it had at first.
+    start_of = cache(lambda name: Start(name, load_policy(Path(moved or name), MAX_BYTES)))
     for seed in seeds:
         for folder, settings in by_folder.items():
             run = out / folder / f"seed-{seed}"
@@ -56,6 +57,7 @@ def train_seeds(options: argparse.Namespace, given: Settings, saved: Settings) -
             arguments |= {"seed": seed, "out": run}
             arguments |= {"resume": options.resume, "tensorboard": options.tensorboard}
             arguments["wrappers"] = given["wrappers"]  # A record never names what is imported.
+            arguments["demonstrations"] = given["demonstrations"] or arguments["demonstrations"]
             if arguments["total_steps"] is not None:
                 arguments["iterations"] = None
             if arguments["start_from"] and not steps_in(run / "checkpoints"):

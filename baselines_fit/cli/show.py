@@ -14,6 +14,7 @@ from ..analysis.run_log import RunLog
 from ..analysis.summary import summarise
 from ..analysis.trainers import ENVIRONMENT_SETTINGS, EVENT_STEP
 from ..checks import printable
+from ..runs.resuming import SEEDS_FILE, unbegun_runs
 from . import runs
 from .show_scores import print_scores
 from .terminal import number, print_table, print_wrapped, shortened, sparkline
@@ -39,6 +40,8 @@ def run(options: argparse.Namespace) -> None:
         raise ValueError(f"--all is for one run, and there are {len(logs)}; --json has all keys")
     figures = headline_figures(logs)
     report = summarise(logs, grouped(logs, options.group_by), figures)
+    lots = (file.parent for path in options.runs for file in path.rglob(SEEDS_FILE))
+    report["not_begun"] = [name for folder in lots for name in unbegun_runs(folder)]
     if options.json:
         print(json.dumps(_strict_json(report), indent=2))
         return
@@ -60,7 +63,10 @@ def run(options: argparse.Namespace) -> None:
         prefix = f"{summary['name']}: " if len(logs) > 1 else ""
         for finding in summary["findings"]:
             _print_finding(finding, prefix)
-    if empty := [summary["name"] for summary in summaries if not summary["rows"]]:
+    if names := report["not_begun"]:
+        more = f", nor have {len(names) - 1} more" * (len(names) > 1)
+        print_wrapped(f"Warning: the study is unfinished. {names[0]} has not begun{more}.")
+    elif empty := [summary["name"] for summary in summaries if not summary["rows"]]:
         print_wrapped(f"There are no rows yet in the log of {', '.join(empty)}.")
     elif not outliers and not any(summary["findings"] for summary in summaries):
         print("Nothing looks amiss.")

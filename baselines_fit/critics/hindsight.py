@@ -50,9 +50,8 @@ class Hindsight:
     def relabelled(self, steps: Batch, goals: Array) -> Batch:
         """A step that terminated keeps its own goal, since the buffer lacks where it led."""
         rows = np.flatnonzero(~steps["terminated"])
-        following = steps["next_observations"][rows]
-        achieved, desired = following[:, self.goals.achieved], following[:, self.goals.desired]
-        if len(rows) and self.goals.gives(achieved, desired, steps["rewards"][rows, 0]):
+        achieved = steps["next_observations"][rows][:, self.goals.achieved]
+        if len(rows):
             for name in ("observations", "next_observations"):
                 steps[name][rows] = self.aimed(steps[name][rows], goals[rows])
             steps["rewards"][rows, 0] = self.goals.rewards(achieved, goals[rows])

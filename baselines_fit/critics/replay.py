@@ -45,7 +45,7 @@ class Replay:
         if self.demonstrations is not None:
             shown = int(self.demonstrated_share * rows)
             counts = [(self.demonstrations, shown), (buffer, rows - shown)]
-        share = 0 if self.hindsight is None else _RELABELLED_SHARE
+        share = _RELABELLED_SHARE if self.hindsight and self.hindsight.goals.is_trusted else 0
         return [(source, n - int(share * n), int(share * n)) for source, n in counts]
 
 

@@ -188,9 +188,10 @@ class NestedActions(Actions):
         self.parts: dict[Any, Actions] = {}
         self._columns: dict[Any, Array] = {}
         self.numbers, self.sizes = len(bounds_of(space)[0]), ()
-        numbers = 0
-        for key, own in spaces.parts_of(space).items():
-            span = np.arange(numbers, numbers := numbers + len(bounds_of(own)[0]))
+        parts = spaces.parts_of(space)
+        edges = accumulate((len(bounds_of(own)[0]) for own in parts.values()), initial=0)
+        for (key, own), (start, stop) in zip(parts.items(), pairwise(edges), strict=True):
+            span = np.arange(start, stop)
             own_units = np.array(units)[:, span].tolist() if len(span) else None
             self.parts[key] = part = actions_for(own, own_units)
             choices = self.numbers + sum(self.sizes) + np.arange(sum(part.sizes))
@@ -207,6 +208,7 @@ class NestedActions(Actions):
         return np.hstack(parts)[:, np.concatenate(list(self._columns.values())).argsort()]
 
     def checked(self, given: Any, leading: tuple[int, ...], name: str) -> Any:
+        given = tuple(given) if isinstance(given, list) and not leading else given
         if not (isinstance(given, Mapping | tuple) and len(given) == len(self.parts)):
             raise ValueError(f"{name} must have the parts {list(self.parts)}")
         try:

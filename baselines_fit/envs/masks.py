@@ -51,7 +51,10 @@ def masks_in(batch: Any, count: int) -> list[Any]:
 def _own_parts(batch: Any, env: int) -> Any:
     if not isinstance(batch, Mapping):
         return batch[env]
-    return {key: _own_parts(part, env) for key, part in batch.items()}
+    # In a vector's info, ``_key`` says which environments have that key.
+    flags = {key: batch[f"_{key}"] for key in batch if f"_{key}" in batch}
+    keys = batch.keys() - {f"_{key}" for key in flags}
+    return {key: _own_parts(batch[key], env) for key in keys if key not in flags or flags[key][env]}
 
 
 def flat_masks(actions: Actions, given: Any, leading: tuple[int, ...], name: str) -> Array:
@@ -86,8 +89,7 @@ def _masks_of_parts(
     """A mask is nested as the action is. A part of numbers has none, and any other may lack one."""
     keys = list(actions.parts)
     masks = dict(given) if isinstance(given, Mapping) else dict(zip(keys, given, strict=True))
-    # Beside each key, a vector's info has one that begins with an underscore.
-    if unknown := masks.keys() - {*keys, *(f"_{key}" for key in keys)}:
+    if unknown := masks.keys() - set(keys):
         raise ValueError(f"{name} has {unknown.pop()!r}, and the action has the parts {keys}")
     rows = []
     for key, part in actions.parts.items():

@@ -5,6 +5,7 @@ import io
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from ..storage.atomic import append_whole, atomic_write, naming
@@ -69,10 +70,23 @@ class CsvOutput:
     def keep_rows(self, count: int) -> None:
         """Forget the rows after the first ``count``, which are known to have been written whole."""
         header, rows = self._read(keep_unended=True)
-        # An editor may have put these in, and they must not push a real row out.
-        real = [row for row in rows if any(row) and row != header]
+        real = _without_fillers(header, rows)
         if header:
             self._store(header, (real if len(real) >= count else rows)[:count])
+
+    def require_counting(self, key: str) -> None:
+        """Refuse a file whose rows are not in the order of this key, so that none can be cut."""
+        header, rows = self._read()
+        if not (rows := _without_fillers(header, rows)):
+            return
+        with suppress(ValueError):
+            counts = [float(row[header.index(key)]) for row in rows]
+            if counts == sorted(counts):
+                return
+        raise ValueError(
+            f"{self.file} is not a log that can be continued: it needs one header, and below that "
+            f"only rows in the order of their {key}"
+        )
 
     def flush(self) -> None:
         """Wait until the rows are on the disk."""
@@ -108,6 +122,11 @@ class CsvOutput:
                 stream.write(data)
         self._keys = [unescape(cell) for cell in header]
         self._spare, self._header_bytes = spare, len(first_line)
+
+
+def _without_fillers(header: list[str], rows: list[list[str]]) -> list[list[str]]:
+    """An editor may have put in empty rows, or the header again."""
+    return [row for row in rows if any(row) and row != header]
 
 
 def _parse(data: bytes, keep_unended: bool) -> tuple[list[str], list[list[str]]]:

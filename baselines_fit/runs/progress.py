@@ -2,10 +2,11 @@
 
 import logging
 import math
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -66,8 +67,16 @@ class _Lines:
         parts = [f"{self._done} of {self._total} iterations after {elapsed}"]
         for key, value in self._figures.items():
             parts.append(f"{key} {value:,}" if isinstance(value, int) else f"{key} {value:.4g}")
-        with suppress(OSError):  # A run must not end because nobody reads its output.
+        try:
             print("; ".join(parts), flush=True)
+        except OSError:
+            drop_output()  # A run must not end because nobody reads its output.
+
+
+def drop_output() -> None:
+    """Send what is printed nowhere. Otherwise the line in the buffer would fail every flush."""
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
 
 @contextmanager

@@ -13,7 +13,6 @@ from ..storage.migrations.settings import migrated_settings
 SEEDS_FILE = "seeds.json"  # It marks a folder that has a run for each of several seeds.
 BEST_FILE = "best.npz"
 MODEL_FILES = ("model.npz", "policy.npz", BEST_FILE)
-_FILES = ("start_from", "demonstrations")  # These settings name a file.
 _RUN_FILES = ("progress.csv", "variant.json", "failures.jsonl", "checkpoints", *MODEL_FILES)
 
 
@@ -27,7 +26,8 @@ def unfinished_part(out: Path, settings: Mapping[str, Any], rows: int) -> str | 
     if settings.get("command") == "train" and isinstance(planned, int) and rows < planned:
         notes = out / "debug.log"
         last = notes.read_bytes().rstrip() if notes.is_file() else b""
-        if not last.endswith(ended_note(rows).encode()):
+        # A last row that has lost its line ending is not read.
+        if not last.endswith((ended_note(rows).encode(), ended_note(rows + 1).encode())):
             return f"it has done {rows:,} of its {planned:,} iterations"
     has_begun = "command" in settings and (out / "checkpoints").is_dir()
     return "its model is not saved" if has_begun and not (out / "model.npz").exists() else None
@@ -67,8 +67,6 @@ def require_same_settings(
             continue
         if name == "env" and without_module(str(before)) == without_module(value):
             continue
-        if name in _FILES and _has_moved_with(out, Path(str(before)), Path(value)):
-            continue
         if name == "environment" and not isinstance(before, dict):
             continue  # Nothing is known to compare it with.
         difference = f"the run in {out} has {name} = {before!r}"
@@ -78,8 +76,23 @@ def require_same_settings(
         warn(f"{difference}, and goes on with {value!r}")
 
 
-def _has_moved_with(out: Path, before: Path, now: Path) -> bool:
-    """Say whether a path is as it was, below the folder that it shares with the run."""
-    shared = next((folder for folder in now.parents if out.resolve().is_relative_to(folder)), None)
-    own = now.relative_to(shared).parts if shared else ()
-    return bool(own) and before.parts[-len(own) :] == own
+def recorded_name(name: str | None, typed: Any, saved: Any) -> str | None:
+    """Return the name that a run has recorded for a file, if this is that file after a move.
+
+    Then it is gone from where it was, or the same relative path led to it.
+    """
+    if name is None or not isinstance(saved, str) or Path(name).name != Path(saved).name:
+        return name
+    parts = Path(typed if isinstance(typed, str | Path) else name).parts
+    own = [part for part in parts if part != ".."]
+    return saved if not Path(saved).exists() or [*Path(saved).parts[-len(own) :]] == own else name
+
+
+def unbegun_runs(folder: Path) -> list[str]:
+    """Return the seeds in a folder of several that have no run yet, or a sweep's combinations."""
+    try:
+        record = saved_settings(folder, SEEDS_FILE)
+        names = record["settings"] if "sweep" in record else [f"seed-{n}" for n in record["seeds"]]
+    except (ValueError, KeyError, TypeError):  # Another program's file may have that name.
+        return []
+    return [str(folder / name) for name in names if not (folder / name).exists()]

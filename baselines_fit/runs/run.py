@@ -13,6 +13,7 @@ from ..errors import NonFiniteWarning, WorkerError
 from ..fitting.model import Model
 from ..fitting.saving import save
 from ..logs.cells import Cell
+from ..logs.csv_output import CsvOutput
 from ..logs.lock import LOCK_NAME
 from ..logs.logger import TabularLogger
 from ..logs.tensorboard import require_tensorboard
@@ -89,6 +90,7 @@ class Run:
             self.logger.log_variant(self.settings)
         elif self.options.resume:
             require_same_settings(out, saved_settings(out), self.settings, self.options.may_change)
+            CsvOutput(out / "progress.csv").require_counting("Iteration")
         else:
             raise ValueError(f"{out} already holds a run; choose another --out, or pass --resume")
 

@@ -4,8 +4,8 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ import numpy as np
 from ..checks import Array
 from ..errors import warn
 from .columns import parse_columns
-from .header import find_header
+from .header import Header, find_header
 from .numbers import DECIMAL_MARKS, ambiguity
 from .rows import rows_below
 from .summaries import summary_rows
@@ -65,7 +65,8 @@ class Table:
     file: Path
     columns: dict[str, Array]
     lines: Array  # This holds each row's line in the file.
-    ending_in_nan: Sequence[str] = ()  # In a log, the last cell of these that is filled says NaN.
+    # An empty cell is read as NaN too. For a log, this has the rows in which a column says so.
+    saying_nan: Mapping[str, list[int]] = field(default_factory=dict)
 
     @cached_property
     def _spellings(self) -> dict[str, list[str]]:
@@ -164,21 +165,18 @@ def parse_table(
             else:
                 del kept[line]
         columns = parsed()
-    rows = list(kept.values()) if is_log else []
-    ending_in_nan = [names[place] for place in _ending_in_nan(rows, header.delimiter, columns)]
-    return Table(file, _named(file, names, columns), np.array(list(kept), np.int64), ending_in_nan)
+    saying_nan = _saying_nan(kept.values() if is_log else (), header)
+    return Table(file, _named(file, names, columns), np.array(list(kept), np.int64), saying_nan)
 
 
-def _ending_in_nan(rows: list[str], delimiter: str, columns: list[Array]) -> Iterator[int]:
-    """Yield the columns whose last filled cell is NaN. Empty cells are read as NaN too."""
-    unsettled = {place for place, column in enumerate(columns) if column.dtype.kind == "f"}
-    for row in reversed(rows):
-        if not unsettled:
-            return
-        cells = split_row([row], delimiter)
-        filled = {place for place in unsettled if cells[place].strip()}
-        yield from (place for place in filled if cells[place].strip(" +-").lower() == "nan")
-        unsettled -= filled
+def _saying_nan(rows: Iterable[str], header: Header) -> dict[str, list[int]]:
+    found: dict[str, list[int]] = {}
+    for number, row in enumerate(rows):
+        if "nan" in (text := row.lower()):
+            for name, cell in zip(header.names, split_row([text], header.delimiter), strict=False):
+                if "nan" in cell and cell.strip(" +-") == "nan":
+                    found.setdefault(name, []).append(number)
+    return found
 
 
 def _named(file: Path, names: list[str], columns: list[Array]) -> dict[str, Array]:

@@ -13,30 +13,41 @@ from ..critics.reading import Reader
 from ..critics.transitions import NewSteps, Screened
 from ..data.path import Path, listed
 from ..data.rollouts import read_rollouts, write_rollouts
+from ..data.rollouts.d4rl import is_d4rl
+from ..data.rollouts.reading import split_into_iterations
 from ..envs import spaces
 from ..envs.actions import ActionSpace, actions_for, bounds_of, units_of
 from ..envs.nested import stacked
 from ..storage.files import as_path
 
-KEPT_FILE = "demonstrations.npz"
+KEPT_FILE = "checkpoints/demonstrations.npz"
 _IN_MEMORY = "paths in memory"
 _ROUNDING = 1e-3  # An action may lie beyond its bounds by this share of their distance.
 
 
 def name_of_demonstrations(given: Any) -> str | None:
-    """Return them as a run records them. What is no file may be the id of Minari's data set."""
+    """Return them as a run records them. A name that is no file may be one of Minari's ids."""
     if not isinstance(given, str | PathLike):
         return None if given is None else _IN_MEMORY
     path = as_path("demonstrations", given)
-    return str(path.resolve() if path.exists() else given)
+    return str(path.resolve() if path.exists() or path.suffix else given)
 
 
 def paths_in(given: Any) -> list[Path]:
     """Return the paths of a file, of a list, or of a list for each iteration."""
     if isinstance(given, str) and given == _IN_MEMORY:
         raise ValueError("the run has no copy of its demonstrations; pass them again")
-    items: Any = listed(read_rollouts(given) if isinstance(given, str | PathLike) else given)
-    return [path for item in items for path in (item if isinstance(item, list) else [item])]
+    if isinstance(given, str | PathLike):
+        given = read_rollouts(given)
+    elif isinstance(given, Mapping) and is_d4rl(given):
+        given = split_into_iterations({key: np.asarray(value) for key, value in given.items()})
+    items: Any = listed(given)
+    paths = [path for item in items for path in (item if isinstance(item, list) else [item])]
+    for kind in (type(path).__name__ for path in paths if not isinstance(path, Mapping)):
+        raise TypeError(
+            f"expected paths, which are dicts of arrays, or one file's name, and got a {kind}"
+        )
+    return paths
 
 
 def checked_steps(given: Any, observed: spaces.Space, taken: ActionSpace) -> NewSteps:
@@ -50,7 +61,7 @@ def checked_steps(given: Any, observed: spaces.Space, taken: ActionSpace) -> New
 
     paths = paths_in(given)
     try:
-        if not any(isinstance(path, Mapping) and len(path.get("rewards", [0])) for path in paths):
+        if not any(len(path.get("rewards", [0])) for path in paths):
             raise ValueError("there is no path with a step")
         reader = Reader(observed, 1, None, read_actions)
         new = reader.paths(paths, Carry(no_last_row(0, 0)), with_actions=True)

@@ -1,6 +1,7 @@
 """The value of a policy, estimated from the logs of other policies."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from ..critics.q_critic import QCritic
 from ..data.path import Path, entry
 from ..envs import spaces
 from ..envs.actions import describe_actions
+from ..envs.masks import MASK_KEY
 from ..envs.nested import map_nested, stacked
 from ..errors import warn
 from ..fitting.model import core_of
@@ -62,7 +64,13 @@ def estimate_value(
         own = core_of(policy).settings
         if own["action_space"] != describe_actions(action_space):
             raise ValueError(f"the policy's actions are {own['action_space']}, not {action_space}")
-        env_spec, policy = own["env_spec"] if env_spec is None else env_spec, policy.act
+        if policy.takes_masks and MASK_KEY not in own["env_spec"].get("dict", ()):
+            raise ValueError(
+                "the policy needs action masks, which are not in its observations; pass a function "
+                "that finds them, and calls policy.act(observations, mask=masks)"
+            )
+        env_spec = _logged_space(policy, paths[0]) if env_spec is None else env_spec
+        policy = policy.act
     space = _space_of(_observations_in(paths)) if env_spec is None else spaces.describe(env_spec)
 
     critic = QCritic(
@@ -83,6 +91,15 @@ def estimate_value(
             "is a guess; log episodes with more varied actions, or some of this policy's"
         )
     return Estimate(value, critic)
+
+
+def _logged_space(policy: Policy, path: Path) -> spaces.Space:
+    """The logs of a real system lack the parts that were privileged in training."""
+    learner = core_of(policy).learner
+    with suppress(ValueError):
+        spaces.flatten(learner.whole_space, entry(path, "observations", "a path"), "observations")
+        return learner.whole_space
+    return learner.space
 
 
 def _starts(space: spaces.Space, paths: list[Path]) -> Array:

@@ -114,7 +114,7 @@ def _episodes(
     seeds = iter([seed % 2**31])
     envs = adapted([env], lambda: next(seeds, None))
     if not isinstance(policy, Policy):
-        policy = Rule(policy, actions_for(describe_actions(own_action_space(env))), envs)
+        policy = Rule(policy, actions_for(describe_actions(own_action_space(env))), envs.count)
     collector, recording = Collector(envs, policy, None), Recording(envs.space, policy)
     draw = policy.sampler(np.random.default_rng([seed, 1]) if sample else None)
 

@@ -7,49 +7,55 @@ import numpy as np
 
 from ..checks import Array
 from ..envs.actions import Actions
-from ..envs.base import Envs
 from ..envs.collector import Draw
 from ..envs.nested import map_nested, named_leaves
 
+_NAME = "the policy's action"
 
-class Rule:
-    """Its actions are neither scaled nor clipped, so it stands in for its `Actions` too."""
 
-    takes_masks = False
+class _AsGiven:
+    """A rule's actions are neither scaled nor clipped. They are kept as a list of single rows."""
 
-    def __init__(self, function: Callable[[Any], Any], space: Actions, envs: Envs) -> None:
-        self._function = function
-        self._space = space
-        self._count = envs.count
-        self.actions: Any = self
-
-    def sampler(self, rng: Any) -> Draw:
-        return self._draw
+    def __init__(self, space: Actions) -> None:
+        self.separated = space.separated
 
     def for_environment(self, actions: list[Any]) -> Any:
         return map_nested(lambda *rows: np.concatenate(rows), *actions)
 
-    def separated(self, actions: Any) -> list[Any]:
-        return self._space.separated(actions)
+
+class Rule:
+    takes_masks = False
+
+    def __init__(self, function: Callable[[Any], Any], space: Actions, envs: int) -> None:
+        self._function = function
+        self._space = space
+        self._envs = envs
+        self.actions: Any = _AsGiven(space)
+        # This stands in after an observation that is not finite, and shows the space's dtypes.
+        first_choices = [np.eye(1, size) for size in space.sizes]
+        centres = np.zeros((1, space.numbers))
+        self._plain = space.for_environment(np.hstack([centres, *first_choices]))
+
+    def sampler(self, rng: Any) -> Draw:
+        return self._draw
 
     def _draw(self, observations: Any, masks: Array | None) -> tuple[Any, list[int]]:
         actions, non_finite = [], []
-        for env in range(self._count):
+        for env in range(self._envs):
             own = map_nested(lambda rows, env=env: rows[env].copy(), observations)
-            if not all(np.isfinite(part).all() for part in named_leaves(own, "").values()):
+            if all(np.isfinite(part).all() for part in named_leaves(own, "").values()):
+                given = self._space.checked(self._function(own), (), _NAME)
+                self._space.kept(given, _NAME)  # This refuses a choice that the space lacks.
+                actions.append(map_nested(_cast, given, self._plain))
+            else:
+                actions.append(self._plain)
                 non_finite.append(env)
-            actions.append(self._checked(self._function(own)))
         return actions, non_finite
-
-    def _checked(self, action: Any) -> Any:
-        """Return it as one row, in the space's dtypes."""
-        name = "the policy's action"
-        given = self._space.checked(action, (), name)
-        like = self._space.for_environment(self._space.kept(given, name))
-        return map_nested(_cast, given, like)
 
 
 def _cast(given: Array, like: Array) -> Array:
-    if like.dtype.kind != "f" and (given != np.round(given)).any():
-        raise ValueError(f"the policy's action must be in whole numbers, got {given[0]}")
-    return given.astype(like.dtype)
+    with np.errstate(all="ignore"):
+        cast = given.astype(like.dtype)
+    if not (np.isfinite(cast) if like.dtype.kind == "f" else cast == given).all():
+        raise ValueError(f"{_NAME} must be finite, and fit its {like.dtype}, got {given[0]}")
+    return cast

@@ -20,12 +20,14 @@ from ..fitting.model import core_of
 from ..fitting.options import PROCESS_ARGUMENTS
 from ..parallel.group import ALONE, Group, gather_json
 from ..randomness import resolved_seed
+from ..runs.resuming import recorded_name
 from ..runs.settings import Setting, declared, filled
 from .demonstrations import KEPT_FILE, name_of_demonstrations
 from .episode_log import sum_key
 from .warm_start import inherited_settings, name_of_start, trained_policy
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+_NAMED_FILES = {"start_from": name_of_start, "demonstrations": name_of_demonstrations}
 _OWN_KEY = re.compile(
     r"(Average|Std|Min|Max|Eval)Return|(Sample|Iteration)Time|(policy|vf|qf)_[A-Z].*"
     "|Iteration|TotalSteps|AverageLength|NumTrajs|SuccessRate|ExplainedVariance"
@@ -85,10 +87,10 @@ def planned(
     wrappers = wrapping.listed(given.get("wrappers"))
     by_name = {
         "wrappers": _wrapper_names(wrappers, saved.get("wrappers")),
-        "start_from": name_of_start(given.get("start_from")),
-        "demonstrations": name_of_demonstrations(given.get("demonstrations")),
         "baseline": _baseline_name(given.get("baseline"), saved.get("baseline")),
     }
+    for name, name_of in _NAMED_FILES.items():
+        by_name[name] = recorded_name(name_of(given.get(name)), given.get(name), saved.get(name))
     run = filled(RunSettings, by_name, given, earlier)
     settings = filled(settings_class(run.algo), given, earlier)
     _refuse_other_algorithms(run.algo, given.keys() - vars(run).keys() - vars(settings).keys())

@@ -42,11 +42,21 @@ def written(folder, form, columns):
         ([0.5] * 11 + [NAN], [11]),
         ([NAN] * 12, list(range(12))),
         ([0.5] * 5 + [np.inf] + [0.5] * 6, [5]),
+        ([0.5] * 2 + [NAN] * 4 + [0.5] * 6, [2, 3, 4, 5]),
         ([NAN] * 4 + [0.5] * 8, None),
         ([0.5] * 11 + [None], None),
         ([0.5, None, None, None] * 3, None),
     ],
-    ids=["turns", "last", "always", "infinite", "warm-up", "last unlogged", "now and then"],
+    ids=[
+        "turns",
+        "last",
+        "always",
+        "infinite",
+        "recovers",
+        "warm-up",
+        "last unlogged",
+        "now and then",
+    ],
 )
 def test_losses_that_are_not_finite(form, key, losses, iterations, tmp_path, capsys):
     log = written(tmp_path, form, {"Epoch": ROWS.tolist(), key: losses, "other": 1.5})
@@ -59,6 +69,22 @@ def test_losses_that_were_saved_as_empty_cells(tmp_path, capsys):
     losses = np.where(ROWS < 7, 0.5, NAN)
     run = write_table(tmp_path / "run", {"Epoch": ROWS, "LossPi": losses, "LossV": losses})
     assert "LossPi: the loss is not finite in iterations 7-11. Nor is LossV." in shown(capsys, run)
+    phases = write_table(tmp_path / "phases", {"Epoch": ROWS, "bc_loss": losses, "loss": 0.5})
+    assert kinds_of_findings(capsys, phases) == []
+
+
+def test_a_charts_losses_that_turn_nan(tmp_path, capsys):
+    rows = "".join(f"{step},{loss},{loss},{loss}\n" for step, loss in enumerate([1, 1, "", "NaN"]))
+    (tmp_path / "chart.csv").write_text("Step,a - loss,a - loss__MIN,a - loss__MAX\n" + rows)
+    assert "loss: the loss is not finite in step 3." in shown(capsys, tmp_path / "chart.csv")
+
+
+def test_a_study_with_a_seed_that_has_not_begun_is_unfinished(tmp_path, capsys):
+    flags = ["--steps", "32", "--iterations", "1", "--seeds", "0-1", "--out", str(tmp_path)]
+    assert main(["train", "CartPole-v1", *flags]) == 0
+    assert "unfinished" not in shown(capsys, tmp_path)
+    shutil.rmtree(tmp_path / "seed-1")
+    assert "seed-1 has not begun" in shown(capsys, tmp_path)
 
 
 @pytest.mark.parametrize("key", ["ExplainedVariance", "train/explained_variance"])

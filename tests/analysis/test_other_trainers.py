@@ -356,16 +356,19 @@ def test_the_returns_and_steps_of_events(trainer, points, tmp_path, capsys, draw
 
 @pytest.mark.parametrize("table", ["", "\ufeff\n", "time/fps,rollout/ep_rew_mean\n"])
 @pytest.mark.parametrize("below", ["", "tb/PPO_1"])
-def test_events_stand_in_for_a_table_without_rows(table, below, tmp_path):
+def test_events_stand_in_for_a_table_without_rows(table, below, tmp_path, capsys):
     (tmp_path / "progress.csv").write_text(table)
     assert len(bf.read_log(tmp_path)) == 0
     write_events(tmp_path / below / "events.out.tfevents.1", [(s, "loss", s) for s in STEPS])
+    (tmp_path / "monitor.csv").write_text('#{"t_start": 1}\nr,l,t\n')
+    (tmp_path / "params.json").write_text('{"rate": 2}')
     assert bf.read_log(tmp_path)["loss"].tolist() == STEPS.tolist()
+    assert shown(capsys, tmp_path, "--json")["runs"][0]["settings"] == {"rate": 2}
 
 
 @pytest.mark.parametrize(
     ("axis", "label"),
-    [("Step", "Step"), ("global_step", "Environment steps"), ("Relative Time (Process)", "Step")],
+    [("Step", "Step"), ("global_step", "Environment steps"), ("env_step", "Env_step")],
 )
 def test_a_chart_from_weights_and_biases(axis, label, tmp_path, capsys, drawn):  # noqa: F811
     returns = {"calm-sun-1": STEPS / 10, "ppo - v2": np.where(STEPS % 1000, np.nan, STEPS / 20)}

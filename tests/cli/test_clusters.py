@@ -1,9 +1,11 @@
 """A job on a cluster: its output is a file, it is ended by a signal, and its folder may move."""
 
+import json
 import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from helpers import wait_for
@@ -45,3 +47,15 @@ def test_a_run_that_started_from_another_resumes_after_a_move(flags, how, tmp_pa
     assert train("elsewhere/new", 2, "runs/another") == 2
     assert train("elsewhere/new", 2) == 0
     assert len(bf.read_log("runs/second")) == 2
+    (variant,) = Path("runs/second").rglob("variant.json")
+    assert json.loads(variant.read_text())["start_from"] == str(tmp_path / "old/runs/first")
+
+
+@pytest.mark.slow
+def test_a_study_goes_on_when_nobody_reads_its_progress(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    command = [sys.executable, "-m", "baselines_fit", "train", "CartPole-v1", "--seeds", "0-2"]
+    command += ["--steps", "64", "--iterations", "3", "--out", tmp_path]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as job:
+        job.stdout.close()
+    assert (job.returncode, len(list(tmp_path.glob("*/policy.npz")))) == (0, 3)

@@ -131,6 +131,7 @@ def test_a_run_that_records_only_what_the_first_release_did_gets_the_former_valu
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_an_algorithms_settings_reach_its_learner(algo):
     names = KEYWORDS.keys() & declared(settings_class(algo)).keys() - {"steps", "hidden_sizes"}
+    names -= NEEDING_MORE
     given = {name: examples(KEYWORDS[name])[0][0] for name in names}
     with warnings.catch_warnings(action="ignore", category=bf.NonFiniteWarning):  # They are wild.
         trained = bf.train("Pendulum-v1", algo=algo, iterations=1, steps=16, **given)

@@ -1,5 +1,6 @@
 """A rule's episodes: evaluated, recorded, and learned from."""
 
+import os
 import shutil
 from functools import partial
 
@@ -60,6 +61,8 @@ def test_a_vectors_episodes_are_recorded_whole(mode, tmp_path):
     [
         (lambda _: [0, 1], "CartPole-v1", "must have shape"),
         (lambda _: 0.5, "CartPole-v1", "integers from 0 to 1"),
+        (lambda _: np.nan, "CartPole-v1", "must be finite"),
+        (lambda _: 2.5, partial(Machine, "integers"), "fit its int64"),
         (lambda _: {"gear": 1}, Machine, "must have the parts"),
     ],
 )
@@ -76,6 +79,8 @@ def test_the_commands_record_and_learn(tmp_path, monkeypatch, capsys):
     for _ in range(2):
         assert main(["evaluate", "run/seed-0", "--episodes", "3", "--record", "own.npz"]) == 0
     assert [len(path["actions"]) for path in bf.read_rollouts("own.npz")[0]] == [500] * 3
+    os.remove("rule.npz")
+    assert main([*train, "--iterations", "3", "--out", "run", "--resume"]) == 0
     shutil.copy(ROOT / "examples" / "cartpole.npz", "other.npz")
     assert main(["evaluate", "run/seed-0", "--record", "other.npz"]) == 2
     assert "did not make it" in capsys.readouterr().err
@@ -135,6 +140,32 @@ def test_a_run_resumes_to_the_bit_without_the_file(algo, workers, in_memory, tmp
     resumed = bf.train(Toy, tmp_path / "run", resume=True, **again)
     assert_same_state(resumed.policy, whole.policy)
     assert_same_state(resumed.baseline, whole.baseline)
+
+
+@pytest.mark.parametrize("form", ["file", "pieces", "d4rl"])
+def test_sac_stays_near_good_demonstrations_in_any_form_and_unit(form, tmp_path):
+    def make():
+        counted = gym.wrappers.RecordEpisodeStatistics(Toy(paid=lambda _, usual: usual + 1))
+        return gym.wrappers.TransformReward(counted, lambda reward: reward / 10)
+
+    given = file = recorded(lambda x: x @ [0.5, 0.4], make, tmp_path / "demonstrations.npz")
+    (paths,), before = bf.read_rollouts(file), file.read_bytes()
+    keys = "observations", "actions", "rewards"
+    if form == "pieces":
+        given = [
+            {key: path[key][start : start + 5] for key in keys} | {"cut": start == 0}
+            for path in paths
+            for start in (0, 5)
+        ]
+    elif form == "d4rl":
+        given = {key: np.concatenate([path[key] for path in paths]) for key in keys}
+        given |= {"terminals": np.zeros(200), "timeouts": np.arange(200) % 10 == 9}
+    stop = {"callback": lambda row, policy: True, "seed": 0}
+    policy = bf.train(make, tmp_path, demonstrations=given, **stop, **SAC).policy
+    assert bf.evaluate(policy, make, seed=0).returns.mean() > 9.9
+    with np.load(max(tmp_path.glob("checkpoints/checkpoint*"))) as checkpoint:
+        assert checkpoint["0/anchor/outdone"] == 0
+    assert file.read_bytes() == before
 
 
 def path(**changes):

@@ -5,7 +5,7 @@ import itertools
 import gymnasium as gym
 import numpy as np
 import pytest
-from environments import Toy
+from environments import Doors, Toy
 
 import baselines_fit as bf
 
@@ -76,3 +76,9 @@ def test_a_critic_of_discrete_actions():
 def test_logs_that_cannot_be_used(paths, message):
     with pytest.raises(ValueError, match=message):
         bf.estimate_value(paths, np.zeros_like, STEP)
+
+
+def test_a_policy_whose_masks_are_not_logged_is_refused():
+    policy = bf.train(Doors, iterations=1, steps=32).policy
+    with pytest.raises(ValueError, match="needs action masks"):
+        bf.estimate_value(walks(), policy, Doors().action_space)

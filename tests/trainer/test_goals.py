@@ -112,9 +112,27 @@ def test_where_it_cannot_work(tmp_path):
     with pytest.warns(UserWarning, match="not relabelled"):
         bf.train(NeedsInfo, tmp_path, iterations=1, steps=200, **SAC)
     assert json.loads((tmp_path / "variant.json").read_text())["hindsight"] is False
-    shifted = partial(gym.wrappers.TransformReward, func=lambda reward: reward + 1)
+
+
+@pytest.mark.parametrize("pay", [lambda reward: reward - 1, lambda reward: reward or 100])
+def test_relabelling_ends_for_good_once_other_rewards_are_paid(pay, tmp_path):
+    def train(**settings):
+        wrappers = [lambda env: gym.wrappers.TransformReward(env, pay)]
+        return bf.train(Reach, tmp_path, wrappers=wrappers, resume=True, **SAC, **settings)
+
     with pytest.warns(UserWarning, match="does not give the rewards that were paid"):
-        bf.train(Reach, wrappers=[shifted], iterations=1, steps=200, **SAC)
+        train(iterations=3)
+    goals = train(iterations=4).baseline.sample(2000)["desired_goal"]
+    assert len(np.unique(goals, axis=0)) <= 4000 // 30 + 2
+
+
+def test_a_method_that_a_base_class_only_declares_is_absent():
+    class Declaring(Reach):
+        def compute_terminated(self, achieved, desired, info):
+            raise NotImplementedError
+
+    goals = bf.train(Declaring, iterations=1, steps=120, **SAC).baseline.sample(999)["desired_goal"]
+    assert len(np.unique(goals, axis=0)) > 20
 
 
 class Hidden(Toy):
@@ -150,6 +168,15 @@ def test_only_the_critic_sees_what_is_privileged(settings, tmp_path):
     bf.export(policy, tmp_path / "policy.onnx")
     (exported,) = onnx_session(tmp_path / "policy.onnx").run(None, {"observations/x": x})
     np.testing.assert_allclose(exported, actions, atol=1e-5)
+
+
+def test_sac_starts_only_from_a_critic_with_the_same_observations():
+    class Reordered(Hidden):
+        observation_space = spaces.Dict(list(Hidden.observation_space.items())[::-1])
+
+    policy = bf.train(Hidden, privileged=["luck"], iterations=1, steps=64, **SAC).policy
+    with pytest.raises(ValueError, match="a critic with the observations"):
+        bf.train(Reordered, start_from=policy)
 
 
 @pytest.mark.parametrize(("make", "keys"), [(Toy, ["x"]), (Hidden, ["y"]), (Hidden, ["x", "luck"])])

@@ -115,6 +115,13 @@ def test_a_mask_is_flat_or_nested_as_the_action_is(kind, mask, mode, tmp_path):
     assert_exported(policy, tmp_path / "policy.onnx", mask=np.eye(3, dtype=bool)[[0, 1, 2, 0]])
 
 
+def test_a_vectors_members_may_mask_different_parts():
+    masks = [lambda flags: {"gear": flags}, lambda flags: {"power": None}]
+    envs = SyncVectorEnv([partial(Machine, "dict", mask) for mask in masks])
+    envs.envs[1].parts = lambda action: {**action, "gear": 1}  # It may take any gear.
+    assert bf.train(envs, iterations=1, steps=64).policy.takes_masks
+
+
 @pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_run_resumes_to_the_bit(workers, tmp_path):
     make = partial(Machine, "nested", np.array)

@@ -1,5 +1,6 @@
 """D4RL's HDF5 files and their flat arrays, in which a flag on a row ends its episode."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ _MOST_NOISE = 0.5  # In standard deviations. Two unrelated observations are 1.4 
 _MOST_CHECKED_VALUES = 2**22
 
 
-def is_d4rl(arrays: dict[str, Array]) -> bool:
+def is_d4rl(arrays: Mapping[str, Array]) -> bool:
     return "lengths" not in arrays and any(key in arrays for key in _D4RL_KEYS)
 
 
