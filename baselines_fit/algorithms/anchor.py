@@ -18,7 +18,8 @@ from ..parallel.group import Group
 
 _WEIGHT = 30.0  # This is beside values in units of their std.
 _LEAST_WEIGHT = 0.01
-_LAST_SHARE = 0.5  # This much of a run is left to get past them.
+_MOST_HALVINGS = 12
+_SETBACK = 0.25  # An episode that falls short of them takes back so much of a halving.
 _REPLAYED_SHARES = (0.1, 0.5)  # Of a sweep, once they are outdone and until then.
 
 
@@ -45,27 +46,31 @@ class Anchor:
         whole = max(1, episodes.begun - len(episodes.unfinished))
         self._mean_return = steps["rewards"].sum() / whole
         self._running = np.zeros(envs)  # The log's returns may be in a recorder's other units.
-        self._outdone = 0  # So many of the run's episodes have reached that return.
+        self._halvings = 0.0  # Each of the run's episodes that reaches that return adds one.
 
     @property
     def _credit(self) -> float:
-        return 0.5**self._outdone
+        return 0.5**self._halvings
 
     @property
     def replayed_share(self) -> float:
         return float(np.interp(self._credit, (0, 1), _REPLAYED_SHARES))
 
     def judge(self, steps: Rollout, group: Group) -> None:
-        own, ends = 0, steps.terminated | steps.truncated
+        change, ends = 0.0, steps.terminated | steps.truncated
         for rewards, ended in zip(np.where(steps.valid, steps.rewards, 0), ends, strict=True):
             self._running += rewards
-            own += int((self._running[ended] >= self._mean_return).sum())
+            change += np.where(self._running[ended] >= self._mean_return, 1, -_SETBACK).sum()
             self._running[ended] = 0
-        self._outdone += int(group.allreduce(own))
+        self._halvings = float(np.clip(self._halvings + group.allreduce(change), 0, _MOST_HALVINGS))
 
     def added_to(self, batch: Batch, remaining: float, rng: np.random.Generator) -> Batch:
-        """Put demonstrated steps in the place of every second row, unless the weight has faded."""
-        weight = _WEIGHT * self._credit * max(0, remaining / _LAST_SHARE - 1) ** 2
+        """Put demonstrated steps in the place of every second row, unless the weight has faded.
+
+        In the middle of a run the actor is free to get past them. If it has not by the end, it is
+        drawn back.
+        """
+        weight = _WEIGHT * self._credit * (2 * remaining - 1) ** 2
         if weight < _LEAST_WEIGHT:
             return batch
         drawn = rng.integers(len(self._actions), size=len(batch))
@@ -75,8 +80,8 @@ class Anchor:
         return Batch({"observations": observations, "shown": shown, "anchor": anchor})
 
     def state_dict(self) -> dict[str, Array]:
-        return {"outdone": np.array(self._outdone), "running": self._running.copy()}
+        return {"halvings": np.array(self._halvings), "running": self._running.copy()}
 
     def load_state_dict(self, state: Mapping[str, Array]) -> None:
-        self._outdone = int(state["outdone"])
+        self._halvings = float(state["halvings"])
         self._running = np.array(state["running"])

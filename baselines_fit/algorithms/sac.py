@@ -27,8 +27,9 @@ from ..optimizers.context import Context, State
 from ..optimizers.descent import STEPS
 from ..randomness import generator_state, restored_generator
 from ..stats.moments import moments_of
+from .actor import ActorLearner, OffPolicySettings
 from .base import Plan
-from .off_policy import ActorLearner, OffPolicy, OffPolicySettings
+from .off_policy import OffPolicy
 
 # These two are for each part of an action. At the usual -1, runs more often settle for standing
 # still. Uniform actions have 0.69.
@@ -98,7 +99,7 @@ class SACLearner(ActorLearner):
         return {
             "Entropy": self.actions.width * float(after["entropy"]),
             "TargetEntropy": self.actions.width * float(after["target_entropy"]),
-            "Alpha": float(np.exp(after["log_alpha"]) * self.critic_entries(after)["y_std"][0, 0]),
+            "Alpha": float(np.exp(after["log_alpha"]) * self.value_std(after)),
         }
 
 

@@ -164,7 +164,7 @@ def test_sac_stays_near_good_demonstrations_in_any_form_and_unit(form, tmp_path)
     policy = bf.train(make, tmp_path, demonstrations=given, **stop, **SAC).policy
     assert bf.evaluate(policy, make, seed=0).returns.mean() > 9.9
     with np.load(max(tmp_path.glob("checkpoints/checkpoint*"))) as checkpoint:
-        assert checkpoint["0/anchor/outdone"] == 0
+        assert checkpoint["0/anchor/halvings"] == 0
     assert file.read_bytes() == before
 
 
