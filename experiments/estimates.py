@@ -50,19 +50,18 @@ def logs_of(rule, env, episodes, seed):
         return bf.read_rollouts(Path(folder, "logs.npz"))[0]
 
 
-def regulator(seed, noise=2.0):
+def regulator(seed, episodes=2000):
     rng, logged = np.random.default_rng(seed), np.array([[0.5, 1.0]])
     env = gym.wrappers.TimeLimit(Regulator(), 100)
-    paths = logs_of(lambda x: -logged @ x + rng.normal(0, noise, 1), env, 200, seed)
+    paths = logs_of(lambda x: -logged @ x + rng.normal(0, 2, 1), env, episodes, seed)
     starts = np.array([path["observations"][0] for path in paths])
     for gain in np.array([[[1.5, 1.5]], [[0.3, 0.3]]]):
         policy = lambda rows, gain=gain: -rows @ gain.T  # noqa: E731
         yield paths, policy, env.action_space, Regulator.value(gain, starts)
 
 
-def thin_regulator(seed):
-    """With half of the noise, the logs lack the first policy's largest actions."""
-    return regulator(seed, noise=1.0)
+def short_regulator(seed):
+    return regulator(seed, episodes=200)
 
 
 def frozen_lake(seed):
@@ -113,7 +112,7 @@ def main():
     parser.add_argument("--first-seed", type=int, default=0)
     first = parser.parse_args().first_seed
     rows = []
-    for task in (regulator, thin_regulator, frozen_lake, pendulum):
+    for task in (regulator, short_regulator, frozen_lake, pendulum):
         for seed in range(first, first + 3):
             for paths, policy, space, true in task(seed):
                 with warnings.catch_warnings(record=True, action="always") as caught:

@@ -15,6 +15,7 @@ from baselines_fit.engines.base import Engine
 from baselines_fit.engines.choice import build_engine
 from baselines_fit.engines.fused import stepping
 from baselines_fit.engines.fused.engine import FusedEngine
+from baselines_fit.engines.fused.task_queue import YIELD_ADDRESS
 from baselines_fit.engines.losses import NegativeLogLikelihood
 from baselines_fit.engines.soft_value import ClippedDoubleQ, SoftValue
 from baselines_fit.networks.layers import mlp
@@ -89,6 +90,7 @@ def test_a_nan_reaches_the_actors_state(bad):
 UNEVEN = [400, 64, 0, 333, 1] * 2
 
 
+@pytest.mark.skipif(not YIELD_ADDRESS, reason="without sched_yield, one thread takes the steps")
 @pytest.mark.parametrize(
     "make", [actors, lambda: regressions(UNEVEN), lambda: regressions(UNEVEN, max_norm=np.inf)]
 )
