@@ -79,7 +79,7 @@ def print_table(
     from rich.table import Table
     from rich.text import Text
 
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for column, name in enumerate(header):
         justify: Any = "left" if column < text_columns else "right"
         table.add_column(Text(printable(name)), justify=justify, overflow="fold")

@@ -84,7 +84,7 @@ def test_a_study_with_a_seed_that_has_not_begun_is_unfinished(tmp_path, capsys):
     assert main(["train", "CartPole-v1", *flags]) == 0
     assert "unfinished" not in shown(capsys, tmp_path)
     shutil.rmtree(tmp_path / "seed-1")
-    assert "seed-1 has not begun" in shown(capsys, tmp_path)
+    assert "seed-1 has not begun" in " ".join(shown(capsys, tmp_path).split())
 
 
 @pytest.mark.parametrize("key", ["ExplainedVariance", "train/explained_variance"])
