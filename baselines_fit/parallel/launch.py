@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 import traceback
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -66,6 +67,15 @@ class _Failure(NamedTuple):
         return self.error
 
 
+class _Warning(NamedTuple):
+    """A worker's warning, which the parent shows in its own way."""
+
+    text: str
+    category: Portable
+    file: str
+    line: int
+
+
 def run_workers(
     function: Callable[..., Any],
     workers: int,
@@ -96,6 +106,7 @@ def run_workers(
     context: Any = multiprocessing.get_context(start_method)
     rendezvous = Rendezvous(limits.integer_up_to(limits.WORKERS)("workers", workers), timeout)
     rendezvous.segment.claim(_PARENT)
+    forks = context.get_start_method() == "fork"
     processes = []
     pipes = []
     try:
@@ -104,7 +115,7 @@ def run_workers(
             pipes.append(receiver)
             with sender:
                 process = context.Process(
-                    target=_work, args=(rendezvous, rank, sender, Portable(function), args)
+                    target=_work, args=(rendezvous, rank, sender, Portable(function), args, forks)
                 )
                 process.start()
             processes.append(process)
@@ -117,12 +128,20 @@ def run_workers(
             pipe.close()
 
 
-def _work(rendezvous: Rendezvous, rank: int, pipe: Any, function: Portable, args: Any) -> None:
+def _work(
+    rendezvous: Rendezvous, rank: int, pipe: Any, function: Portable, args: Any, is_forked: bool
+) -> None:
     # Ctrl-C reaches all processes of a terminal; the parent answers it for them.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, args=(rendezvous,), daemon=True).start()
     group = SharedMemoryGroup(rendezvous, rank)
+
+    def pass_on(text: object, category: type, file: str, line: int, *_: object) -> None:
+        pipe.send_bytes(pickle.dumps(_Warning(str(text), Portable(category), file, line)))
+
+    if not is_forked:  # Only a fork inherits the parent's way of showing warnings.
+        warnings.showwarning = pass_on  # type: ignore[assignment]
     try:
         outcome = pickle.dumps(function.value(group, *args))
         rendezvous.post(rank, f"rank {rank} has returned, and takes part in no more exchanges")
@@ -143,7 +162,7 @@ def _end_with_parent(rendezvous: Rendezvous) -> None:
 
 
 def _outcome(rank: int, process: Any, pipe: Any) -> Any:
-    """Return the result of a worker that has ended, or a `_Failure`."""
+    """Return a worker's next `_Warning`, or at its end its result or a `_Failure`."""
     data = None
     with suppress(EOFError, OSError):
         if pipe.poll():
@@ -166,10 +185,14 @@ def _collect(rendezvous: Rendezvous, processes: list[Any], pipes: list[Any]) -> 
     while pending and time.monotonic() <= deadline:
         # A worker's own children may hold its pipe open, so its end is polled as well.
         wait([pipes[rank] for rank in pending], 0.2)
-        ended = [rank for rank in pending if pipes[rank].poll() or not processes[rank].is_alive()]
-        for rank in sorted(ended):
-            pending.remove(rank)
+        ready = [rank for rank in pending if pipes[rank].poll() or not processes[rank].is_alive()]
+        for rank in sorted(ready):
             outcome = _outcome(rank, processes[rank], pipes[rank])
+            if isinstance(outcome, _Warning):
+                text, category, file, line = outcome
+                warnings.showwarning(text, category.value, file, line)
+                continue
+            pending.remove(rank)
             if isinstance(outcome, _Failure):
                 rendezvous.post(rank, outcome.message)
                 failures.append(outcome)
