@@ -1,6 +1,7 @@
 """All that one rank of a critic keeps from call to call, beside the state that the ranks share."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,10 @@ class Memory(NamedTuple):
     # The `QCritic` has an empty array for each part of an observation, to give it its dtype.
     dtypes: tuple[Array, ...] = ()
     replay: Replay = Replay()  # This is not saved, and a restore leaves it as it is.
+
+    def replaying(self, **changes: Any) -> "Memory":
+        """Return the memory with these fields of its `Replay` changed."""
+        return self._replace(replay=replace(self.replay, **changes))
 
     @classmethod
     def empty(cls, template: Batch, capacity: int) -> "Memory":

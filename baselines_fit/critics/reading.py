@@ -16,7 +16,7 @@ from ..checks import Array
 from ..data.batch import Batch, joined, rounding_of
 from ..data.path import Path, entry, is_terminated, place_in, require_one_episode, rewards_of
 from ..envs import spaces
-from ..envs.nested import map_nested, named_leaves, stacked
+from ..envs.nested import concatenated, map_nested, named_leaves, stacked
 from .order import Carry, Rows, read_order
 from .transitions import NewSteps, no_transitions, transitions
 
@@ -190,4 +190,4 @@ def _joined(key: str, paths: Mapping[str, Path], read: Read) -> Any:
         shapes = {k: a.shape for k, a in named_leaves(parts[-1], key).items()}
         if shapes != expected:
             raise ValueError(f"{label} must have the shapes {expected}, got {shapes}")
-    return map_nested(lambda *arrays: np.concatenate(arrays), *parts)
+    return concatenated(parts)

@@ -3,8 +3,6 @@
 Its statistics learn of them too, or their rewards and inputs would be clipped as outliers.
 """
 
-from dataclasses import replace
-
 import numpy as np
 
 from ..baselines.outliers import APART, with_rewards_seen
@@ -28,18 +26,16 @@ def replay_demonstrations(critic: QCritic, shown: NewSteps) -> None:
     context = Context(ALONE, core.rng, 1, np.array([len(steps)]), rounding=shown.steps.rounding)
     seen = steps.select(core.rng.permutation(len(steps))[:SEEN_ROWS])
     state = core.learner.begin(screened.with_rewards_seen(core.state, ALONE), seen, context)
-    replay = replace(core.memory.replay, demonstrations=buffer)
-    core.commit(state, core.memory._replace(replay=replay))
+    core.commit(state, core.memory.replaying(demonstrations=buffer))
 
 
 def set_demonstrated_share(critic: QCritic, share: float) -> None:
     core = core_of(critic)
-    core.memory = core.memory._replace(replay=replace(core.memory.replay, demonstrated_share=share))
+    core.memory = core.memory.replaying(demonstrated_share=share)
 
 
 def replay_in_hindsight(critic: QCritic, goals: Goals) -> None:
     core = core_of(critic)
     in_two_episodes = np.full((2, 1), goals.best_reward), np.array([0, APART])
     state = with_rewards_seen(core.state, *in_two_episodes, ALONE)
-    replay = replace(core.memory.replay, hindsight=Hindsight(goals))
-    core.commit(state, core.memory._replace(replay=replay))
+    core.commit(state, core.memory.replaying(hindsight=Hindsight(goals)))

@@ -1,7 +1,9 @@
 """Observations and actions may be arrays, or dicts and tuples of them."""
 
-from collections.abc import Callable, KeysView, Mapping
+from collections.abc import Callable, Iterable, KeysView, Mapping
 from typing import Any
+
+import numpy as np
 
 from .. import checks
 
@@ -21,6 +23,11 @@ def map_nested(function: Callable[..., Any], first: Any, *others: Any) -> Any:
     if isinstance(first, tuple):
         return tuple(map_nested(function, *parts) for parts in zip(first, *others, strict=True))
     return function(first, *others)
+
+
+def concatenated(values: Iterable[Any]) -> Any:
+    """Join the corresponding arrays of values with one structure, along their first axes."""
+    return map_nested(lambda *arrays: np.concatenate(arrays), *values)
 
 
 def stacked(name: str, value: Any) -> Any:

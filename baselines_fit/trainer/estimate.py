@@ -15,7 +15,7 @@ from ..data.path import Path, entry
 from ..envs import spaces
 from ..envs.actions import describe_actions
 from ..envs.masks import MASK_KEY
-from ..envs.nested import map_nested, stacked
+from ..envs.nested import concatenated, stacked
 from ..errors import warn
 from ..fitting.model import core_of
 from ..logs.logger import TabularLogger
@@ -114,7 +114,7 @@ def _observations_in(paths: list[Path]) -> Any:
     parts = [stacked("observations", entry(path, "observations", "a path")) for path in paths]
     finals = (path.get("final_observation") for path in paths)
     parts += [stacked("final_observation", [final]) for final in finals if final is not None]
-    return map_nested(lambda *arrays: np.concatenate(arrays), *parts)
+    return concatenated(parts)
 
 
 def _space_of(observations: Any) -> spaces.Space:

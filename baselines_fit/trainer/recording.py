@@ -12,7 +12,7 @@ from ..data.path import Path
 from ..data.rollouts.writing import file_arrays
 from ..envs import spaces
 from ..envs.collector import Actor, Row
-from ..envs.nested import map_nested
+from ..envs.nested import concatenated, map_nested
 from ..storage.files import MARK, write_npz
 
 
@@ -32,7 +32,7 @@ class Recording:
             self._running[env].append(step)
             if env not in ended:
                 continue
-            columns = map_nested(lambda *rows: np.concatenate(rows), *self._running.pop(env))
+            columns = concatenated(self._running.pop(env))
             path = dict(zip(("observations", "actions", "rewards"), columns, strict=True))
             path |= {"actions": _as_dicts(path["actions"]), "terminated": ended[env].terminated}
             with suppress(ValueError):  # What follows a termination need not lie in the space.

@@ -8,7 +8,7 @@ import numpy as np
 from ..checks import Array
 from ..envs.actions import Actions
 from ..envs.collector import Draw
-from ..envs.nested import map_nested, named_leaves
+from ..envs.nested import concatenated, map_nested, named_leaves
 
 _NAME = "the policy's action"
 
@@ -20,7 +20,7 @@ class _AsGiven:
         self.separated = space.separated
 
     def for_environment(self, actions: list[Any]) -> Any:
-        return map_nested(lambda *rows: np.concatenate(rows), *actions)
+        return concatenated(actions)
 
 
 class Rule:
