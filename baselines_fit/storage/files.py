@@ -3,6 +3,7 @@
 import io
 import math
 import os
+import threading
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
@@ -32,6 +33,12 @@ _DAMAGE = (
     ValueError,
     *_BAD_HEADER,
 )
+# In Python 3.11.7, among others, two threads that parse at once can get a SystemError.
+_parsing = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_parsing.acquire, after_in_parent=_parsing.release, after_in_child=_parsing.release
+    )
 
 
 class NewerFormatError(ValueError):
@@ -70,7 +77,8 @@ def pack(arrays: Mapping[str, Any]) -> bytes:
 
 
 def unpack(data: bytes) -> dict[str, Array]:
-    return dict(np.load(io.BytesIO(data), allow_pickle=False))
+    with _parsing:
+        return dict(np.load(io.BytesIO(data), allow_pickle=False))
 
 
 def _write_arrays(stream: IO[bytes], arrays: Mapping[str, Any], method: int) -> None:
@@ -110,7 +118,7 @@ def _is_array(name: str) -> bool:
 
 
 def _read_header(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> _Header:
-    with archive.open(member) as data:
+    with _parsing, archive.open(member) as data:
         if np.lib.format.read_magic(data) == (1, 0):
             shape, _, dtype = np.lib.format.read_array_header_1_0(data)
         else:
@@ -142,7 +150,7 @@ def require_within(file: Path, size: int, max_bytes: int) -> None:
 def _read_array(archive: zipfile.ZipFile, header: _Header) -> Array:
     if not 0 <= header.size <= header.member.file_size:
         raise EOFError(f"{header.name!r} holds less data than it declares")
-    with archive.open(header.member) as data:
+    with _parsing, archive.open(header.member) as data:
         array = np.lib.format.read_array(data, allow_pickle=False)
         if data.read(1):  # The checksum is compared only once the last byte has been read.
             raise EOFError(f"{header.name!r} holds more data than it declares")

@@ -1,9 +1,11 @@
 """Threads and processes that share a directory, a logger, an error file, statistics or BLAS."""
 
+import gc
 import json
 import shutil
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,6 +14,7 @@ from environments import Counting
 from helpers import python, regression, regressor, unbounded
 
 import baselines_fit as bf
+from baselines_fit.storage.files import pack, read_npz, unpack
 
 SECOND_WRITER = """
 import sys, baselines_fit as bf
@@ -241,3 +244,24 @@ def fits_in_threads():
 
 def test_blas_has_one_thread_in_every_fit_and_gets_its_threads_back():
     python("from parallel.test_shared_use import fits_in_threads; fits_in_threads()")
+
+
+@pytest.mark.parametrize("read", [read_npz, lambda file: unpack(file.read_bytes())])
+def test_threads_read_arrays_though_a_collection_interrupts_their_parsing(read, tmp_path):
+    file = tmp_path / "arrays.npz"
+    file.write_bytes(pack({"a": np.arange(3)}))
+
+    def reads(depth):
+        if depth:  # Python mixes up the depths of the threads' stacks, so they must differ.
+            return reads(depth - 1)
+        for _ in range(200):
+            assert read(file)["a"].tolist() == [0, 1, 2]
+
+    thresholds = gc.get_threshold()
+    gc.callbacks.append(lambda phase, info: time.sleep(1e-6))
+    gc.set_threshold(1, 10**6, 10**6)
+    try:
+        in_threads(reads, 4)
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.pop()
