@@ -94,7 +94,7 @@ def launch(run: Run) -> None:
     """Give a run a process of its own, which imports its side's code and has one thread."""
     if run.file.exists():
         return
-    job = json.dumps([run.suite, run.task.name, run.seed, run.side.settings])
+    job = json.dumps([run.suite, run.task.name, run.task.steps, run.seed, run.side.settings])
     command = [sys.executable, "-c", "import benchmark, sys; benchmark.measure(*sys.argv[1:])"]
     path = os.pathsep.join(map(str, [run.side.code, Path(__file__).resolve().parent]))
     environment = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
@@ -110,8 +110,8 @@ def measure(job: str, file: str) -> None:
 
     import baselines_fit as bf
 
-    suite, name, seed, settings = json.loads(job)
-    task = next(task for task in SUITES[suite] if task.name == name)
+    suite, name, steps, seed, settings = json.loads(job)
+    task = next(task for task in SUITES[suite] if task.name == name)._replace(steps=steps)
     env = task.make or task.name
     if ":" in settings.get("baseline", ""):
         settings["baseline"] = pkgutil.resolve_name(settings["baseline"])(task.steps)
@@ -173,7 +173,11 @@ def chosen_tasks(options: argparse.Namespace) -> dict[str, list[Task]]:
         is_named = options.tasks is None or task.name in options.tasks
         return is_named and (task.name in SHORT[suite] or not options.short)
 
-    chosen = {s: [task for task in SUITES[s] if is_chosen(s, task)] for s in options.suites}
+    def of_suite(suite: str) -> list[Task]:
+        tasks = (task for task in SUITES[suite] if is_chosen(suite, task))
+        return [task._replace(steps=options.steps or task.steps) for task in tasks]
+
+    chosen = {suite: of_suite(suite) for suite in options.suites}
     return {suite: tasks for suite, tasks in chosen.items() if tasks}
 
 
@@ -185,6 +189,7 @@ def main() -> None:
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
     parser.add_argument("--tasks", nargs="+", choices=names, metavar="TASK", help="only these")
     parser.add_argument("--short", action="store_true", help="only a few tasks of each suite")
+    parser.add_argument("--steps", type=int, help="in place of each task's own")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--measure", choices=MEASURES, default="greedy")

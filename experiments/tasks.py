@@ -105,6 +105,7 @@ SUITES = {
         Task("HalfCheetah-v5", "sac", 100_000, -300, 8000),
         Task("Hopper-v5", "sac", 100_000, 0, 3500),
         Task("Walker2d-v5", "sac", 100_000, 0, 4500),
+        Task("Ant-v4", "sac", 100_000, 0, 4000),  # It observes no contact forces, as in papers.
         Task("Ant-v5", "sac", 100_000, 0, 4000),
         Task("Humanoid-v5", "sac", 100_000, 100, 6000),
         Task("BipedalWalker-v3", "sac", 100_000, -100, 300),

@@ -11,7 +11,7 @@ import numpy as np
 
 from .. import checks
 from ..checks import Array
-from ..critics.action_values import ACTION_RANGE, MEASURED_ROWS, MINIBATCH_ROWS, annealed
+from ..critics.action_values import ACTION_RANGE, MEASURED_ROWS, annealed
 from ..critics.learner import LEAST_STD
 from ..critics.twin_q import TwinQ
 from ..data.batch import Batch
@@ -29,6 +29,8 @@ from .anchor import Anchored
 from .learner import PolicyLearner
 from .settings import AlgorithmSettings
 
+MINIBATCH_ROWS = 128
+_WEIGHT_DECAY = 0.03  # Without it the weights grow until the actor hardly moves, and units die.
 _CRITIC = "critic."
 _OF_VALUES = ("params", "pessimism", "y_mean", "y_std")
 _BY_INPUT = ("x_mean", "x_std", "x_var")
@@ -40,7 +42,7 @@ class OffPolicySettings(AlgorithmSettings):
     steps: int = 1000
     envs: int = 2
     hidden_sizes: Sequence[int] = (128, 128)
-    learning_rate: float = setting(2e-3, "Adam's greatest rate")
+    learning_rate: float = setting(3e-3, "the greatest rate of the actor and of the critic")
     replay_ratio: float = setting(
         32.0,
         "the remembered rows that are fitted for each step, which trades time for samples",
@@ -75,8 +77,8 @@ class ActorLearner(PolicyLearner):
 
     @cached_property
     def twin_q(self) -> TwinQ:
-        inputs = spaces.width_of(self.whole_space) + self.actions.width
-        return TwinQ(inputs, tuple(self.settings.critic_sizes))
+        observed = spaces.width_of(self.whole_space)
+        return TwinQ(observed, self.actions.width, tuple(self.settings.critic_sizes))
 
     @property
     def critic_column(self) -> str:
@@ -97,7 +99,7 @@ class ActorLearner(PolicyLearner):
     def initial_state(self, rng: np.random.Generator | None) -> State:
         critic: dict[str, Array] = {
             "params": np.zeros((2, self.twin_q.network.size), np.float32),
-            "pessimism": np.ones(()),
+            "pessimism": np.zeros(()),
             "y_mean": np.zeros((1, 1)),
             "y_std": np.full((1, 1), LEAST_STD),
             "action_scale": np.zeros(self.actions.width, np.float32),
@@ -147,11 +149,12 @@ class ActorLearner(PolicyLearner):
         return replace(self.twin_q.clipped_double_q(entries), action_scale=entries["action_scale"])
 
     def descended(self, state: State, loss: Loss, rows: Batch, context: Context) -> Step:
-        """Take one pass of Adam over `rows`, which may have gained more columns."""
+        """Take one pass of AdamW over `rows`, which may have gained more columns."""
         steps = math.ceil(context.counts.sum() / MINIBATCH_ROWS)
         rate = annealed(self.settings.learning_rate, state)
         loss = Anchored(loss) if "anchor" in rows.columns else loss
-        moved = descend(self.engine, loss, state, rows, Schedule(steps, 1, rate, rate), context)
+        decayed = {**state, "params": state["params"] * math.exp(-rate * _WEIGHT_DECAY * steps)}
+        moved = descend(self.engine, loss, decayed, rows, Schedule(steps, 1, rate, rate), context)
         few = rows.select(slice(MEASURED_ROWS))
         outputs = [self.engine.outputs(each["params"], few["inputs"], 1) for each in (state, moved)]
         losses = np.column_stack([loss(each, few)[0] for each in outputs])

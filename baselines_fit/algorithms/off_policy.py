@@ -11,7 +11,6 @@ import numpy as np
 
 from ..checks import Array
 from ..critics import BASELINES
-from ..critics.action_values import MINIBATCH_ROWS
 from ..critics.critic import Critic
 from ..critics.q_critic import QCritic, latest_steps, replay_warm_up
 from ..critics.sources import replay_demonstrations, replay_in_hindsight, set_demonstrated_share
@@ -28,7 +27,7 @@ from ..errors import warn
 from ..fitting.model import core_of
 from ..fitting.report import FitReport
 from ..networks.towers import is_image
-from .actor import OffPolicySettings
+from .actor import MINIBATCH_ROWS, OffPolicySettings
 from .anchor import Anchor
 from .base import Algorithm, Plan, require_same
 from .policy import Policy
@@ -127,8 +126,7 @@ class OffPolicy(Algorithm[OffPolicySettings]):
                 set_demonstrated_share(self.critic, self._anchor.replayed_share)
             report = self.update_critic(steps, remaining=1 - done / self.plan.total_steps)
             if report.batches and not self.is_policy_held(done):
-                steps_of_each_twin = report.evaluations // 2
-                self.update_actor(steps_of_each_twin)
+                self.update_actor(math.ceil(report.rows / MINIBATCH_ROWS))
             done += size
         return episodes
 

@@ -12,6 +12,7 @@ from ..baselines.outliers import is_outlier
 from ..checks import Array
 from ..critics.action_values import MEASURED_ROWS
 from ..critics.q_critic import latest_steps
+from ..critics.twin_q import FIRST_STEPS
 from ..data.batch import Batch
 from ..engines.soft_value import SoftValue
 from ..envs.base import Envs
@@ -24,20 +25,25 @@ from ..networks.network import Network
 from ..networks.squashed import SquashedGaussian
 from ..networks.towers import Shapes, normed_mlp
 from ..optimizers.context import Context, State
-from ..optimizers.descent import STEPS
 from ..randomness import generator_state, restored_generator
 from ..stats.moments import moments_of
 from .actor import ActorLearner, OffPolicySettings
 from .base import Plan
 from .off_policy import OffPolicy
 
-# These two are for each part of an action. At the usual -1, runs more often settle for standing
-# still. Uniform actions have 0.69.
-TARGET_ENTROPY = -0.5
+# These are for each part of an action. From a start at the usual -1, runs more often settle for
+# standing still. Uniform actions have 0.69.
+FIRST_ENTROPY = -0.5
+FINAL_ENTROPY = -1.5
 EXPLORING_ENTROPY = 0.55
 _INITIAL_STD = math.exp(-0.5)
 _INITIAL_ALPHA = 0.03
 _ALPHA_RATE = 0.01  # log α moves by at most this in a step.
+
+# A new actor waits for so many episodes, but for no more steps or share of the run than this.
+_FIRST_EPISODES = 5
+_MOST_HELD_STEPS = 5000
+_MOST_HELD_SHARE = 1 / 6
 
 _CORRELATION = 0.95
 _JUDGED_STEPS = 512
@@ -63,7 +69,7 @@ class SACLearner(ActorLearner):
         return {
             **super().initial_state(rng),
             "log_alpha": np.array(math.log(_INITIAL_ALPHA)),
-            "target_entropy": np.array(TARGET_ENTROPY),
+            "target_entropy": np.array(FIRST_ENTROPY),
             "entropy": np.zeros(()),  # Like the target, this is for one part of an action.
         }
 
@@ -117,10 +123,22 @@ class SAC(OffPolicy):
     def noise_generator(self) -> Any:
         return self._noise if self._noise.is_on else None
 
+    def is_policy_held(self, steps_done: int) -> bool:
+        """On the evidence of a few episodes, HalfCheetah may settle for running on its back."""
+        run, most = self.plan.run, min(_MOST_HELD_STEPS, _MOST_HELD_SHARE * self.plan.total_steps)
+        is_new = run.start_from is None and run.demonstrations is None
+        if not is_new or self._noise.is_on or steps_done >= most:
+            return super().is_policy_held(steps_done)
+        ends = np.count_nonzero(latest_steps(self.critic, _MOST_HELD_STEPS)["ends"])
+        episodes = ends - (
+            self.collector.envs.count - 1
+        )  # These part the environments' first rows.
+        return bool(self.group.allreduce(episodes) < _FIRST_EPISODES)
+
     def update_critic(self, steps: Rollout, remaining: float) -> FitReport:
         """The first fit's rewards decide whether to explore, and later ones when to stop."""
         critic = core_of(self.critic)
-        is_first = critic.state[STEPS] == 0
+        is_first = critic.state[FIRST_STEPS] == 0
         report = super().update_critic(steps, remaining)
         if report.batches and (is_first or self._noise.is_on):
             latest = latest_steps(self.critic, _JUDGED_STEPS)
@@ -130,7 +148,9 @@ class SAC(OffPolicy):
         return report
 
     def update_actor(self, adam_steps: int, **given: Array) -> None:
-        target = EXPLORING_ENTROPY if self._noise.is_on else TARGET_ENTROPY
+        remaining = core_of(self.critic).state["remaining"]
+        falling = FINAL_ENTROPY + (FIRST_ENTROPY - FINAL_ENTROPY) * remaining
+        target = EXPLORING_ENTROPY if self._noise.is_on else falling
         super().update_actor(adam_steps, target_entropy=np.array(target), **given)
 
 

@@ -1,4 +1,4 @@
-"""One sweep of the `QCritic`: Q(λ) targets from its own twin networks, and a pass of Adam.
+"""One sweep of the `QCritic`: Q(λ) targets from its own networks, and a pass of SOAP.
 
 Beside the columns of any transitions, a sweep has these.
 
@@ -8,7 +8,7 @@ Beside the columns of any transitions, a sweep has these.
 
 import math
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
@@ -18,24 +18,24 @@ from ..checks import Array
 from ..data.batch import Batch
 from ..data.returns import q_lambda_returns
 from ..engines.base import Prediction, Predictor
-from ..engines.losses import NegativeLogLikelihood
 from ..fitting.learner import Step
 from ..networks.gaussian import HALF_LOG_2PI
 from ..networks.network import Network
 from ..networks.towers import Shapes
 from ..optimizers.context import Context, State
-from ..optimizers.descent import FIRST_MOMENT, SECOND_MOMENT, Schedule, descend
+from ..optimizers.soap import Pass
 from ..parallel.group import Group
 from ..stats.moments import moments_of, quartiles
 from ..stats.normalization import normalize_into
-from .learner import MOST_SHRINKAGE, REWARD_SHARE, CriticLearner
-from .twin_q import TwinQ, for_each_twin
+from .learner import LEAST_STD, MOST_SHRINKAGE, REWARD_SHARE, CriticLearner
+from .twin_q import TwinQ, with_twin_copied
 
-MINIBATCH_ROWS = 128
+MINIBATCH_ROWS = 256
 ACTION_RANGE = 2.0  # The networks get an action's bounds as ± this.
 _FINAL_RATE = 0.1  # In units of the first rate.
 _FULL_RATE_STEPS = 100_000
 _WARM_START_MULTIPLIER = 0.03  # It rises by 1 in `_FULL_RATE_STEPS`.
+_DAMPING = 2e-3  # Times the mean squared error. Undamped, SOAP learns the noise of noisy targets.
 _PESSIMISM_MEMORY = 0.9
 _LEARNED_SHIFT = 0.25  # In stds of the targets. The networks learn this much by themselves.
 MEASURED_ROWS = 128  # The logged losses are those of so many rows.
@@ -54,13 +54,14 @@ class ActionValueLearner(CriticLearner):
     action_unit: Array  # This is half of each part's range, or 1 for a part that has none.
     trace_lambda: float
     learning_rate: float
-    # Both of these help a policy to learn, and bias an estimate of its value by a tenth or more.
+    # All of these help a policy to learn, and bias an estimate of its value by a tenth or more.
     is_pessimistic: bool = True
-    weight_decay: float = 0.1
+    weight_decay: float = 0.25
+    size_of_changes: float = 0.25  # This is beside the values, whose std is 1.
 
     @cached_property
     def twin_q(self) -> TwinQ:
-        return TwinQ(self.observed + len(self.action_centre), self.hidden_sizes)
+        return TwinQ(self.observed, len(self.action_centre), self.hidden_sizes)
 
     def network_for(self, shapes: Shapes) -> Network:
         return self.twin_q.network
@@ -68,12 +69,13 @@ class ActionValueLearner(CriticLearner):
     def initial_params(self, rng: np.random.Generator | None) -> Array:
         return self.twin_q.initial_params(rng)
 
+    def optimizer_entries(self) -> State:
+        return self.twin_q.training_entries()
+
     def initial_state(self, rng: np.random.Generator | None) -> State:
-        state = super().initial_state(rng)
         return {
-            **state,
-            **{name: np.stack([state[name]] * 2) for name in (FIRST_MOMENT, SECOND_MOMENT)},
-            "pessimism": np.ones(()),
+            **super().initial_state(rng),
+            "pessimism": np.zeros(()),
             "x_rounding": np.zeros(()),
             "remaining": np.ones(()),
             "rate_multiplier": np.ones(()),
@@ -89,7 +91,7 @@ class ActionValueLearner(CriticLearner):
 
     def inputs(self, state: State, observations: Array, actions: Array) -> Array:
         """Return what the networks take."""
-        inputs = np.empty((len(actions), self.twin_q.inputs), np.float32)
+        inputs = np.empty((len(actions), self.network.inputs), np.float32)
         of_observations, of_actions = inputs[:, : self.observed], inputs[:, self.observed :]
         clip = float(state["x_clip"])
         normalize_into(of_observations, observations, state["x_mean"], state["x_std"], clip)
@@ -150,22 +152,22 @@ class ActionValueLearner(CriticLearner):
     def train(self, state: State, batch: Batch, context: Context) -> Step:
         group, threads = context.group, context.threads
         if self.is_pessimistic:
-            state = _with_pessimism(state, clipped(state, batch["rewards"]), group)
+            state = _with_pessimism(state, batch, group)
         targets = self.targets(state, batch, threads)[:, None]
         state, scaled = self.rescaled(state, targets, _least_std(state), group)
         inputs = self.inputs(state, batch["observations"], batch["actions"])
-        rows = Batch({"inputs": inputs, "targets": scaled}, context.rng.permutation(len(batch)))
-        steps = math.ceil(context.counts.sum() / MINIBATCH_ROWS)
+        following = self.inputs(state, batch["next_observations"], batch["next_actions"])
+        changes = self.size_of_changes * self.twin_q.scaled_changes(inputs, following, group)
+        rows = Batch({"inputs": inputs, "targets": np.hstack([scaled, changes], dtype=np.float32)})
 
-        measured = rows.select(slice(MEASURED_ROWS))
+        measured = rows.select(context.rng.permutation(len(rows))[:MEASURED_ROWS])
         shared_error, before = self._measure(state, measured, group)
         state = _with_values_shifted(state, self.network, shared_error)
-        # The networks take a thread each, unless their exchanges must come in order.
-        at_once = min(threads, 2) if group.size == 1 else 1
-        halved = context._replace(threads=threads // at_once)
-        moved = for_each_twin(state, partial(self._descended, rows, steps, halved), at_once)
+        steps = math.ceil(context.counts.sum() / MINIBATCH_ROWS)
+        plan = Pass(steps, annealed(self.learning_rate, state), _DAMPING * before)
+        moved = self.twin_q.trained(state, rows, plan, self.weight_decay, context)
         _, after = self._measure(moved, measured, group)
-        return Step(moved, before, after, evaluations=2 * steps)
+        return Step(moved, HALF_LOG_2PI + before / 2, HALF_LOG_2PI + after / 2, evaluations=steps)
 
     def figures(
         self, before: State, after: State, sweep: Batch, context: Context
@@ -184,19 +186,12 @@ class ActionValueLearner(CriticLearner):
         return figures | own
 
     def _measure(self, state: State, rows: Batch, group: Group) -> tuple[float, float]:
-        """Return by how much the group's targets exceed their values on average, and the loss."""
+        """Return the mean and the mean square of the group's targets less their values."""
         errors = rows["targets"][:, 0] - self.twin_q.values(state, rows["inputs"], 1)
         total, squares, count = group.allreduce(
             np.array([errors.sum(), errors @ errors, len(rows)])
         )
-        return total / count, HALF_LOG_2PI + squares / (2 * count)
-
-    def _descended(self, rows: Batch, steps: int, context: Context, state: State) -> State:
-        """Take one network's steps. AdamW's decay is so slow that it can come all at once."""
-        rate = annealed(self.learning_rate, state)
-        decayed = {**state, "params": state["params"] * math.exp(-rate * self.weight_decay * steps)}
-        schedule = Schedule(steps, 1, rate, rate)
-        return descend(self.engine, NegativeLogLikelihood(), decayed, rows, schedule, context)
+        return total / count, squares / count
 
 
 def _least_std(state: State) -> Array:
@@ -206,16 +201,23 @@ def _least_std(state: State) -> Array:
     return np.maximum(MOST_SHRINKAGE * state["y_std"], REWARD_SHARE * size)
 
 
-def _with_pessimism(state: State, rewards: Array, group: Group) -> State:
-    """Be as pessimistic as the rewards' interquartile range is large beside their std.
+def _with_pessimism(state: State, sweep: Batch, group: Group) -> State:
+    """Once a step has terminated, be as pessimistic as the rewards' spread is even.
 
-    Where a few rewards dwarf the others, the two networks disagree most wherever those may come.
-    The smaller value then keeps a policy standing still, as on pendulum-swingup.
+    Pessimism keeps a policy from falls that end an episode, and elsewhere only slows it. Where a
+    few rewards dwarf the others, twins disagree most wherever those may come, and their smaller
+    value keeps a policy away. So the measure is the rewards' interquartile range over their std.
     """
+    is_resting = state["pessimism"] == 0
+    if is_resting and not group.allreduce(int(sweep["terminated"].any())):
+        return state
+    rewards = clipped(state, sweep["rewards"])
     _, lower, upper, _ = quartiles(rewards, group)[:, 0]
     (std,) = np.sqrt(moments_of(rewards, group).var)
     wanted = min(1.0, (upper - lower) / std) if std else 0.0
     pessimism = _PESSIMISM_MEMORY * state["pessimism"] + (1 - _PESSIMISM_MEMORY) * wanted
+    if is_resting and pessimism > 0 and state["y_std"] > LEAST_STD:  # The first has been trained.
+        state = with_twin_copied(state)
     return {**state, "pessimism": np.asarray(pessimism)}
 
 

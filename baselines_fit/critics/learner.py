@@ -47,8 +47,11 @@ class CriticLearner(StandardizedLearner):
                 heads, bool
             ),  # Whether rewards have varied, or a step terminated.
             **initial_histogram(heads),
-            **adam_entries(self.network.trainable, "float32"),
+            **self.optimizer_entries(),
         }
+
+    def optimizer_entries(self) -> State:
+        return adam_entries(self.network.trainable, "float32")
 
     def initial_params(self, rng: np.random.Generator | None) -> Array:
         return self.network.initial_params(rng, "float32", last_scale=0)

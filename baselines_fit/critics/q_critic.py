@@ -59,9 +59,9 @@ class QCritic(Model):
             is that of ``env_spec``.
         discount: The values' γ.
         trace_lambda: The λ of the targets. At 0 they look one step ahead.
-        hidden_sizes: The widths of the hidden layers in each of its two networks.
+        hidden_sizes: The widths of the hidden layers in its network, and in that one's twin.
         memory: The most steps that it remembers, over the whole group.
-        learning_rate: Adam's greatest rate. It falls with ``remaining``, and after 100,000 steps.
+        learning_rate: SOAP's greatest rate. It falls with ``remaining``, and after 100,000 steps.
         replay_ratio: The rows that it fits for each new step. Early steps get up to 4 times that.
         autoreset_mode: As for a `PathRecorder`, and by default the one that ``env_spec`` declares.
 
@@ -78,10 +78,10 @@ class QCritic(Model):
         action_space: Any = None,
         *,
         discount: float = 0.99,
-        trace_lambda: float = 0.6,
+        trace_lambda: float = 0.45,
         hidden_sizes: Sequence[int] = (128, 128),
         memory: int = 1_000_000,
-        learning_rate: float = 2e-3,
+        learning_rate: float = 3e-3,
         replay_ratio: float = 32.0,
         autoreset_mode: Any = None,
         name: str = "qf",

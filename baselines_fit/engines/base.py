@@ -89,6 +89,15 @@ class Engine(ABC):
                 totals[2:] += self.backward(tape, gradients).params
         return Sums(totals[0], totals[1], totals[2:] if with_gradient else None)
 
+    def gradient(self, params: Array, batch: Batch, loss: Loss, threads: int) -> Array:
+        """Return the gradient of `sums` in the working precision, which is quicker on few rows."""
+        if not 0 < len(batch) <= self.chunk_rows:
+            return self.sums(params, batch, loss, threads, with_gradient=True).gradient.astype(
+                self.dtype
+            )
+        outputs, tape = self.forward(params, batch["inputs"])
+        return self.backward(tape, self._row_losses(outputs, batch, loss)[2]).params
+
     def _row_losses(self, outputs: Array, batch: Batch, loss: Loss) -> tuple[Array, Any, Array]:
         """Return each row's weighted loss and KL, and the gradient in its outputs."""
         outputs = self._masked(outputs, batch)
@@ -126,13 +135,9 @@ class Engine(ABC):
         state = AdamState(*map(np.array, start))
         for batch, edges, schedule in pieces:
             for (first, stop), numbers in zip(pairwise(edges.tolist()), schedule, strict=True):
-                rows = batch.select(slice(first, stop))
-                if 0 < stop - first <= self.chunk_rows:
-                    outputs, tape = self.forward(state.params, rows["inputs"])
-                    gradient, _ = self.backward(tape, self._row_losses(outputs, rows, loss)[2])
-                else:
-                    sums = self.sums(state.params, rows, loss, threads, with_gradient=True)
-                    gradient = sums.gradient.astype(self.dtype)
+                gradient = self.gradient(
+                    state.params, batch.select(slice(first, stop)), loss, threads
+                )
                 adam_update(*state, group.allreduce(gradient), numbers, max_norm)
         return state
 

@@ -1,5 +1,6 @@
-"""The loss of SAC's actor, which reaches through two critics. The fused engine has it compiled."""
+"""The loss of SAC's actor, which reaches through its critics. The fused engine has it compiled."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,30 +18,32 @@ class ClippedDoubleQ:
     """Q = (Q₁ + Q₂) / 2 - pessimism × |Q₁ - Q₂| / 2, which at a pessimism of 1 is the smaller."""
 
     engine: Engine
-    params: Array  # It has a row for each network.
+    params: Array  # It has a row for each network. A single one gives Q by itself.
     pessimism: float
     action_scale: Any = 1.0  # The networks take an observation, and then an action times this.
 
-    def of(self, first: Array, second: Array) -> Array:
-        share = self._share_of_first(first, second)
-        return share * first + (1 - share) * second
+    def of(self, values: Sequence[Array]) -> Array:
+        """Return Q from each network's values."""
+        return np.sum(np.multiply(self._shares(values), values), axis=0)
 
     def with_gradients(self, observations: Array, actions: Array) -> tuple[Array, Array]:
         """Return Q and dQ/da, for a few standardised observations and their actions."""
         engine = self.engine
         inputs = np.concatenate([observations, self.action_scale * actions], axis=1)
-        (first, first_tape), (second, second_tape) = (
-            engine.forward(params, inputs) for params in self.params
+        values, tapes = zip(
+            *(engine.forward(params, inputs) for params in self.params), strict=True
         )
-        share = self._share_of_first(first, second)
-        gradients = engine.backward(first_tape, share, params=False, inputs=True).inputs
-        gradients += engine.backward(second_tape, 1 - share, params=False, inputs=True).inputs
-        return self.of(first, second)[:, 0], self.action_scale * gradients[
-            :, observations.shape[1] :
-        ]
+        gradients: Any = sum(
+            engine.backward(tape, share, params=False, inputs=True).inputs
+            for tape, share in zip(tapes, self._shares(values), strict=True)
+        )
+        return self.of(values)[:, 0], self.action_scale * gradients[:, observations.shape[1] :]
 
-    def _share_of_first(self, first: Array, second: Array) -> Array:
-        return 0.5 + 0.5 * self.pessimism * np.sign(second - first)
+    def _shares(self, values: Sequence[Array]) -> list[Array]:
+        if len(values) == 1:
+            return [np.ones_like(values[0])]
+        of_first = 0.5 + 0.5 * self.pessimism * np.sign(values[1] - values[0])
+        return [of_first, 1 - of_first]
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,13 @@ from ..parallel.shared_memory import Rendezvous
 from ..parallel.threads import available_threads
 from ..randomness import generator_state, restored_generator
 from ..storage.arguments import encode
-from ..storage.migrations.states import current_version, migrated_state, versioned_state
+from ..storage.migrations.states import (
+    ANEW,
+    current_version,
+    is_begun_anew,
+    migrated_state,
+    versioned_state,
+)
 from ..storage.state_dicts import checked_mapping, checked_state, prefixed, under, without
 from .learner import Learner
 from .options import PROCESS_ARGUMENTS, Options
@@ -187,7 +193,8 @@ class Core(Generic[SomeLearner]):
             memory = self.memory.restored(under(OWN_PREFIX, entries))
             entries = without(entries, OWN_PREFIX)
         template = {**learner.initial_state(None), "generator": generator_state(self.rng)}
-        state = checked_like(entries, template)
+        anew = {name: template[name] for name in template if is_begun_anew(entries, name)}
+        state = checked_like(without(entries, ANEW) | anew, template)
         self.rng = restored_generator(state.pop("generator"))
         self.learner = learner
         self.commit(state, memory)

@@ -140,7 +140,7 @@ class Watcher:
         self.finding: str | None = None  # It says where the value arose.
 
     def of(self, engine: Engine) -> Any:
-        """For a `Context`: return what has the two methods with which this engine trains."""
+        """For a `Context`: return what has the methods with which this engine trains."""
         self._engine = engine
         return self
 
@@ -150,6 +150,11 @@ class Watcher:
         if self.finding is None and (stage := self._stage_at_fault(params, batch, sums)):
             self.finding = f"{stage}, in evaluation {self._evaluations}"
         return sums
+
+    def gradient(self, params: Array, batch: Batch, loss: Loss, threads: int) -> Array:
+        return self.sums(params, batch, loss, threads, with_gradient=True).gradient.astype(
+            params.dtype
+        )
 
     def descend(
         self, state: AdamState, pieces: Iterable[Minibatches], loss: Loss, *arguments: Any

@@ -62,15 +62,25 @@ def descend(
             done += len(numbers)
             sizes = least_size + (numbers % steps < larger_steps)
             rates = first_rate + (final_rate - first_rate) * numbers / (epochs * steps)
-            first, second = 1 - np.reshape(ADAM_BETAS, (2, 1)) ** (state[STEPS] + numbers + 1.0)
-            columns = [sizes, rates * np.sqrt(second) / first, EPSILON * np.sqrt(second)]
-            yield Minibatches(batch, edges, np.stack(columns, axis=1))
+            yield Minibatches(batch, edges, step_sizes(sizes, rates, state[STEPS] + numbers))
 
     engine = context.watcher(engine) if context.watcher else engine
     start = AdamState(state["params"], state[FIRST_MOMENT], state[SECOND_MOMENT])
     result = engine.descend(start, pieces(), loss, max_norm, group, context.threads)
     entries = dict(zip(("params", FIRST_MOMENT, SECOND_MOMENT), result, strict=True))
     return {**state, **entries, STEPS: np.asarray(state[STEPS] + epochs * steps)}
+
+
+def step_sizes(
+    sizes: Array,
+    rates: Array | float,
+    done: Array,
+    betas: tuple[float, float] = ADAM_BETAS,
+    epsilon: float = EPSILON,
+) -> Array:
+    """Return the `Minibatches.schedule` of steps that come after so many others."""
+    first, second = 1 - np.reshape(betas, (2, 1)) ** (done + 1.0)
+    return np.stack([sizes, rates * np.sqrt(second) / first, epsilon * np.sqrt(second)], axis=1)
 
 
 def edges_of(counts: Array, rank: int, parts: int, start: int, stop: int) -> Array:

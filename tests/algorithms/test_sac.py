@@ -250,3 +250,25 @@ def test_a_second_core_changes_no_bit(monkeypatch):
         runs.append(bf.train("Pendulum-v1", algo="sac", iterations=1, steps=700, seed=0))
     assert_same_state(runs[0].policy, runs[1].policy)
     assert_same_state(runs[0].baseline, runs[1].baseline)
+
+
+@pytest.mark.parametrize(
+    ("episode_steps", "total_steps", "first_update"),
+    [(10, 6000, 0), (300, 12_000, 3), (999, 6000, 2)],
+)
+def test_a_new_actor_waits_for_five_episodes_or_a_sixth_of_the_run(
+    episode_steps, total_steps, first_update
+):
+    make = partial(gym.make, "Pendulum-v1", max_episode_steps=episode_steps)
+    run = sac(
+        make, steps=500, total_steps=total_steps, callback=lambda row, _: "policy_Alpha" in row
+    )
+    assert len(run.log) == first_update + 1
+
+
+def test_the_entropy_follows_a_target_that_falls_with_the_run():
+    log = pd.DataFrame(sac(Toy, steps=500, total_steps=10_000).log[1:])
+    np.testing.assert_allclose(
+        log["policy_TargetEntropy"], -0.5 - log["TotalSteps"] / 1e4, atol=0.02
+    )
+    assert abs(log["policy_Entropy"] - log["policy_TargetEntropy"])[10:].mean() < 0.15

@@ -152,3 +152,37 @@ def test_a_trace_does_not_run_from_one_environment_into_the_next(calls):
         critic.set_param_values(untrained)
         critic.update(*steps, policy=np.zeros_like)
     assert row["qf_TargetMean"] == (1.875 + 1.75 + 1.5 + 1) / 8
+
+
+def test_a_late_first_termination_brings_a_twin_and_keeps_the_values():
+    batches, policy = regulated(), regulator()
+    critic = quickly(batches)
+    assert critic.state_dict()["pessimism"] == 0
+
+    batch = next(batches)
+    batch["terminated"][-1, 0] = True
+    for each in (batch, *islice(batches, 10)):
+        critic.update(**each, policy=policy, remaining=0)
+        assert regulator_errors(critic.values, critic.gradients)[0] < 0.1
+    state = critic.state_dict()
+    assert state["pessimism"] > 0.3
+    assert (
+        0 < np.abs(np.diff(state["params"], axis=0)).mean() < 0.1 * np.abs(state["params"]).mean()
+    )
+
+
+def test_the_known_answer_among_many_inputs():
+    """Past 32 inputs, the networks predict sums of their changes."""
+    weights = np.random.default_rng(0).normal(size=40)
+    critic, act = bf.QCritic(40, ACTIONS, discount=0.9, seed=0, replay_ratio=8), regulator()
+    for number, batch in enumerate(islice(regulated(), 60)):
+        wide = {name: batch[name] * weights for name in ("observations", "next_observations")}
+        critic.update(
+            **batch | wide, policy=lambda x: act(x[:, :1] / weights[0]), remaining=1 - number / 60
+        )
+    assert_near(
+        regulator_errors(
+            lambda x, a: critic.values(x * weights, a),
+            lambda x, a: critic.gradients(x * weights, a),
+        )
+    )

@@ -44,7 +44,7 @@ def actors(observed=17, actions=6, hidden=(128, 128), pessimism=0.7, std=1.0, ba
     actor = Network(observed, actions, tower, "shared", init_std=std)
     tower = normed_mlp((observed + actions, *hidden, 1))
     critic = Network(observed + actions, 1, tower, "vector", learn_std=False)
-    twins = np.stack([critic.initial_params(rng, "float32") for _ in range(2)])
+    twins = np.stack([critic.initial_params(rng, "float32") for _ in range(2 if pessimism else 1)])
     scale = 2 * np.float32(np.arange(actions) != 1)
     value = ClippedDoubleQ(build_engine("fused", critic, "float32"), twins, pessimism, scale)
     loss = SoftValue(SquashedGaussian(actions), value, 0.1)

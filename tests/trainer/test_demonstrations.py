@@ -103,8 +103,9 @@ def test_ppo_begins_as_a_clone_and_waits_for_its_critic(make, rule, least, tmp_p
 
 def test_a_clone_of_a_poor_rule_still_explores(tmp_path):
     file = recorded(lambda x: 0, "CartPole-v1", tmp_path / "r.npz")
-    policy = bf.train("CartPole-v1", demonstrations=file, total_steps=20_000, seed=0).policy
-    assert bf.evaluate(policy, "CartPole-v1", seed=0).returns.mean() > 200
+    train = partial(bf.train, "CartPole-v1", demonstrations=file, total_steps=20_000)
+    policies = [train(seed=seed).policy for seed in range(4)]
+    assert np.mean([bf.evaluate(each, "CartPole-v1", seed=0).returns for each in policies]) > 200
 
 
 class Needle(Toy):

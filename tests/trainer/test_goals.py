@@ -154,7 +154,8 @@ class Hidden(Toy):
     "settings", [{"total_steps": 10_000, "seed": 0}, {"total_steps": 3000, **SAC}]
 )
 def test_only_the_critic_sees_what_is_privileged(settings, tmp_path):
-    log = bf.train(Hidden, tmp_path, privileged=["luck"], discount=0.5, **settings).log
+    # Later luck is only noise in the targets, so the discount is low.
+    log = bf.train(Hidden, tmp_path, privileged=["luck"], discount=0.1, **settings).log
     assert log[-1]["ExplainedVariance"] > 0.7
     policy, x = bf.load(tmp_path), np.float32([[0.5, -1], [1, 0.5]])
     actions = policy.act({"x": x})

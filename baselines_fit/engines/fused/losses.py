@@ -86,15 +86,13 @@ def _soft_value(loss: SoftValue, actor: Any) -> CompiledLoss | None:
     shapes = critic.network.inputs, critic.network.outputs, np.shape(loss.value.action_scale)
     if shapes != (actor.network.inputs + actions, 1, (actions,)):  # The kernels check no bounds.
         raise ValueError(f"the critics' inputs, outputs and scale do not fit the policy: {shapes}")
-    layout = critic.layout
-    packed = aligned_zeros(2 * layout.packed_size, actor.dtype)
-    np.concatenate(
-        [critic.pack(own, with_transposes=True) for own in loss.value.params], out=packed
-    )
+    layout, value, twins = critic.layout, loss.value, len(loss.value.params)
+    packed = aligned_zeros(twins * layout.packed_size, actor.dtype)
+    np.concatenate([critic.pack(own, with_transposes=True) for own in value.params], out=packed)
     return CompiledLoss(
         pathwise_gradient,
         columns={"y": "noise"},
-        numbers=[loss.value.pessimism, loss.alpha, layout.packed_size, *loss.value.action_scale],
+        numbers=[value.pessimism, loss.alpha, twins, layout.packed_size, *value.action_scale],
         plan=layout.plan,
         constants=packed,
         room=layout.header.workspace + room_for(actions),

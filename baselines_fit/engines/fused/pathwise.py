@@ -1,7 +1,7 @@
-"""The gradient of `SoftValue` in a tile's outputs: draw actions, and go through both critics.
+"""The gradient of `SoftValue` in a tile's outputs: draw actions, and go through its critics.
 
-The loss's numbers are the pessimism, α, the distance between the two critics' packed parameters,
-and then each action's scale. Its room has the critics' workspace, and `room_for` values.
+The loss's numbers are the pessimism, α, the count of critics, the distance between their packed
+parameters, and then each action's scale. Its room has the critics' workspace, and `room_for` more.
 """
 
 import math
@@ -17,7 +17,7 @@ from .plan import TILE
 from .products import dot_rows
 from .vectors import Pointer, at, cast_like
 
-_PESSIMISM, _ALPHA, _TWIN_STRIDE, _SCALES = range(4)
+_PESSIMISM, _ALPHA, _TWINS, _TWIN_STRIDE, _SCALES = range(5)
 
 
 def room_for(actions: int) -> int:
@@ -54,7 +54,7 @@ def pathwise_gradient(tile: Tile, targets: Targets, data: LossData) -> None:
     for row in range(rows):
         gap = values[TILE + row] - values[row]
         sign = 1.0 if gap > 0 else -1.0 if gap < 0 else gap
-        shares[row] = 0.5 + 0.5 * pessimism * sign
+        shares[row] = 0.5 + 0.5 * pessimism * sign if data.numbers[_TWINS] > 1 else 1.0
     for part in range(parts):
         scale = cast_like(data.numbers[_SCALES + part], means)
         for row in range(rows):
@@ -85,7 +85,7 @@ def _evaluate(
         for part in range(parts):
             inputs[observed + part] = data.numbers[_SCALES + part] * actions[part * TILE + row]
 
-    for twin in range(2):
+    for twin in range(int(data.numbers[_TWINS])):
         packed = at(data.constants, twin * int(data.numbers[_TWIN_STRIDE]))
         memory = Memory(plan, packed, work, work, actor.queue)
         forward(memory, rows)

@@ -16,6 +16,7 @@ from ..files import NewerFormatError
 from ..state_dicts import prefixed, under, without
 
 VERSION_KEY = "version"  # A state of the first version has no such entry.
+ANEW = "anew."  # An entry of this and a prefix says that those with the prefix are a new model's.
 
 
 def _with_any_step_allowed(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -138,6 +139,11 @@ def _q_critic_with_declared_resets(state: Mapping[str, Any]) -> dict[str, Any]:
     return _with_rate_multiplier(_with_histogram(_with_input_clip(entries)))
 
 
+def _with_soap(state: Mapping[str, Any]) -> dict[str, Any]:
+    """It had Adam, whose moments mean nothing to SOAP."""
+    return without(state, "optimizer.") | {ANEW + "optimizer.": np.zeros(0)}
+
+
 def _with_rate_multiplier(state: Mapping[str, Any]) -> dict[str, Any]:
     return {"rate_multiplier" if name == "throttle" else name: a for name, a in state.items()}
 
@@ -154,7 +160,7 @@ STATE_MIGRATIONS: dict[str, list[Callable[[Mapping[str, Any]], dict[str, Any]]]]
     "Critic": [_with_ranges_of_rewards, _critic_with_declared_resets],
     "LinearFeatureBaseline": [_with_any_step_allowed],
     "Policy": [lambda state: {**state, "x_rounding": np.zeros(())}, _policy_with_input_clip],
-    "QCritic": [_q_critic_with_declared_resets],
+    "QCritic": [_q_critic_with_declared_resets, _with_soap],
     "Sampler": [_as_first_environment],
     "ValueBaseline": [_with_any_step_allowed, _with_no_rewards_seen, _with_histogram],
 }
@@ -188,6 +194,11 @@ def migrated_state(kind: str, state: Mapping[str, Any]) -> dict[str, Any]:
     for migrate in STATE_MIGRATIONS.get(kind, [])[version - 1 :]:
         entries = migrate(entries)
     return entries
+
+
+def is_begun_anew(migrated: Mapping[str, Any], name: str) -> bool:
+    """Whether a migration has left this entry to the model, which alone knows its shape."""
+    return name.startswith(tuple(under(ANEW, migrated)))
 
 
 def former_shapes(shapes: Sequence[Sequence[int]]) -> list[list[Sequence[int]]]:
