@@ -73,9 +73,12 @@ class OffPolicy(Algorithm[OffPolicySettings]):
         settings, make = self.settings, self.plan.make_baseline
         shared = {"discount": self.plan.run.discount, "replay_ratio": settings.replay_ratio}
         shared["memory"] = settings.memory
+        if "trace_lambda" in self.plan.given:
+            shared["trace_lambda"] = settings.trace_lambda
         if make in (Critic, QCritic):
             arguments |= {
                 "hidden_sizes": settings.hidden_sizes,
+                "trace_lambda": settings.trace_lambda,
                 "action_space": action_space_of(env),
             }
             arguments |= {"learning_rate": settings.learning_rate, **shared}

@@ -125,7 +125,8 @@ class SAC(OffPolicy):
 
     def is_policy_held(self, steps_done: int) -> bool:
         """On the evidence of a few episodes, HalfCheetah may settle for running on its back."""
-        run, most = self.plan.run, min(_MOST_HELD_STEPS, _MOST_HELD_SHARE * self.plan.total_steps)
+        run, total = self.plan.run, self.plan.total_steps
+        most = min(_MOST_HELD_STEPS, _MOST_HELD_SHARE * total, total - self.settings.steps)
         is_new = run.start_from is None and run.demonstrations is None
         if not is_new or self._noise.is_on or steps_done >= most:
             return super().is_policy_held(steps_done)

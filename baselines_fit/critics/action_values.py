@@ -32,10 +32,13 @@ from .twin_q import TwinQ, with_twin_copied
 
 MINIBATCH_ROWS = 256
 ACTION_RANGE = 2.0  # The networks get an action's bounds as ± this.
-_FINAL_RATE = 0.1  # In units of the first rate.
+_FINAL_RATE = 0.02  # In units of the first rate.
 _FULL_RATE_STEPS = 100_000
 _WARM_START_MULTIPLIER = 0.03  # It rises by 1 in `_FULL_RATE_STEPS`.
-_DAMPING = 2e-3  # Times the mean squared error. Undamped, SOAP learns the noise of noisy targets.
+# SOAP would learn the noise in noisy targets too, and spoil the gradients. So its damping and the
+# weight decay grow with the mean squared error.
+_DAMPING = 0.05
+_DECAY_BY_NOISE = 20.0
 _PESSIMISM_MEMORY = 0.9
 _LEARNED_SHIFT = 0.25  # In stds of the targets. The networks learn this much by themselves.
 MEASURED_ROWS = 128  # The logged losses are those of so many rows.
@@ -56,7 +59,7 @@ class ActionValueLearner(CriticLearner):
     learning_rate: float
     # All of these help a policy to learn, and bias an estimate of its value by a tenth or more.
     is_pessimistic: bool = True
-    weight_decay: float = 0.25
+    weight_decay: float = 0.1
     size_of_changes: float = 0.25  # This is beside the values, whose std is 1.
 
     @cached_property
@@ -164,8 +167,10 @@ class ActionValueLearner(CriticLearner):
         shared_error, before = self._measure(state, measured, group)
         state = _with_values_shifted(state, self.network, shared_error)
         steps = math.ceil(context.counts.sum() / MINIBATCH_ROWS)
-        plan = Pass(steps, annealed(self.learning_rate, state), _DAMPING * before)
-        moved = self.twin_q.trained(state, rows, plan, self.weight_decay, context)
+        noise = min(before, 1.0)
+        plan = Pass(steps, annealed(self.learning_rate, state), _DAMPING * noise**2)
+        decay = self.weight_decay * (1 + _DECAY_BY_NOISE * noise)
+        moved = self.twin_q.trained(state, rows, plan, decay, context)
         _, after = self._measure(moved, measured, group)
         return Step(moved, HALF_LOG_2PI + before / 2, HALF_LOG_2PI + after / 2, evaluations=steps)
 

@@ -99,7 +99,12 @@ class TwinQ:
         return changes / np.float32(math.sqrt(max(self.observed, 1)))
 
     def trained(
-        self, state: State, rows: Batch, plan: Pass, weight_decay: float, context: Context
+        self,
+        state: State,
+        rows: Batch,
+        plan: Pass,
+        weight_decay: float,
+        context: Context,
     ) -> State:
         """Take a pass over rows whose ``targets`` are the value and then the changes."""
         twins = len(self.clipped_double_q(state).params)
@@ -112,8 +117,10 @@ class TwinQ:
         def train(twin: int) -> State:
             own = under(_PREFIXES[twin], state)
             params = self._joined(state["params"][twin], own["changes"])
-            # The decay is so slow that it can come all at once.
-            own["params"] = params * math.exp(-plan.rate * weight_decay * plan.steps)
+            # The decay is so slow that it can come all at once. In the last layer it would bias Q.
+            hidden = self.network.trainable - len(own["changes"])
+            params[:hidden] *= math.exp(-plan.rate * weight_decay * plan.steps)
+            own["params"] = params
             shuffled = rows.select(orders[twin]).with_columns()
             return soap(self._trainer, _SquaredError(), own, shuffled, plan, context)
 

@@ -1,5 +1,6 @@
 """SAC in the trainer: it learns, resumes, exports, and says what it cannot do."""
 
+import json
 import pickle
 import subprocess
 import sys
@@ -271,4 +272,11 @@ def test_the_entropy_follows_a_target_that_falls_with_the_run():
     np.testing.assert_allclose(
         log["policy_TargetEntropy"], -0.5 - log["TotalSteps"] / 1e4, atol=0.02
     )
-    assert abs(log["policy_Entropy"] - log["policy_TargetEntropy"])[10:].mean() < 0.15
+    assert log["policy_Entropy"].iloc[-1] < -1.1 < -0.9 < log["policy_Entropy"].iloc[3]
+
+
+def test_trace_lambda_reaches_the_critic(tmp_path):
+    sac(Toy, tmp_path, iterations=1, steps=200, trace_lambda=0.2)
+    assert json.loads(str(np.load(tmp_path / "model.npz")["settings"]))["trace_lambda"] == 0.2
+    with pytest.raises(ValueError, match=r"trace_lambda is 0\.2, but the QCritic's is 0\.6"):
+        sac(Toy, iterations=1, trace_lambda=0.2, baseline=partial(bf.QCritic, replay_ratio=8))

@@ -31,6 +31,7 @@ FORMER_SETTINGS: dict[str, dict[str, Any]] = {
         "minibatch": "auto",
         "target_kl": 0.03,
         "step_size": 0.05,
+        "trace_lambda": 0.6,
         "hindsight": False,
         "privileged": [],
         "log_info": [],
