@@ -35,6 +35,8 @@ ACTION_RANGE = 2.0  # The networks get an action's bounds as ± this.
 _FINAL_RATE = 0.02  # In units of the first rate.
 _FULL_RATE_STEPS = 100_000
 _WARM_START_MULTIPLIER = 0.03  # It rises by 1 in `_FULL_RATE_STEPS`.
+_SIZE_OF_CHANGES = 0.25  # As targets beside the values, whose std is 1.
+_WEIGHT_DECAY = 0.1
 # SOAP would learn the noise in noisy targets too, and spoil the gradients. So its damping and the
 # weight decay grow with the mean squared error.
 _DAMPING = 0.05
@@ -57,10 +59,9 @@ class ActionValueLearner(CriticLearner):
     action_unit: Array  # This is half of each part's range, or 1 for a part that has none.
     trace_lambda: float
     learning_rate: float
-    # All of these help a policy to learn, and bias an estimate of its value by a tenth or more.
-    is_pessimistic: bool = True
-    weight_decay: float = 0.1
-    size_of_changes: float = 0.25  # This is beside the values, whose std is 1.
+    # An estimate of a policy's value does without pessimism, weight decay, the prediction of
+    # changes and SOAP's rotations. They help a policy to learn, and bias its values.
+    is_estimating: bool = False
 
     @cached_property
     def twin_q(self) -> TwinQ:
@@ -154,13 +155,14 @@ class ActionValueLearner(CriticLearner):
 
     def train(self, state: State, batch: Batch, context: Context) -> Step:
         group, threads = context.group, context.threads
-        if self.is_pessimistic:
+        if not self.is_estimating:
             state = _with_pessimism(state, batch, group)
         targets = self.targets(state, batch, threads)[:, None]
         state, scaled = self.rescaled(state, targets, _least_std(state), group)
         inputs = self.inputs(state, batch["observations"], batch["actions"])
         following = self.inputs(state, batch["next_observations"], batch["next_actions"])
-        changes = self.size_of_changes * self.twin_q.scaled_changes(inputs, following, group)
+        size = 0.0 if self.is_estimating else _SIZE_OF_CHANGES
+        changes = size * self.twin_q.scaled_changes(inputs, following, group)
         rows = Batch({"inputs": inputs, "targets": np.hstack([scaled, changes], dtype=np.float32)})
 
         measured = rows.select(context.rng.permutation(len(rows))[:MEASURED_ROWS])
@@ -168,8 +170,9 @@ class ActionValueLearner(CriticLearner):
         state = _with_values_shifted(state, self.network, shared_error)
         steps = math.ceil(context.counts.sum() / MINIBATCH_ROWS)
         noise = min(before, 1.0)
-        plan = Pass(steps, annealed(self.learning_rate, state), _DAMPING * noise**2)
-        decay = self.weight_decay * (1 + _DECAY_BY_NOISE * noise)
+        rate = annealed(self.learning_rate, state)
+        plan = Pass(steps, rate, _DAMPING * noise**2, rotates=not self.is_estimating)
+        decay = 0.0 if self.is_estimating else _WEIGHT_DECAY * (1 + _DECAY_BY_NOISE * noise)
         moved = self.twin_q.trained(state, rows, plan, decay, context)
         _, after = self._measure(moved, measured, group)
         return Step(moved, HALF_LOG_2PI + before / 2, HALF_LOG_2PI + after / 2, evaluations=steps)

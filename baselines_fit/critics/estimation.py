@@ -42,7 +42,7 @@ def fitted_value(critic: QCritic, paths: list[Path], starts: Array, policy: Act)
     """Fit a new critic to the policy's values, and return their mean over the flat ``starts``."""
     core = core_of(critic)
     usual = core.learner
-    core.learner = replace(usual, is_pessimistic=False, weight_decay=0.0, size_of_changes=0.0)
+    core.learner = replace(usual, is_estimating=True)
     critic.fit(paths, policy=policy)
     if core.memory.buffer.ring.rows == 0:
         raise ValueError("the paths have no finite step")

@@ -44,6 +44,7 @@ class Pass(NamedTuple):
     steps: int
     rate: float
     damping: float  # This is added to Adam's epsilon, and slows the directions with less gradient.
+    rotates: bool = True  # If not it is plain Adam, which needs bases that were never refreshed.
 
 
 def soap(
@@ -54,10 +55,8 @@ def soap(
 
     network, group, steps = engine.network, context.group, plan.steps
     shapes = _shapes(network)
-    bases = [
-        (state.get(f"{layer}.0.basis"), state.get(f"{layer}.1.basis"))
-        for layer in range(len(shapes))
-    ]
+    used = state if plan.rotates else {}
+    bases = [(used.get(f"{n}.0.basis"), used.get(f"{n}.1.basis")) for n in range(len(shapes))]
     adam = RotatedAdam(shapes, bases, BETAS)
     edges = edges_of(context.counts, group.rank, steps, 0, steps).tolist()
     sizes = np.diff(edges_of(context.counts.sum(keepdims=True), 0, steps, 0, steps))
@@ -71,18 +70,16 @@ def soap(
         gradient = group.allreduce(gradient)
         adam.update(params, moments, gradient, numbers)
 
+    moved = {**state, "params": params, "moments": moments, "steps": np.array(done + steps)}
+    if not plan.rotates:
+        return moved
     with one_blas_thread():
-        changes = _covariances(network, state, gradient / np.float32(sizes[-1]))
+        changes = _covariances(network, moved, gradient / np.float32(sizes[-1]))
         if _period_of(done + steps) != _period_of(done):
-            changes |= _refreshed(network, {**state, **changes, "moments": moments})
+            changes |= _refreshed(network, moved | changes)
     if group.size > 1:  # BLAS may give other bits on another machine.
         changes = {name: group.broadcast(array) for name, array in changes.items()}
-    return {
-        **state,
-        "params": params,
-        "moments": moments,
-        "steps": np.array(done + steps),
-    } | changes
+    return moved | changes
 
 
 def _period_of(steps: int) -> tuple[int, int]:
