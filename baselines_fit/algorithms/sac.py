@@ -131,9 +131,8 @@ class SAC(OffPolicy):
         if not is_new or self._noise.is_on or steps_done >= most:
             return super().is_policy_held(steps_done)
         ends = np.count_nonzero(latest_steps(self.critic, _MOST_HELD_STEPS)["ends"])
-        episodes = ends - (
-            self.collector.envs.count - 1
-        )  # These part the environments' first rows.
+        # The buffer also has an end between the first rows of each two environments.
+        episodes = ends - (self.collector.envs.count - 1)
         return bool(self.group.allreduce(episodes) < _FIRST_EPISODES)
 
     def update_critic(self, steps: Rollout, remaining: float) -> FitReport:

@@ -174,7 +174,10 @@ class ActionValueLearner(CriticLearner):
         plan = Pass(steps, rate, _DAMPING * noise**2, rotates=not self.is_estimating)
         decay = 0.0 if self.is_estimating else _WEIGHT_DECAY * (1 + _DECAY_BY_NOISE * noise)
         moved = self.twin_q.trained(state, rows, plan, decay, context)
-        _, after = self._measure(moved, measured, group)
+        # Between rare large targets the last weights grow, and a sweep may carry all values off.
+        shared_error, after = self._measure(moved, measured, group)
+        if (shifted := _with_values_shifted(moved, self.network, shared_error)) is not moved:
+            moved, (_, after) = shifted, self._measure(shifted, measured, group)
         return Step(moved, HALF_LOG_2PI + before / 2, HALF_LOG_2PI + after / 2, evaluations=steps)
 
     def figures(

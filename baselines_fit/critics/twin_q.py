@@ -31,7 +31,6 @@ _FIRST_BIAS_STD = 0.3
 _MOST_CHANGES = 32  # The changes of a wider observation are summed in so many groups.
 _LEAST_CHANGE = 1e-6  # In stds of the input. A smaller one is rounding.
 _LARGEST_CHANGE = 5.0  # In root mean squares of its changes.
-_MOST_GAIN = 1.5  # Past this length of the last weights, the rate falls in proportion.
 _THREAD_FLOP = 5e7  # With less to do, a thread does not earn its start.
 
 
@@ -122,12 +121,8 @@ class TwinQ:
             hidden = self.network.trainable - len(own["changes"])
             params[:hidden] *= math.exp(-plan.rate * weight_decay * plan.steps)
             own["params"] = params
-            # While rare large targets are absent, the scale shrinks and the last weights grow. They
-            # magnify every step of the hidden layers.
-            gain = math.sqrt(np.square(state["params"][twin, hidden:-2]).sum()) if hidden else 0.0
-            slowed = plan._replace(rate=plan.rate / max(gain / _MOST_GAIN, 1.0))
             shuffled = rows.select(orders[twin]).with_columns()
-            return soap(self._trainer, _SquaredError(), own, shuffled, slowed, context)
+            return soap(self._trainer, _SquaredError(), own, shuffled, plan, context)
 
         moved, params = dict(state), state["params"].copy()
         for twin, own in enumerate(map(dict, mapped(train, list(range(twins)), at_once))):
