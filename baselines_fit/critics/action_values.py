@@ -160,9 +160,7 @@ class ActionValueLearner(CriticLearner):
         targets = self.targets(state, batch, threads)[:, None]
         state, scaled = self.rescaled(state, targets, _least_std(state), group)
         inputs = self.inputs(state, batch["observations"], batch["actions"])
-        following = self.inputs(state, batch["next_observations"], batch["next_actions"])
-        size = 0.0 if self.is_estimating else _SIZE_OF_CHANGES
-        changes = size * self.twin_q.scaled_changes(inputs, following, group)
+        changes = self._changes(state, inputs, batch, group)
         rows = Batch({"inputs": inputs, "targets": np.hstack([scaled, changes], dtype=np.float32)})
 
         measured = rows.select(context.rng.permutation(len(rows))[:MEASURED_ROWS])
@@ -195,6 +193,13 @@ class ActionValueLearner(CriticLearner):
         )
         own = {"Pessimism": float(after["pessimism"]), "ClippedReward": largest_outlier(after)}
         return figures | own
+
+    def _changes(self, state: State, inputs: Array, batch: Batch, group: Group) -> Array:
+        """Return the targets beside the values."""
+        if self.is_estimating or not self.twin_q.predicted_changes:
+            return np.zeros((len(batch), self.twin_q.predicted_changes), np.float32)
+        following = self.inputs(state, batch["next_observations"], batch["next_actions"])
+        return _SIZE_OF_CHANGES * self.twin_q.scaled_changes(inputs, following, group)
 
     def _measure(self, state: State, rows: Batch, group: Group) -> tuple[float, float]:
         """Return the mean and the mean square of the group's targets less their values."""

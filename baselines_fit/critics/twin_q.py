@@ -28,7 +28,8 @@ from ..storage.state_dicts import prefixed, under
 _PREFIXES = (f"{OPTIMIZER_PREFIX}0.", f"{OPTIMIZER_PREFIX}1.")  # Only training needs these entries.
 FIRST_STEPS = _PREFIXES[0] + "steps"
 _FIRST_BIAS_STD = 0.3
-_MOST_CHANGES = 32  # The changes of a wider observation are summed in so many groups.
+# The changes of a wider observation are not predicted. On Humanoid they crowd the value out.
+_MOST_CHANGES = 32
 _LEAST_CHANGE = 1e-6  # In stds of the input. A smaller one is rounding.
 _LARGEST_CHANGE = 5.0  # In root mean squares of its changes.
 _THREAD_FLOP = 5e7  # With less to do, a thread does not earn its start.
@@ -90,13 +91,17 @@ class TwinQ:
         is_long = 2 * self.network.size * len(inputs) >= _THREAD_FLOP
         return value.of(mapped(outputs, list(value.params), threads if is_long else 1)).astype("f8")
 
+    @property
+    def predicted_changes(self) -> int:
+        return self.observed if self.observed <= _MOST_CHANGES else 0
+
     def scaled_changes(self, inputs: Array, next_inputs: Array, group: Group) -> Array:
         """Return targets for the changes in the observations, which have a length of about 1."""
-        changes = _in_own_units(next_inputs[:, : self.observed] - inputs[:, : self.observed], group)
-        if self.observed > _MOST_CHANGES:
-            starts = np.arange(_MOST_CHANGES) * self.observed // _MOST_CHANGES
-            changes = np.add.reduceat(changes, starts, axis=1)
-        return changes / np.float32(math.sqrt(max(self.observed, 1)))
+        changes = next_inputs[:, : self.observed] - inputs[:, : self.observed]
+        mean, var, _ = moments_of(changes, group)
+        units = np.maximum(np.sqrt(var + mean * mean), _LEAST_CHANGE).astype(np.float32)
+        clipped = np.clip(changes / units, -_LARGEST_CHANGE, _LARGEST_CHANGE)
+        return clipped / np.float32(math.sqrt(self.observed))
 
     def trained(
         self,
@@ -132,7 +137,7 @@ class TwinQ:
 
     @cached_property
     def _trained(self) -> Network:
-        inputs, outputs = self.network.inputs, 1 + min(self.observed, _MOST_CHANGES)
+        inputs, outputs = self.network.inputs, 1 + self.predicted_changes
         return Network(inputs, outputs, normed_mlp((inputs, *self.hidden_sizes, outputs)))
 
     @cached_property
@@ -156,9 +161,3 @@ def with_twin_copied(state: State) -> State:
     """Make the second network a copy of the first, for when it ends its rest."""
     own = prefixed(_PREFIXES[1], under(_PREFIXES[0], state))
     return {**state, **own, "params": state["params"][[0, 0]]}
-
-
-def _in_own_units(changes: Array, group: Group) -> Array:
-    mean, var, _ = moments_of(changes, group)
-    units = np.maximum(np.sqrt(var + mean * mean), _LEAST_CHANGE).astype(np.float32)
-    return np.clip(changes / units, -_LARGEST_CHANGE, _LARGEST_CHANGE)
