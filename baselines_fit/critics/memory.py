@@ -21,7 +21,8 @@ from .transitions import SAMPLING
 class Memory(NamedTuple):
     buffer: ReplayBuffer
     carry: Carry
-    # The `Critic` keeps a batch that is too small to fit here, since it may not be replayed.
+    # The `Critic` keeps a batch that is too small to fit here, since it may not be replayed. The
+    # `QCritic` keeps single steps that it has yet to read, in the order of their calls.
     pending: Batch | None = None
     # The `QCritic` has an empty array for each part of an observation, to give it its dtype.
     dtypes: tuple[Array, ...] = ()

@@ -1,6 +1,7 @@
 """The action-value critic's public face: its arguments, and its way through a fit."""
 
 import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -20,16 +21,17 @@ from ..fitting.core import Core
 from ..fitting.fit import Fit
 from ..fitting.model import Model, core_of
 from ..fitting.options import arguments_of, checked_options, planned_steps
-from ..fitting.report import FitReport
+from ..fitting.report import FitReport, untrained
 from ..networks.towers import is_image
 from ..optimizers.context import State
-from ..parallel.group import Group, gather, together
+from ..parallel.group import ALONE, Group, gather, together
 from ..storage.files import PathLike
 from .action_values import MINIBATCH_ROWS, ActionValueLearner
 from .memory import Memory
 from .order import Carry
 from .reading import Arrays, Grid, Reader
 from .replay_buffer import ReplayBuffer
+from .single_steps import read_pending, with_step
 from .transitions import NewSteps, Screened, no_transitions
 
 SWEEP_ROWS = 2048
@@ -150,11 +152,18 @@ class QCritic(Model):
         The arrays are as for `Critic.update`, with the axes (steps, envs) or (steps,) first.
         ``policy(observations)`` gets NumPy rows with one leading axis. It returns sampled actions,
         or ``(actions, bonus)``, where the bonus is added to their values. ``remaining`` is the
-        share of the run that is left. If the call raises, the critic is as it was.
+        share of the run that is left. If the call raises, nothing of it is kept.
         """
         arrays = Arrays(
             observations, actions, rewards, next_observations, terminated, truncated, valid
         )
+        started = time.perf_counter()
+        core = self._core
+        may_wait = callable(policy) and core.options.group.size == 1  # Ranks must decide alike.
+        if may_wait and (pending := with_step(self._reader, core.memory, arrays)):
+            checks.fraction("remaining", remaining)
+            core.memory = core.memory._replace(pending=pending)
+            return untrained(time.perf_counter() - started)
         return self._learn(lambda carry: self._reader.arrays(arrays, carry)[0], policy, remaining)
 
     def fit(self, paths: Any, *, policy: Act, remaining: float = 1.0) -> FitReport:
@@ -192,9 +201,19 @@ class QCritic(Model):
             raise ValueError("the memory is empty; call update first")
         return self._unflattened(memory.replay.observations(memory.buffer, rows, rng), memory)
 
+    def _add_pending(self) -> None:
+        core = self._core
+        new = read_pending(self._reader, core.memory.pending, core.memory.carry)
+        screened = Screened(new, _action_columns(new.actions), propagates=False)
+        state = screened.with_rewards_seen(core.state, ALONE)
+        core.commit(state, _added(core.memory, new, screened)._replace(pending=None))
+        screened.warn_of_outliers(core.name, state)
+
     def _learn(self, read: Callable[[Carry], NewSteps], policy: Act, remaining: float) -> FitReport:
         """Add a call's good steps to the replay buffer, and take the sweeps that they call for."""
         core = self._core
+        if core.memory.pending:
+            self._add_pending()
         fit, memory, no_actions = Fit(core), core.memory, core.template["actions"]
 
         def checked() -> tuple[NewSteps, Screened]:
@@ -212,16 +231,14 @@ class QCritic(Model):
         if not is_admitted:
             return fit.finish(None, {}, memory._replace(carry=memory.carry.past(new.carry)))
 
-        envs = screened.rows * new.envs // max(len(new.steps), 1)
-        buffer = memory.buffer.added(screened.good, np.bincount(envs, minlength=new.envs))
-        memory = memory._replace(buffer=buffer, carry=new.carry, dtypes=self._dtypes(new, memory))
+        memory = _added(memory, new, screened)._replace(dtypes=self._dtypes(new, memory))
         figures: dict[str, float] = {}
         with core.rewinding_generator():
-            if sizes := self._sweep_sizes(buffer, fit.group):
+            if sizes := self._sweep_sizes(memory.buffer, fit.group):
                 # The schedule is part of the state, so that a failure's record repeats the sweep.
                 state = {**state, "remaining": np.array(float(remaining))}
                 state, figures = self._sweeps(fit, state, memory, sizes, policy)
-                memory = memory._replace(buffer=replace(buffer, unseen=0))
+                memory = memory._replace(buffer=replace(memory.buffer, unseen=0))
             screened.warn_of_outliers(core.name, state)
             return fit.finish(state, figures, memory)
 
@@ -314,6 +331,12 @@ def latest_steps(critic: QCritic, count: int) -> Batch:
     """Return the last so many steps in its replay buffer."""
     buffer = core_of(critic).memory.buffer
     return buffer.steps(np.arange(max(buffer.oldest, buffer.count - count), buffer.count))
+
+
+def _added(memory: Memory, new: NewSteps, screened: Screened) -> Memory:
+    envs = screened.rows * new.envs // max(len(new.steps), 1)
+    buffer = memory.buffer.added(screened.good, np.bincount(envs, minlength=new.envs))
+    return memory._replace(buffer=buffer, carry=new.carry)
 
 
 def _flat_actions(space: Actions, name: str, actions: Any, leading: Grid) -> Array:

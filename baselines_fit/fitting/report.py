@@ -1,5 +1,6 @@
 """What a fit returns."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,3 +48,8 @@ class FitReport:
     evaluations: int
     seconds: float
     failures: list[Failure]
+
+
+def untrained(seconds: float) -> FitReport:
+    """Return the report of a call that only kept its rows for later."""
+    return FitReport(math.nan, math.nan, math.nan, math.nan, 0, 0, 0, 0, seconds, [])

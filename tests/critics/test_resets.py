@@ -44,9 +44,8 @@ class Fed:
     @property
     def steps_taken(self):
         state = self.critic.state_dict()
-        if self.has_actions:
-            return len(state["own.steps.rewards"])
-        return state["x_count"] + len(state.get("own.pending.rewards", ()))
+        fitted = len(state["own.steps.rewards"]) if self.has_actions else state["x_count"]
+        return fitted + len(state.get("own.pending.rewards", ()))
 
 
 @pytest.fixture(params=[bf.Critic, bf.QCritic])
