@@ -9,6 +9,7 @@ accepted, with all below it. Until there is one, it is the cluster with the most
 """
 
 from collections.abc import Callable
+from functools import lru_cache
 
 import numpy as np
 
@@ -92,16 +93,17 @@ def largest_outlier(state: State) -> float:
 
 def accepted_range(state: State) -> Array:
     """Return each head's least and greatest accepted reward. Before the first, all would be."""
-    return np.transpose([_accepted(state, head) for head in range(len(state["rewards.counts"]))])
+    counts, least, greatest = (state[f"rewards.{name}"] for name in ("counts", "least", "greatest"))
+    heads = np.concatenate([counts[None], least, greatest], dtype=np.float64).swapaxes(0, 1)
+    return np.transpose([_accepted(head.tobytes()) for head in heads])
 
 
-def _accepted(state: State, head: int) -> tuple[float, float]:
-    (bins,) = np.nonzero(state["rewards.counts"][head])
-    if len(bins) == 0:
+@lru_cache(64)  # A fit asks many times, and this would take a fiftieth of SAC's time.
+def _accepted(histogram: bytes) -> tuple[float, float]:
+    rows = np.frombuffer(histogram).reshape(5, -1)
+    counts, lows, first_times, highs, last_times = rows[:, rows[0] > 0]
+    if len(counts) == 0:
         return -np.inf, np.inf
-    counts = state["rewards.counts"][head, bins]
-    lows, first_times = state["rewards.least"][:, head, bins]
-    highs, last_times = state["rewards.greatest"][:, head, bins]
 
     sizes = _size_of(lows, highs)
     starts = np.flatnonzero(np.append(True, sizes[1:] > OUTLIER * sizes[:-1]))

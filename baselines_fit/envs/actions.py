@@ -147,10 +147,14 @@ class GaussianActions(_ArrayActions):
         self.centre, self.unit = np.array(units, np.float64)
         self._constants = np.array([self.centre, self.unit, self.low, self.high], np.float64)
         self._is_whole = np.dtype(dtype).kind != "f"
+        self._scaled_as = np.dtype(np.float32 if dtype == "float32" else np.float64)
+        self._is_plain = dtype in ("float32", "float64") and len(self.shape) == 1
 
     def for_environment(self, actions: Array) -> Array:
-        scaled = np.array(actions, np.float64, order="C")
-        _scale_and_clip(scaled, self._constants)
+        scaled = np.empty((len(actions), self.width), self._scaled_as)
+        _scale_and_clip(scaled, np.ascontiguousarray(actions, np.float64), self._constants)
+        if self._is_plain:
+            return scaled
         scaled = np.rint(scaled) if self._is_whole else scaled
         return scaled.astype(self.dtype, copy=False).reshape(len(actions), *self.shape)
 
@@ -171,13 +175,13 @@ class GaussianActions(_ArrayActions):
 
 
 @deferred_kernel
-def _scale_and_clip(actions: Array, constants: Array) -> None:
+def _scale_and_clip(scaled: Array, actions: Array, constants: Array) -> None:
     """NumPy takes several times as long on narrow rows. NaN stays NaN."""
     for part in range(constants.shape[1]):
         low, high = constants[2, part], constants[3, part]
         for row in range(len(actions)):
             value = constants[0, part] + constants[1, part] * actions[row, part]
-            actions[row, part] = low if value < low else high if value > high else value
+            scaled[row, part] = low if value < low else high if value > high else value
 
 
 class NestedActions(Actions):

@@ -11,14 +11,14 @@ from .actions import Actions
 from .masks import held_mask, holds_mask, masks_in
 from .scoring import Episode
 from .seeding import separate_spaces
-from .wrappers import Members
+from .wrappers import Members, time_limit_of
 
 
 class Outcome(NamedTuple):
     """One step of all the environments."""
 
     next_observations: Any  # These are from before any reset.
-    rewards: Array
+    rewards: Sequence[float]
     ended: dict[int, Episode]
     idle: Sequence[int]  # These took no step, or one that only reset them.
 
@@ -75,6 +75,10 @@ class Envs(ABC):
     def recorded_members(self) -> Members:
         """Return the environments whose recorders of episodes count, if they have any."""
         return self.members
+
+    def time_limit(self) -> int:
+        """Return the most steps that the environments allow an episode, or 0 if they do not say."""
+        return min(self.members.map(time_limit_of), default=0)
 
     def has_masks(self) -> bool:
         return any(mask is not None for mask in self.given_masks())

@@ -150,7 +150,7 @@ class _Gathered:
         self._observations: list[Any] = []
         self._masks: list[Any] = []
         self._actions: list[Array] = []
-        self._rewards: list[Array] = []
+        self._rewards: list[Sequence[float]] = []
         self._following: list[Any] = []
         self._ended: dict[int, dict[int, Episode]] = {}  # These two are keyed by the row.
         self._idle: dict[int, Sequence[int]] = {}

@@ -43,7 +43,7 @@ class _Running:
 
     def step(self, command: Any, keys: Sequence[str]) -> tuple[float, bool, bool]:
         self.observation, reward, terminated, truncated, self.info = self.env.step(command)
-        reward = reward_of(reward)
+        reward = float(reward) if isinstance(reward, float) else reward_of(reward)
         self.total += reward
         self.length += 1
         if keys:
@@ -82,11 +82,11 @@ class EnvList(Envs):
         return [number for each in self._running for number in (each.seed or 0, each.length)]
 
     def step(self, space: Actions, actions: Array, count: int, abort: Collection[int]) -> Outcome:
-        rewards = np.zeros(self.count)
-        ended = {}
-        for env, command in enumerate(space.separated(space.for_environment(actions[:count]))):
+        rewards, ended, summed = [0.0] * self.count, {}, self.summed
+        commands = space.separated(space.for_environment(actions))
+        for env in range(count):
             running = self._running[env]
-            reward, terminated, truncated = running.step(command, self.summed)
+            reward, terminated, truncated = running.step(commands[env], summed)
             rewards[env] = reward
             # A simulation that gave a NaN would go on giving them, so its episode is ended.
             if terminated or truncated or env in abort or not math.isfinite(reward):
@@ -100,7 +100,7 @@ class EnvList(Envs):
             for env in ended:
                 self._running[env] = _Running(self._running[env].env, self._seeds())
             self.observations = self._stacked()
-        return Outcome(following, rewards, ended, idle=range(count, self.count))
+        return Outcome(following, rewards, ended, range(count, self.count))
 
     def _stacked(self) -> Any:
         """This copies them, since an environment may write its next observation into the last."""

@@ -211,7 +211,7 @@ def flatten(space: Space, observations: Any, name: str, widths: tuple[int, ...] 
 
     Rows that are already flat pass as they are; so do rows of any of the other ``widths``.
     """
-    columns = _columns(space, observations, name) if space.keys() & _NESTED else None
+    columns = None if _NESTED.isdisjoint(space) else _columns(space, observations, name)
     if columns is None:
         return _flatten_array(space, checks.numeric(name, observations), name, widths)
     parts = [

@@ -97,7 +97,7 @@ class Vector(Envs):
             observations, info = self.env.reset(options={"reset_mask": done})
             self.observations = _patched(following, envs, _rows(self._copied(observations), envs))
             self._reset_by_hand = envs, info
-        return Outcome(following, rewards.astype(np.float64), ended, idle)
+        return Outcome(following, rewards.tolist(), ended, idle)
 
     def _ended(self, env: int, terminated: Array, infos: Any) -> Episode:
         info = _entry(infos, env)

@@ -25,6 +25,12 @@ def find_wrapper(env: Any, *class_names: str) -> Any:
     return next((layer for layer in layers_of(env) if is_a(layer, *class_names)), None)
 
 
+def time_limit_of(env: Any) -> int:
+    """Return the steps that its `TimeLimit` allows, or 0 if it has none."""
+    limits = (vars(layer) for layer in layers_of(env) if is_a(layer, "TimeLimit"))
+    return min((each.get("_max_episode_steps", 0) for each in limits), default=0)
+
+
 def is_vector(env: Any) -> bool:
     return hasattr(env, "num_envs")
 

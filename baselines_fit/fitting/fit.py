@@ -114,8 +114,7 @@ class Fit:
             rows = _subsample(rows, learner.subsample_factor, self.context.rng)
         whole = self.context._replace(counts=gather(self.group, len(rows)))
         begun = learner.begin(state, rows, whole) if whole.counts.any() else state
-        changed = {name: array for name, array in begun.items() if array is not state.get(name)}
-        overflowed = non_finite_entries(changed)
+        overflowed = non_finite_entries(_changed(state, begun))
         current = state if overflowed else begun
 
         # Bad rows join the others whatever the subsample was, so that none goes unnoticed.
@@ -183,7 +182,7 @@ class Fit:
     def _attempt(self, state: State, batch: Batch, context: Context) -> Step | None:
         generator = context.rng.bit_generator.state
         try:
-            return checked_step(self._core.learner.train(state, batch, context))
+            return checked_step(state, self._core.learner.train(state, batch, context))
         except DivergedError as error:
             reason = f"the data was finite, and the step diverged: {error}"
         self._fail(Incident(batch, context, state, "step", reason, generator=generator))
@@ -231,9 +230,9 @@ class Fit:
                 destination.record_tabular(f"{name}_{key}" if name else key, value)
 
 
-def checked_step(step: Step) -> Step:
+def checked_step(start: State, step: Step) -> Step:
     before, after = step.loss_before, step.loss_after
-    if entries := non_finite_entries(step.state):
+    if entries := non_finite_entries(_changed(start, step.state)):
         raise DivergedError(f"{entries[0]} was no longer finite")
     if not math.isfinite(after - before) or after - before > _MAX_RISE * max(1.0, abs(before)):
         raise LossRoseError(f"the loss went from {before:.4g} to {after:.4g}")
@@ -247,6 +246,10 @@ def non_finite_entries(state: State) -> list[str]:
         for name, array in state.items()
         if not (math.isfinite(array.item()) if array.size == 1 else np.isfinite(array).all())
     ]
+
+
+def _changed(old: State, new: State) -> State:
+    return {name: array for name, array in new.items() if array is not old.get(name)}
 
 
 def _screen(batch: Batch) -> tuple[Array, Array]:

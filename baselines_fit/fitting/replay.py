@@ -102,7 +102,8 @@ def _train_again(
             ]
     watcher = Watcher()
     try:
-        checked_step(core.learner.train(core.state, batch, context._replace(watcher=watcher.of)))
+        step = core.learner.train(core.state, batch, context._replace(watcher=watcher.of))
+        checked_step(core.state, step)
     except DivergedError as error:
         sentences = [f"Repeated: the data was finite, and the step diverged: {error}."]
         if watcher.finding is not None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from .. import checks
 from ..checks import Array
+from ..compiling.deferred import deferred_kernel
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 # rllab adds this to the KL's denominator, and its trust region is defined with it.
@@ -47,8 +48,11 @@ class Gaussian:
 
     def sample(self, outputs: Array, rng: np.random.Generator | None) -> Array:
         """Draw a value for each row, or without a generator give the most likely one."""
-        mean, log_std = self.parts(outputs)
-        return mean if rng is None else mean + np.exp(log_std) * rng.standard_normal(mean.shape)
+        if rng is None:
+            return outputs[:, : self.size]
+        values = rng.standard_normal((len(outputs), self.size))
+        _shift_and_scale(values, outputs)
+        return values
 
     def log_prob(self, outputs: Array, values: Array) -> Array:
         return log_density(values, *self.parts(outputs)).sum(axis=1)
@@ -146,3 +150,13 @@ class DiagonalGaussian:
     def entropy(self) -> Array:
         """Return the entropy of each row's distribution, in nats."""
         return (self.log_std + HALF_LOG_2PI + 0.5).sum(axis=-1)
+
+
+@deferred_kernel
+def _shift_and_scale(noise: Array, outputs: Array) -> None:
+    """On the few rows of one step, NumPy would take a third as long as a simple simulator."""
+    rows, size = noise.shape
+    for row in range(rows):
+        for part in range(size):
+            std = math.exp(outputs[row, size + part])
+            noise[row, part] = outputs[row, part] + std * noise[row, part]

@@ -28,7 +28,8 @@ class Recording:
         following, rewards, ended, idle = row.outcome
         actions = self._actions.for_environment(row.actions)
         for env in (env for env in envs if env not in idle):
-            step = self._observation(row.observations, env), _row(actions, env), rewards[[env]]
+            reward = np.array([rewards[env]], np.float64)
+            step = self._observation(row.observations, env), _row(actions, env), reward
             self._running[env].append(step)
             if env not in ended:
                 continue

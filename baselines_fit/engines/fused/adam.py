@@ -12,7 +12,7 @@ from ..adam import ADAM_BETAS
 from .vectors import Pointer, Value, Vectors, at, cast_like, vector_routine
 
 # Moments below this become 0: dead units decay into denormals, which are very slow.
-_FLOOR = 1e-30
+FLOOR = 1e-30
 _NORM_LANES = 16
 
 
@@ -71,7 +71,7 @@ def update(
     scale = cast_like(factor, params)
     rate = cast_like(schedule[1], params)
     epsilon = cast_like(schedule[2], params)
-    floor = cast_like(_FLOOR, params)
+    floor = cast_like(FLOOR, params)
     zero = cast_like(0, params)
     beta1 = cast_like(ADAM_BETAS[0], params)
     beta2 = cast_like(ADAM_BETAS[1], params)

@@ -8,13 +8,13 @@ import numpy as np
 
 from ...checks import Array
 from ...compiling.jit import device, kernel
+from .adam import FLOOR
 from .allocator import Allocator, aligned_zeros
 from .memory import copy_values
 from .plan import STORE
 from .products import Matrix, Multiplier, Size, StridedMatrix, multiply, product_address
 from .vectors import Pointer, at, cast_like
 
-_FLOOR = 1e-30  # Moments below this become 0, since denormals are very slow.
 _UNROTATED = -1
 # These are the columns of the table, which has a row for each matrix.
 _START, _ROWS, _COLUMNS, _STRIDE, _LEFT, _LEFT_STRIDE, _RIGHT, _RIGHT_BACK, _ROOM, _ZEROS = range(
@@ -130,7 +130,7 @@ def _adam(
     """Replace sums of gradients by Adam's steps."""
     # One float64 among these would make the whole loop compute in float64.
     scale, rate = cast_like(1 / schedule[0], values), cast_like(schedule[1], values)
-    epsilon, floor = cast_like(schedule[2], values), cast_like(_FLOOR, values)
+    epsilon, floor = cast_like(schedule[2], values), cast_like(FLOOR, values)
     share1, share2 = cast_like(1 - beta1, values), cast_like(1 - beta2, values)
     zero = cast_like(0, values)
     for i in range(count):
