@@ -50,7 +50,7 @@ class Faulty(gym.Wrapper):
 def train(out: Path, iterations: int) -> None:
     warnings.simplefilter("ignore")  # Each fault gets a warning.
     settings = {"algo": "ppo", "steps": STEPS, "envs": 2, "workers": 2, "seed": 0}
-    bf.train(Faulty, out, iterations=iterations, resume=True, **settings)
+    bf.train(Faulty, out, iterations=iterations, resume=True, checkpoint_every=1, **settings)
 
 
 def start(out: Path, iterations: int) -> subprocess.Popen:

@@ -1,10 +1,12 @@
-"""What the trainer spends around the simulator, and what a second worker gains."""
+"""What the trainer spends around the simulator, what a second worker gains, and small calls."""
 
 import tempfile
+from collections.abc import Callable
 from functools import partial
 
 import common
 import gymnasium as gym
+import numpy as np
 
 import baselines_fit as bf
 from baselines_fit.algorithms.ppo import PPOSettings
@@ -47,6 +49,26 @@ def whole_run(task: str, with_files: bool) -> float:
         return common.seconds(lambda: bf.train(task, out, algo="ppo", iterations=ITERATIONS))
 
 
+def q_critic_seconds(chunk: int) -> Callable[[], float]:
+    """Return what times 1,024 more steps of HalfCheetah's sizes, in calls of so many."""
+    critic = bf.QCritic(17, gym.spaces.Box(-1, 1, (6,)), autoreset_mode="Disabled", seed=0)
+    rng = np.random.default_rng(0)
+
+    def feed(steps: int, size: int) -> float:
+        states, actions = rng.normal(size=(steps + 1, 17)), rng.uniform(-1, 1, (steps, 6))
+        is_last = np.arange(steps) == steps - 1
+        columns = states[:-1], actions, actions[:, 0], states[1:], is_last & False, is_last
+        calls = [[each[at : at + size] for each in columns] for at in range(0, steps, size)]
+
+        def policy(rows: np.ndarray) -> np.ndarray:
+            return np.zeros((len(rows), 6))
+
+        return common.seconds(lambda: [critic.update(*call, policy=policy) for call in calls])
+
+    feed(20_000, 1000)  # The first steps are replayed more.
+    return partial(feed, 1024, chunk)
+
+
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--rounds", type=int, default=11)
@@ -84,6 +106,12 @@ def main() -> None:
     running = partial(whole_run, task)
     times = common.race({"none": partial(running, False), "files": partial(running, True)}, rounds)
     print(f"A log and checkpoints add {times['files'] / times['none'] - 1:.0%} to such a run.")
+
+    times = common.race({"single": q_critic_seconds(1), "chunks": q_critic_seconds(128)}, rounds)
+    print(
+        f"A QCritic takes {1e6 * times['chunks'] / 1024:.0f} µs for a step in calls of 128, and "
+        f"{times['single'] / times['chunks']:.2f} times that in calls of one."
+    )
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from ..envs.collector import Collector, Rollout
 from ..envs.making import Source
 from ..envs.scoring import Episode
 from ..envs.wrappers import action_space_of
-from ..fitting.model import core_of
+from ..fitting.model import Model, core_of
 from ..fitting.options import planning
 from ..parallel.group import ALONE, Group
 from .learner import PolicyLearner
@@ -23,6 +23,7 @@ from .settings import AlgorithmSettings, RunSettings
 
 _HELD_STEPS = 4000
 _MOST_HELD_SHARE = 1 / 3
+_RISING_STEPS = 100_000
 
 Settings = TypeVar("Settings", bound=AlgorithmSettings)
 
@@ -159,6 +160,14 @@ class Algorithm(ABC, Generic[Settings]):
         held = min(_HELD_STEPS, int(_MOST_HELD_SHARE * total), total - self.settings.steps)
         is_cloned = run.demonstrations is not None and not self.replays_demonstrations
         return (is_cloned or run.start_from is not None) and steps_done < held
+
+
+def scheduled(remaining: float, model: Model, steps: int) -> float:
+    """Return the share of a run that a model's rates follow, so many steps after its last update.
+
+    When a run is extended, more of it remains at once. A leap in the rates could lose its policy.
+    """
+    return min(remaining, float(core_of(model).state["remaining"]) + steps / _RISING_STEPS)
 
 
 def require_same(what: str, trained: Any, own: Any) -> None:

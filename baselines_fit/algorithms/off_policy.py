@@ -29,7 +29,7 @@ from ..fitting.report import FitReport
 from ..networks.towers import is_image
 from .actor import MINIBATCH_ROWS, OffPolicySettings
 from .anchor import Anchor
-from .base import Algorithm, Plan, require_same
+from .base import Algorithm, Plan, require_same, scheduled
 from .policy import Policy
 
 ROUND_STEPS = 128  # Early rounds are shorter, as their steps are replayed more.
@@ -127,7 +127,8 @@ class OffPolicy(Algorithm[OffPolicySettings]):
             if self._anchor is not None:
                 self._anchor.judge(steps, self.group)
                 set_demonstrated_share(self.critic, self._anchor.replayed_share)
-            report = self.update_critic(steps, remaining=1 - done / self.plan.total_steps)
+            remaining = scheduled(1 - done / self.plan.total_steps, self.critic, size)
+            report = self.update_critic(steps, remaining)
             if report.batches and not self.is_policy_held(done):
                 self.update_actor(math.ceil(report.rows / MINIBATCH_ROWS))
             done += size

@@ -23,7 +23,7 @@ from ..envs.nested import map_nested, named_leaves
 from ..envs.scoring import Episode
 from ..envs.wrappers import action_space_of
 from ..fitting.model import core_of
-from .base import Algorithm, Plan, require_same
+from .base import Algorithm, Plan, require_same, scheduled
 from .cloning import cloned
 from .policy import Policy
 from .surrogate import OnPolicySettings, first_std
@@ -106,7 +106,7 @@ class OnPolicy(Algorithm[OnPolicySettings]):
         if not self.is_policy_held(number * self.settings.steps):
             remaining = 1 - number / self.plan.run.iterations
             given = {
-                "remaining": np.array(remaining),
+                "remaining": np.array(scheduled(remaining, self.policy, self.settings.steps)),
                 "has_no_outlier": self._has_no_outlier(steps, valid),
             }
             self.policy.update(self._batch(steps, advantages, valid), given)

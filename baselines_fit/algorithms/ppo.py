@@ -8,6 +8,7 @@ import numpy as np
 
 from .. import checks, limits
 from ..checks import Array
+from ..critics import BASELINES
 from ..engines.losses import Surrogate
 from ..envs.base import Envs
 from ..fitting.fit import Fit
@@ -27,6 +28,10 @@ MAX_GRAD_NORM = 0.5
 MOST_CHANGE = 1.25  # One update's KL changes the rate's multiplier by no more than this factor.
 MOST_KL = 100.0  # The clipped loss can stay small while the policy is ruined, but the KL cannot.
 _WARM_START_MULTIPLIER = 0.1
+_MOST_LOG_STD = 1.0  # The bounds of an action are at ±1.
+# At the usual discount, a Hopper does better to run so fast that it falls halfway through.
+_LONG_EPISODE = 1000
+_LONG_DISCOUNT = 0.995
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +40,7 @@ class PPOSettings(OnPolicySettings):
     envs: int = 8
     gae_lambda: float = 0.9
     init_std: float | str | None = "auto"
+    entropy: float = 0.01  # Without it, Hopper often settles for one long leap and a fall.
     learning_rate: float = setting(1e-3, "Adam's rate; its greatest, where it falls")
     clip: float = setting(0.2, "how far PPO's ratio may move from 1")
     epochs: int = setting(
@@ -77,6 +83,8 @@ class PPOLearner(SurrogateLearner):
         order = np.concatenate([context.rng.permutation(len(batch)) for _ in range(epochs)])
         schedule = Schedule(steps, epochs, rate, rate, MAX_GRAD_NORM)
         moved = descend(self.engine, self.loss, state, batch.select(order), schedule, context)
+        if self.settings.entropy and self.actions.numbers:
+            moved = {**moved, "params": self._with_std_bounded(state["params"], moved["params"])}
 
         before = objective.measure(state["params"])
         after = objective.measure(moved["params"])
@@ -91,6 +99,13 @@ class PPOLearner(SurrogateLearner):
             "LearningRate": self._rate(before),
         }
         return super().figures(before, after, fit) | own
+
+    def _with_std_bounded(self, old: Array, new: Array) -> Array:
+        """The entropy bonus would raise the std of an action that does not matter without end."""
+        log_stds = slice(-self.actions.width, None)
+        bounded = new.copy()
+        bounded[log_stds] = np.minimum(new[log_stds], np.maximum(old[log_stds], _MOST_LOG_STD))
+        return bounded
 
     def _rate(self, state: State) -> float:
         return float(self.settings.learning_rate * state["remaining"] * state["rate_multiplier"])
@@ -114,4 +129,8 @@ class PPO(OnPolicy):
         steps, minibatch = plan.settings.steps, plan.settings.minibatch
         if isinstance(minibatch, int) and minibatch > steps:
             raise ValueError(f"minibatch is {minibatch}, but a batch has only {steps} steps")
+        # A baseline may have been given the usual discount as its own.
+        is_free = plan.run.baseline in BASELINES and "discount" not in plan.run.baseline_args
+        if is_free and not plan.is_chosen("discount") and envs.time_limit() >= _LONG_EPISODE:
+            plan = plan.with_run(discount=_LONG_DISCOUNT)
         return super().validated(plan, envs)

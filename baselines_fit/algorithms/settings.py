@@ -56,7 +56,11 @@ class RunSettings:
         "the run's length in steps, in place of iterations; rounded up to whole batches",
         may_change=True,
     )
-    discount: float = setting(0.99, "the returns' gamma", check=checks.fraction)
+    discount: float = setting(
+        0.99,
+        "the returns' gamma, which PPO raises to 0.995 by default for episodes of 1,000 steps",
+        check=checks.fraction,
+    )
     evaluate_every: int | None = setting(
         None,
         "the steps between evaluations of the most likely actions, which keep best.npz",

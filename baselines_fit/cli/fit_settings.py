@@ -45,7 +45,7 @@ STOPPING = by_name(
 )
 FIT_ROLLOUTS = by_name(
     replace(_OF_TRAIN["baseline"], default="value"),
-    _OF_TRAIN["discount"],
+    replace(_OF_TRAIN["discount"], help="the returns' gamma"),
     Setting(
         "time_limit",
         int,

@@ -66,7 +66,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt as interrupt:
         message = "interrupted"
         if hasattr(options, "resume"):
-            message += "; --resume goes on from the last iteration"
+            message += "; --resume goes on from the last checkpoint"
         _report(options, "stopped", message)
         signal_number = interrupt.args[0] if interrupt.args else signal.SIGINT
         return 128 + signal_number

@@ -32,6 +32,11 @@ LENGTHS = ("iterations", "total_steps")
 Settings = Mapping[str, Any]
 
 
+def writing_arguments(options: argparse.Namespace) -> dict[str, Any]:
+    """Return the arguments of `train` that say how a run is written, and are not recorded."""
+    return {name: getattr(options, name) for name in ("resume", "tensorboard", "checkpoint_every")}
+
+
 def train_seeds(options: argparse.Namespace, given: Settings, saved: Settings) -> None:
     """``given`` has the settings that flags give, and ``saved`` the record that is resumed."""
     out = options.out
@@ -55,7 +60,7 @@ def train_seeds(options: argparse.Namespace, given: Settings, saved: Settings) -
             run = out / folder / f"seed-{seed}"
             arguments = {name: settings.get(name) for name in ("env", *given)}
             arguments |= {"seed": seed, "out": run}
-            arguments |= {"resume": options.resume, "tensorboard": options.tensorboard}
+            arguments |= writing_arguments(options)
             arguments["wrappers"] = given["wrappers"]  # A record never names what is imported.
             arguments["demonstrations"] = given["demonstrations"] or arguments["demonstrations"]
             if arguments["total_steps"] is not None:

@@ -30,6 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name in seeds.LENGTHS:
         flags.add_setting(length, settings.pop(name))
     runs.add_writing_flags(parser, settings)
+    add(
+        "--checkpoint-every",
+        type=int,
+        metavar="N",
+        help="the iterations between checkpoints; default: as many as take 1%% of the time",
+    )
     add("--seeds", type=values.seeds, metavar="LIST", help="such as 0-4 or 1,5; a run each in DIR")
     add(
         "--sweep",
@@ -58,8 +64,8 @@ def run(options: argparse.Namespace) -> None:
     group = runs.join_group(options)
     saved = resumed_settings(options.out, group or ALONE) if options.resume else {}
     given["seed"] = flags.chosen(_SEED, options, saved)
-    reporting = {"resume": options.resume, "tensorboard": options.tensorboard, "progress": True}
-    log = train(options.env, options.out, group=group, **reporting, **given).log
+    writing = seeds.writing_arguments(options)
+    log = train(options.env, options.out, group=group, progress=True, **writing, **given).log
     runs.require_a_fit(log)
     # Where episodes are longer than a batch, most rows have no return to show.
     with_returns = [row for row in log if row["NumTrajs"]]

@@ -1,6 +1,8 @@
 """The directory of a `fit` or `train` run: its settings, log and checkpoints, and its workers."""
 
+import math
 import os
+import time
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -32,6 +34,7 @@ from .resuming import (
     saved_settings,
 )
 
+_CHECKPOINTS_SHARE = 0.01  # Of a run's time.
 _open_runs: dict[tuple[int, Path], object] = {}  # The key has the process, because of fork.
 
 
@@ -54,6 +57,23 @@ class _Progress(Hook):
         self.advance(loop.epoch, self.rows[-1])
 
 
+@dataclass
+class _CheckpointingByCost(Hook):
+    """Saves after the first and the last epoch, and in between as often as its share allows."""
+
+    stage = "checkpoint"
+
+    checkpoints: Checkpoints
+    group: Group
+    due: float = -math.inf
+
+    def on_epoch(self, loop: TrainingLoop) -> None:
+        started = time.perf_counter()
+        if self.group.allreduce(int(started >= self.due or loop.epoch == loop.max_epochs)):
+            self.checkpoints.save(loop.step)
+            self.due = started + (time.perf_counter() - started) / _CHECKPOINTS_SHARE
+
+
 @dataclass(frozen=True)
 class RunOptions:
     """Where a run is written, the settings that it records, and how it starts and reports."""
@@ -64,6 +84,7 @@ class RunOptions:
     resume: bool = False
     tensorboard: bool = False
     progress: bool = False
+    checkpoint_every: int | None = 1  # None goes by what a checkpoint costs.
 
 
 class Run:
@@ -126,7 +147,10 @@ class Run:
         # A run that is resumed with less than it has done keeps the length that it recorded.
         if loop.epoch <= (loop.max_epochs or 0):
             together(group, lambda: self.logger.log_variant(self.settings))
-        loop.hooks.append(Checkpointing(checkpoints))
+        if (every := self.options.checkpoint_every) is None:
+            loop.hooks.append(_CheckpointingByCost(checkpoints, group))
+        else:
+            loop.hooks.append(Checkpointing(checkpoints, every_epochs=every))
         if self.options.tensorboard:
             together(group, lambda: self.logger.add_tensorboard_output(out / "tensorboard"))
         self.logger.log(f"Starting at iteration {loop.epoch}")

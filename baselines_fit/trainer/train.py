@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import checks
 from ..algorithms.base import Algorithm, Plan
 from ..algorithms.policy import Policy
 from ..envs.collector import adapted
@@ -46,6 +47,7 @@ def train(
     callback: Callback | None = None,
     group: Group | None = None,
     resume: bool = False,
+    checkpoint_every: int | None = None,
     tensorboard: bool = False,
     progress: bool = False,
     **settings: Any,
@@ -66,12 +68,15 @@ def train(
         group: Ranks that are already running, such as an `MPIGroup`, in place of ``workers``.
         resume: Whether to go on with the run in ``out``. Only its length and what it logs may
             change.
+        checkpoint_every: The iterations between checkpoints. By default there are as many as take
+            a hundredth of the time.
         tensorboard: Whether to write the log's numbers to ``out``/tensorboard too.
         progress: Whether to show a bar on a terminal, or else a line every few seconds.
     """
     directory = None if out is None else as_path("out", out)
-    if directory is None and (resume or tensorboard):
-        raise ValueError("resume and tensorboard need out, the run's directory")
+    every = checks.optional_integer("checkpoint_every", checkpoint_every)
+    if directory is None and (resume or tensorboard or every):
+        raise ValueError("resume, checkpoint_every and tensorboard need out, the run's directory")
     if callback is not None:
         require_callback(callback)
     saved = resumed_settings(directory, group or ALONE) if directory and resume else {}
@@ -79,7 +84,8 @@ def train(
     has_begun = gather_json(group or ALONE, has_checkpoint)[0]
     plan = planned(env, settings, saved, group, has_begun, directory)
     _refuse_unusable_instance(plan, starts_workers=group is None)
-    options = RunOptions(directory, recorded(plan), MAY_CHANGE, resume, tensorboard, progress)
+    reporting = tensorboard, progress, every
+    options = RunOptions(directory, recorded(plan), MAY_CHANGE, resume, *reporting)
     return on_workers(_train, group, options, Portable((plan, callback)))
 
 
@@ -144,7 +150,7 @@ def _demonstrate(run: Run, algorithm: Algorithm[Any]) -> None:
 
 
 def _execute(run: Run, algorithm: Algorithm[Any], spare: Any, callback: Callback | None) -> None:
-    """Take the iterations, each with its row of the log and its checkpoint, and save the models."""
+    """Take the iterations, each with its row of the log, and save the models."""
     plan, policy, log = algorithm.plan, algorithm.policy, run.logger
     checkpointed = CheckpointedPolicy(policy)
     episode_log = EpisodeLog(run, plan.run.log_info, checkpointed.notes)

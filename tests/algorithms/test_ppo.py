@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -140,7 +141,7 @@ def test_a_nan_in_one_environment_costs_only_its_episode(what, tmp_path):
 def test_a_resumed_run_ends_with_the_same_bits(env, workers, tmp_path):
     whole = tmp_path / "whole"
     arguments = {"algo": "ppo", "steps": 700, "envs": 3, "total_steps": 3400, "entropy": 0.01}
-    bf.train(env, whole, **arguments, workers=workers)
+    bf.train(env, whole, **arguments, workers=workers, checkpoint_every=1)
     broken = shutil.copytree(whole, tmp_path / "broken")
     for file in [*broken.glob("*.npz"), *sorted(broken.glob("checkpoints/*"))[1:]]:
         file.unlink()
@@ -152,14 +153,49 @@ def test_a_resumed_run_ends_with_the_same_bits(env, workers, tmp_path):
         assert_same_state(bf.load(whole / name), bf.load(broken / name), generator=True)
 
 
-def test_extending_a_run_spreads_the_fall_over_its_new_length(tmp_path):
+def test_the_rate_of_an_extended_run_rises_slowly_until_it_meets_the_new_fall(tmp_path):
     command = ["train", "CartPole-v1", "--out", str(tmp_path), "--resume"]
-    first = ["--algo", "ppo", "--steps", "100", "--learning-rate", "1e-5", "--total-steps", "1.5e2"]
+    first = ["--steps", "10000", "--epochs", "1", "--learning-rate", "1e-5", "--total-steps", "4e4"]
     assert main([*command, *first]) == main(command) == 0
-    assert main([*command, "--iterations", "4"]) == main(command) == 0
-    assert main([*command, "--total-steps", "500"]) == 0
-    rates = bf.read_log(tmp_path)["policy_LearningRate"]
-    np.testing.assert_allclose(rates / 1e-5, [1, 1 / 2, 2 / 4, 1 / 4, 1 / 5])
+    assert main([*command, "--iterations", "10"]) == main(command) == 0
+    rates = bf.read_log(tmp_path)["policy_LearningRate"] / 1e-5
+    np.testing.assert_allclose(rates, [1, 0.75, 0.5, 0.25, 0.35, 0.45, 0.4, 0.3, 0.2, 0.1])
+
+
+def test_the_entropy_bonus_does_not_raise_an_idle_std_without_end():
+    def idle():
+        return gym.wrappers.TransformReward(gym.make("Pendulum-v1"), lambda reward: 0.0)
+
+    entropies = [row["policy_Entropy"] for row in bf.train(idle, iterations=60, seed=0).log]
+    assert max(entropies) == pytest.approx(0.5 * np.log(2 * np.pi * np.e) + 1)  # The std is e.
+
+
+def own_critic(env, **arguments):
+    return bf.Critic(env, **arguments)
+
+
+def limited(steps):
+    return gym.make("Pendulum-v1", max_episode_steps=steps)
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "discount"),
+    [
+        (partial(limited, 999), {}, 0.99),
+        (partial(limited, 1000), {}, 0.995),
+        (partial(limited, 1000), {"baseline": "linear"}, 0.995),
+        (lambda: gym.vector.AsyncVectorEnv([partial(limited, 1000)]), {}, 0.995),
+        (lambda: gym.wrappers.TimeLimit(limited(1000), 50), {}, 0.99),
+        (lambda: limited(1000).unwrapped, {}, 0.99),
+        (partial(limited, 1000), {"discount": 0.99}, 0.99),
+        (partial(limited, 1000), {"baseline": own_critic}, 0.99),
+        (partial(limited, 1000), {"algo": "vpg"}, 0.99),
+    ],
+)
+def test_a_long_time_limit_lengthens_the_default_horizon(env, settings, discount, tmp_path):
+    baseline = bf.train(env, tmp_path, iterations=1, steps=64, **settings).baseline
+    assert json.loads((tmp_path / "variant.json").read_text())["discount"] == discount
+    assert getattr(baseline, "discount", discount) == discount
 
 
 SETTINGS = [

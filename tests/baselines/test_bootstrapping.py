@@ -44,7 +44,8 @@ def test_a_constant_reward_settles(kind, steps, settled, iterations, tmp_path, c
 
 @pytest.mark.parametrize("baseline", ["critic", "value"])
 def test_a_constant_reward_in_train(baseline):
-    log = bf.train("Constant-v0", steps=256, iterations=40, baseline=baseline, seed=0).log
+    settings = {"steps": 256, "iterations": 40, "discount": 0.99, "seed": 0}
+    log = bf.train("Constant-v0", baseline=baseline, **settings).log
     for key in ("vf_TargetMean", "vf_ValueMaxAbs"):
         np.testing.assert_allclose([row[key] for row in log[20:]], 100, atol=5)
 

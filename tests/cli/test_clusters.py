@@ -18,7 +18,7 @@ from baselines_fit.cli.main import main
 @pytest.mark.parametrize("flags", [[], ["--seeds", "0-1"]])
 def test_progress_reaches_a_file_as_the_run_goes(flags, tmp_path):
     command = [sys.executable, "-m", "baselines_fit", "train", "CartPole-v1", *flags]
-    command += ["--iterations", "100000", "--out", tmp_path / "run"]
+    command += ["--iterations", "100000", "--out", tmp_path / "run", "--checkpoint-every", "1"]
     output = tmp_path / "output"
     with output.open("wb") as stream, subprocess.Popen(command, stdout=stream) as job:
         try:

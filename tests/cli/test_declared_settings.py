@@ -143,11 +143,12 @@ def test_an_algorithms_settings_reach_its_learner(algo):
 def test_the_signature_and_the_docstring_show_the_settings():
     parameters = inspect.signature(bf.train).parameters
     others = {"env", "out", "callback", "group", "resume", "tensorboard", "progress"}
+    others.add("checkpoint_every")
     assert parameters.keys() == KEYWORDS.keys() | others
     for name in KEYWORDS:
         assert parameters[name].default is None
         assert f"\n    {name}: " in bf.train.__doc__
-    assert "gamma; default: 0.99" in bf.train.__doc__
+    assert "the algorithm; default: ppo" in bf.train.__doc__
     assert re.search("default: 1024 in ppo.*; 4000 in trpo", bf.train.__doc__)
 
 

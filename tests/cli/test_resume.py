@@ -63,6 +63,8 @@ def start(command, folder, more_rows):
 )
 def test_kills_change_nothing(commands, kind, workers, tmp_path):
     command, rng = [*commands[kind], "--workers", workers], np.random.default_rng(0)
+    if (kind, workers) in [("train", "1"), ("sac", "2")]:  # Some kills then fall in a checkpoint.
+        command += ["--checkpoint-every", "1"]
     subprocess.run(
         [*PROGRAM, *command, "--out", tmp_path / "whole"], check=True, capture_output=True
     )
@@ -93,7 +95,7 @@ def test_a_signal_leaves_a_run_that_resumes(number, workers, tmp_path, capsys):
         assert (
             process.communicate()[1]
             .splitlines()[-1]
-            .endswith("--resume goes on from the last iteration")
+            .endswith("--resume goes on from the last checkpoint")
         )
         assert process.returncode == 128 + number
     total = rows_in(tmp_path) + 2
