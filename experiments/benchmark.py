@@ -60,7 +60,7 @@ class Run(NamedTuple):
         name = f"{self.task.algo}-{self.task.name}-{self.task.steps}-{self.seed}.json"
         return self.side.code / "results" / hashlib.sha256(settings).hexdigest()[:12] / name
 
-    def result(self, measure: str) -> float:
+    def result(self, measure: str) -> Any:
         return json.loads(self.file.read_text())[measure]
 
 
@@ -121,10 +121,12 @@ def measure(job: str, file: str) -> None:
 
     lengths = bf.evaluate(policy, env, episodes=2, seed=seed).lengths
     episodes = int(np.clip(GREEDY_STEPS / lengths.mean(), *GREEDY_EPISODES))
+    curve = curves.curve_of(log, seconds)
     result = {
         "greedy": fmean(bf.evaluate(policy, env, episodes=episodes, seed=seed + 1).returns),
-        "training": curves.mean_return(curves.curve_of(log, seconds)),
+        "training": curves.mean_return(curve),
         "seconds": seconds,
+        "curve": curve,
     }
     unfinished = Path(file).with_suffix(".part")
     unfinished.write_text(json.dumps(result))
