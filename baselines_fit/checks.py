@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from numbers import Integral, Real
 from typing import Any
 
@@ -59,6 +59,10 @@ def optional_number(name: str, value: Any) -> float | None:
 
 def fraction(name: str, value: Any) -> float:
     return number(name, value, 0, 1, closed="[]")
+
+
+def or_auto(check: Callable[[str, Any], Any]) -> Callable[[str, Any], Any]:
+    return lambda name, value: value if value == "auto" else check(name, value)
 
 
 def flag(name: str, value: Any) -> bool:

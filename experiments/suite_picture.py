@@ -4,6 +4,7 @@ It takes sides as `benchmark.py` does, and shares that script's finished runs.
 """
 
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from statistics import fmean
 
 import common
@@ -23,8 +24,9 @@ def training_curve(runs: list[Run]) -> tuple[list[float], list[float]]:
     own = [run.result("curve") for run in runs]
     edges = np.linspace(0, runs[0].task.steps, WINDOWS + 1)
     seconds = [fmean(np.interp(end, c["steps"], c["seconds"]) for c in own) for end in edges[1:]]
-    windows = zip(edges[:-1], edges[1:], strict=True)
-    return seconds, [fmean(curves.mean_return(c, *window) for c in own) for window in windows]
+    return seconds, [
+        fmean(curves.mean_return(c, *window) for c in own) for window in pairwise(edges)
+    ]
 
 
 def name_of(side: Side) -> str:

@@ -43,7 +43,11 @@ class OffPolicySettings(AlgorithmSettings):
     envs: int = 2
     hidden_sizes: Sequence[int] = (128, 128)
     learning_rate: float = setting(3e-3, "the greatest rate of the actor and of the critic")
-    trace_lambda: float = setting(0.45, "the lambda of the critic's targets", check=checks.fraction)
+    trace_lambda: float | str = setting(
+        "auto",
+        "the lambda of the critic's targets; auto is 0.45, and 0.7 once a step has terminated",
+        check=checks.or_auto(checks.fraction),
+    )
     replay_ratio: float = setting(
         32.0,
         "the remembered rows that are fitted for each step, which trades time for samples",

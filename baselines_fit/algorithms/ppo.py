@@ -17,7 +17,7 @@ from ..optimizers.base import DivergedError
 from ..optimizers.context import State
 from ..optimizers.descent import Schedule, adam_entries, descend
 from ..optimizers.objective import Objective
-from ..runs.settings import or_auto, setting
+from ..runs.settings import setting
 from .base import Plan
 from .on_policy import OnPolicy
 from .surrogate import OnPolicySettings, SurrogateLearner
@@ -49,7 +49,7 @@ class PPOSettings(OnPolicySettings):
     minibatch: int | str = setting(
         "auto",
         "the most rows in a minibatch; auto is 128, or a 32nd of a larger batch",
-        check=or_auto(checks.integer),
+        check=checks.or_auto(checks.integer),
     )
     target_kl: float = setting(0.03, "the mean KL of an update above which PPO lowers its rate")
 

@@ -21,7 +21,7 @@ from ..networks.towers import Shapes, tower_for
 from ..optimizers.context import Context, State
 from ..optimizers.objective import Objective
 from ..parallel.group import Group
-from ..runs.settings import or_auto, setting
+from ..runs.settings import setting
 from ..stats.moments import batch_mean, moments_of
 from ..stats.normalization import constants_of, target_scale
 from .learner import PolicyLearner
@@ -40,7 +40,7 @@ class OnPolicySettings(AlgorithmSettings):
         1.0,
         "a Gaussian policy's first std, where the bounds are 1 from the centre; auto is "
         "1 / sqrt(n) for an action of n numbers, but at most 0.6",
-        check=or_auto(checks.number),
+        check=checks.or_auto(checks.number),
     )
     entropy: float = setting(
         0.0, "the weight of the entropy bonus", check=partial(checks.number, closed="[")

@@ -42,6 +42,8 @@ _WEIGHT_DECAY = 0.1
 _DAMPING = 0.05
 _DECAY_BY_NOISE = 20.0
 _PESSIMISM_MEMORY = 0.9
+_AUTO_LAMBDA = 0.45
+_PESSIMISTS_LAMBDA = 0.7  # With the shorter trace, Hopper is slow to learn what leads to a fall.
 _LEARNED_SHIFT = 0.25  # In stds of the targets. The networks learn this much by themselves.
 MEASURED_ROWS = 128  # The logged losses are those of so many rows.
 
@@ -57,7 +59,7 @@ def annealed(learning_rate: float, state: State) -> float:
 class ActionValueLearner(CriticLearner):
     action_centre: Array
     action_unit: Array  # This is half of each part's range, or 1 for a part that has none.
-    trace_lambda: float
+    trace_lambda: float | str  # It may be "auto".
     learning_rate: float
     # An estimate of a policy's value does without pessimism, weight decay, the prediction of
     # changes and SOAP's rotations. They help a policy to learn, and bias its values.
@@ -143,7 +145,7 @@ class ActionValueLearner(CriticLearner):
             terminated=steps["terminated"],
             ends=ends,
             discount=self.discounts.item(),
-            trace_lambda=self.trace_lambda,
+            trace_lambda=self._lambda(state),
         )
 
     def begin(self, state: State, batch: Batch, context: Context) -> State:
@@ -193,6 +195,11 @@ class ActionValueLearner(CriticLearner):
         )
         own = {"Pessimism": float(after["pessimism"]), "ClippedReward": largest_outlier(after)}
         return figures | own
+
+    def _lambda(self, state: State) -> float:
+        if not isinstance(self.trace_lambda, str):
+            return self.trace_lambda
+        return _PESSIMISTS_LAMBDA if state["pessimism"] > 0 else _AUTO_LAMBDA
 
     def _changes(self, state: State, inputs: Array, batch: Batch, group: Group) -> Array:
         """Return the targets beside the values."""

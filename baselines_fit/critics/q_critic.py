@@ -60,7 +60,8 @@ class QCritic(Model):
         action_space: A ``Box`` of floats with finite bounds, or a ``Discrete`` space. By default it
             is that of ``env_spec``.
         discount: The values' γ.
-        trace_lambda: The λ of the targets. At 0 they look one step ahead.
+        trace_lambda: The λ of the targets. At 0 they look one step ahead. "auto" is 0.45, and 0.7
+            under pessimism.
         hidden_sizes: The widths of the hidden layers in its network, and in that one's twin.
         memory: The most steps that it remembers, over the whole group.
         learning_rate: SOAP's greatest rate. It falls with ``remaining``, and after 100,000 steps.
@@ -80,7 +81,7 @@ class QCritic(Model):
         action_space: Any = None,
         *,
         discount: float = 0.99,
-        trace_lambda: float = 0.6,
+        trace_lambda: float | str = 0.6,
         hidden_sizes: Sequence[int] = (128, 128),
         memory: int = 1_000_000,
         learning_rate: float = 2e-3,
@@ -116,7 +117,7 @@ class QCritic(Model):
             hidden_sizes=checks.integers("hidden_sizes", arguments["hidden_sizes"]),
             action_centre=(low + high) / 2,
             action_unit=np.where(high > low, (high - low) / 2, 1.0),
-            trace_lambda=checks.fraction("trace_lambda", trace_lambda),
+            trace_lambda=checks.or_auto(checks.fraction)("trace_lambda", trace_lambda),
             learning_rate=checks.number("learning_rate", learning_rate),
         )
         self._reader = Reader(space, 1, mode, partial(_flat_actions, actions))

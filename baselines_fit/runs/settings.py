@@ -104,10 +104,6 @@ def names(name: str, given: Any) -> list[str]:
     return list(given)
 
 
-def or_auto(check: Check) -> Check:
-    return lambda name, value: value if value == "auto" else check(name, value)
-
-
 # Numbers are positive, unless a setting has a check of its own.
 _CHECKS: dict[Any, Check] = {
     bool: checks.flag,

@@ -186,3 +186,14 @@ def test_the_known_answer_among_many_inputs():
             lambda x, a: critic.gradients(x * weights, a),
         )
     )
+
+
+@pytest.mark.parametrize(("has_terminated", "expected"), [(False, 0.45), (True, 0.7)])
+def test_the_automatic_lambda_is_longer_under_pessimism(has_terminated, expected):
+    critics = [bf.QCritic(1, ACTIONS, trace_lambda=each, seed=0) for each in ("auto", expected)]
+    batch = next(regulated())
+    batch["terminated"] = batch["terminated"].copy()
+    batch["terminated"][-1] = has_terminated
+    for critic in critics:
+        critic.update(**batch, policy=np.zeros_like)
+    np.testing.assert_array_equal(*(critic.get_param_values() for critic in critics))
