@@ -71,8 +71,8 @@ class OffPolicy(Algorithm[OffPolicySettings]):
     def make_baseline(self, env: Any, **arguments: Any) -> QCritic:
         """A user's function chooses the critic's settings itself, but these must be the run's."""
         settings, make = self.settings, self.plan.make_baseline
-        shared = {"discount": self.plan.run.discount, "replay_ratio": settings.replay_ratio}
-        shared["memory"] = settings.memory
+        shared: dict[str, Any] = {"discount": self.plan.run.discount, "memory": settings.memory}
+        shared["replay_ratio"] = settings.replay_ratio
         if "trace_lambda" in self.plan.given:
             shared["trace_lambda"] = settings.trace_lambda
         if make in (Critic, QCritic):
