@@ -48,7 +48,7 @@ def main() -> None:
         with ThreadPoolExecutor(len(common.ALL_CORES)) as pool:
             list(pool.map(launch, runs))
         seconds, returns = training_curve(runs)
-        (line,) = axes.plot([0, *seconds], [np.nan, *returns], label=name_of(side))
+        (line,) = axes.plot(seconds, returns, label=name_of(side))
         greedy = np.reshape([run.result("greedy") for run in runs], (-1, len(seeds)))
         error = np.sqrt(greedy.var(axis=1, ddof=1).sum() / len(seeds)) / len(greedy)
         axes.errorbar(seconds[-1], greedy.mean(), error, fmt="o", color=line.get_color(), capsize=3)

@@ -120,7 +120,7 @@ class Policy(Model):
             rows = spaces.flatten(space, observations, "observations")
             outputs, bad_rows = predict(rows, True)
             if not bad_rows:
-                return sample(outputs if masks is None else masked(outputs, masks), rng), []
+                return sample(masked(outputs, masks), rng), []
             non_finite = np.flatnonzero(np.isnan(outputs).any(axis=1)).tolist()
             return sample(masked(np.nan_to_num(outputs), masks), rng), non_finite
 

@@ -43,7 +43,7 @@ class _Running:
 
     def step(self, command: Any, keys: Sequence[str]) -> tuple[float, bool, bool]:
         self.observation, reward, terminated, truncated, self.info = self.env.step(command)
-        reward = float(reward) if isinstance(reward, float) else reward_of(reward)
+        reward = reward_of(reward)
         self.total += reward
         self.length += 1
         if keys:
