@@ -1,8 +1,7 @@
 """Scores baselines on every .npz of rollouts in a folder, beside the peers.
 
 Each is fitted on one iteration and predicts the next. The score is the median over iterations of
-R² against the discounted returns. With --cuts it is fitted as PPO would: on pieces of 128 steps,
-to λ-returns that it bootstraps itself.
+R² against the discounted returns.
 """
 
 import common
@@ -22,7 +21,6 @@ from sklearn.neural_network import MLPRegressor
 import baselines_fit as bf
 
 Paths = list[dict[str, Any]]
-CUT = 128
 
 
 class Standardised:
@@ -96,24 +94,7 @@ CONTESTANTS: dict[str, Callable[..., Any]] = {
 }
 
 
-def pieces(paths: Paths) -> Paths:
-    """An episode's last piece ends in 0, as do the returns that it is scored on."""
-    cut = []
-    for path in paths:
-        for start in range(0, len(path["rewards"]), CUT):
-            piece = {
-                key: path[key][start : start + CUT] for key in ("observations", "rewards", "steps")
-            }
-            if start + CUT < len(path["rewards"]):
-                piece |= {
-                    "terminated": False,
-                    "final_observation": path["observations"][start + CUT],
-                }
-            cut.append(piece)
-    return cut
-
-
-def score(baseline: Any, iterations: list[Paths], cuts: bool) -> tuple[float, float]:
+def score(baseline: Any, iterations: list[Paths]) -> tuple[float, float]:
     """The score, and the median seconds of a fit."""
     scores, times = [], []
     for number, paths in enumerate(iterations):
@@ -121,13 +102,11 @@ def score(baseline: Any, iterations: list[Paths], cuts: bool) -> tuple[float, fl
         if number and returns.var() > 0:
             predicted = np.concatenate([baseline.predict(path) for path in paths])
             scores.append(1 - np.mean(np.square(returns - predicted)) / returns.var())
-        if cuts:
-            bf.add_advantages(paths := pieces(paths), baseline, 0.99, 0.95, lambda_returns=True)
         times.append(common.seconds(partial(baseline.fit, paths)))
     return float(np.median(scores)), float(np.median(times))
 
 
-def task(file: Path, seeds: int, cuts: bool, names: list[str]) -> np.ndarray:
+def task(file: Path, seeds: int, names: list[str]) -> np.ndarray:
     iterations = [paths for paths in bf.read_rollouts(file) if paths]
     for path in (path for paths in iterations for path in paths):
         bf.add_returns([path])
@@ -135,7 +114,7 @@ def task(file: Path, seeds: int, cuts: bool, names: list[str]) -> np.ndarray:
         path["observations"] = path["observations"].reshape(len(path["steps"]), -1)
     width = iterations[0][0]["observations"].shape[1]
     runs = [
-        [score(CONTESTANTS[n](width, seed=seed), iterations, cuts) for n in names]
+        [score(CONTESTANTS[n](width, seed=seed), iterations) for n in names]
         for seed in range(seeds)
     ]
     return np.mean(runs, axis=0)
@@ -166,20 +145,19 @@ def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--cuts", action="store_true")
     parser.add_argument("--only", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
     options = parser.parse_args()
     if not (files := sorted(options.folder.glob("*.npz"))):
         parser.error(f"{options.folder} holds no .npz files")
     warnings.filterwarnings("ignore", module="sklearn")
-    results = {file.stem: task(file, options.seeds, options.cuts, options.only) for file in files}
+    results = {file.stem: task(file, options.seeds, options.only) for file in files}
     results["mean"] = np.mean(list(results.values()), axis=0)
     print(f"{common.cpu_name()}; means of {options.seeds} seeds\n")
     for column, (title, form) in enumerate([("R²", "{:.3f}"), ("Seconds per fit", "{:.3f}")]):
         rows = [(name, *map(form.format, result[:, column])) for name, result in results.items()]
         common.print_table((title, *options.only), rows)
     figure = plot({name: result[:, 0] for name, result in results.items()}, options.only)
-    common.save_figure(figure, options.out, "accuracy_cuts" if options.cuts else "accuracy")
+    common.save_figure(figure, options.out, "accuracy")
 
 
 if __name__ == "__main__":

@@ -133,15 +133,20 @@ def measure(job: str, file: str) -> None:
     unfinished.replace(file)
 
 
+def variance_shares(scores: Sequence[Sequence[float]]) -> np.ndarray:
+    """Each task's part of the variance of the mean over tasks. Only the seeds vary."""
+    return np.array([variance(own) / len(own) for own in scores]) / len(scores) ** 2
+
+
 def mean_over_tasks(scores: Sequence[Sequence[float]]) -> str:
     """The mean ± its standard error, and its 95% interval, from each task's scores by seed.
 
-    The tasks are fixed, so only the seeds vary. The degrees of freedom are Satterthwaite's.
+    The degrees of freedom are Satterthwaite's.
     """
     mean, seeds = fmean(map(fmean, scores)), len(scores[0])
     if seeds == 1:
         return f"{mean:.3f}"
-    shares = np.array([variance(own) / seeds for own in scores]) / len(scores) ** 2
+    shares = variance_shares(scores)
     error = math.sqrt(shares.sum())
     freedom = (seeds - 1) * error**4 / np.square(shares).sum() if error else 1
     reach = stats.t.ppf(0.975, freedom) * error

@@ -1,8 +1,9 @@
 """Other baselines for our PPO, which the benchmark takes by name.
 
-    python experiments/benchmark.py . ". baseline=critics:stock gae_lambda=0.95" --suites ppo
+    python experiments/benchmark.py ". discount=0.99" ". baseline=critics:tuned" --suites ppo
 
 Each function takes the run's length in steps, and returns the argument ``baseline`` of `train`.
+With such a function the discount is 0.99, so give the other side the same.
 """
 
 import math
@@ -74,18 +75,9 @@ class TorchCritic:
         return np.array(sums)
 
 
-class ForgetfulCritic(bf.Critic):
-    def update(self, *arrays: Any, log_prob: Any = None, **others: Any) -> np.ndarray:
-        return super().update(*arrays, **others)
-
-
 def stock(total_steps: int) -> Callable[..., Any]:
     return partial(TorchCritic, rate=3e-4)
 
 
 def tuned(total_steps: int) -> Callable[..., Any]:
     return partial(TorchCritic, rate=1e-3, fits=math.ceil(total_steps / PPOSettings().steps))
-
-
-def forgetful(total_steps: int) -> Callable[..., Any]:
-    return ForgetfulCritic

@@ -1,4 +1,4 @@
-"""The trainer's daily tools: masks, stacked frames, starting from a policy, and vectors."""
+"""What starting from a trained policy keeps, and what a vector of processes gains."""
 
 import common
 
@@ -12,31 +12,16 @@ from statistics import median
 from timeit import timeit
 
 import gymnasium as gym
-import numpy as np
 
 import baselines_fit as bf
 
-STACK = "gymnasium.wrappers:FrameStackObservation(stack_size=4)"
 # The task, the algorithm, the steps of the first run and of the second, and what changes.
 STARTS = [
     ("Pendulum-v1", "ppo", 100_000, 10_000, {"g": 12}),
     ("Pendulum-v1", "sac", 10_000, 10_000, {"g": 12}),
-    ("HalfCheetah-v5", "ppo", 200_000, 30_000, {}),
-    ("HalfCheetah-v5", "sac", 30_000, 15_000, {}),
+    ("Hopper-v5", "ppo", 200_000, 30_000, {}),
+    ("Hopper-v5", "sac", 50_000, 20_000, {}),
 ]
-
-
-class Strict(gym.Wrapper):
-    """Raises if an action is taken that the last mask did not allow."""
-
-    def reset(self, **arguments):
-        observation, self.info = self.env.reset(**arguments)
-        return observation, self.info
-
-    def step(self, action):
-        assert self.info["action_mask"][action]
-        *result, self.info = self.env.step(action)
-        return *result, self.info
 
 
 class Slow(gym.Wrapper):
@@ -53,34 +38,8 @@ class Slow(gym.Wrapper):
         return self.env.step(action)
 
 
-def without_velocities(env):
-    space = gym.spaces.Box(-np.inf, np.inf, (2,))
-    return gym.wrappers.TransformObservation(env, lambda observation: observation[::2], space)
-
-
 def greedy(policy, task, episodes=100, **arguments):
     return float(bf.evaluate(policy, task, episodes=episodes, seed=0, **arguments).returns.mean())
-
-
-def trained_return(task, steps, seed, wrappers=(), **settings):
-    policy = bf.train(task, total_steps=steps, seed=seed, wrappers=wrappers, **settings).policy
-    return greedy(policy, task, wrappers=wrappers)
-
-
-def returns(seeds):
-    taxi = next(name for name in gym.registry if name.startswith("Taxi-"))
-    cases = {
-        "Taxi, with masks": partial(trained_return, taxi, 300_000, wrappers=[Strict]),
-        "Taxi, without": partial(trained_return, taxi, 300_000, masks=False),
-        "CartPole without velocities, four frames": partial(
-            trained_return, "CartPole-v1", 100_000, wrappers=[without_velocities, STACK]
-        ),
-        "The same, one frame": partial(
-            trained_return, "CartPole-v1", 100_000, wrappers=[without_velocities]
-        ),
-    }
-    rows = [(name, *(f"{run(seed):.4g}" for seed in seeds)) for name, run in cases.items()]
-    common.print_table(["Task", *(f"Seed {seed}" for seed in seeds)], rows)
 
 
 def start(task, algo, first_steps, steps, env_kwargs, seed):
@@ -129,7 +88,7 @@ def vectors(seeds):
 
 
 def main():
-    parts = {part.__name__: part for part in (returns, starts, vectors)}
+    parts = {part.__name__: part for part in (starts, vectors)}
     parser = common.parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--first-seed", type=int, default=0)

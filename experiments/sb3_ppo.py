@@ -58,6 +58,7 @@ def run(name: str, gae_lambda: float, ours: bool, seed: int) -> dict[str, float]
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--gae-lambda", type=float, nargs="+", default=[0.95])
     parser.add_argument("--tasks", nargs="+", choices=STEPS, default=list(STEPS))
     options = parser.parse_args()
@@ -67,7 +68,7 @@ def main() -> None:
     for gae_lambda in options.gae_lambda:
         for name in options.tasks:
             results: dict[str, list[dict[str, float]]] = {"stock": [], "Critic": []}
-            for seed in range(options.seeds):
+            for seed in range(options.first_seed, options.first_seed + options.seeds):
                 for label, own in results.items():
                     job = partial(run, name, gae_lambda, label == "Critic", seed)
                     key = f"ppo-{name}-{gae_lambda}-{label}-{seed}"

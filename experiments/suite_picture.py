@@ -10,7 +10,7 @@ from statistics import fmean
 import common
 import curves
 import numpy as np
-from benchmark import Run, Side, launch, side_of
+from benchmark import Run, Side, launch, side_of, variance_shares
 from matplotlib.figure import Figure
 from tasks import SUITES
 
@@ -50,7 +50,7 @@ def main() -> None:
         seconds, returns = training_curve(runs)
         (line,) = axes.plot(seconds, returns, label=name_of(side))
         greedy = np.reshape([run.result("greedy") for run in runs], (-1, len(seeds)))
-        error = np.sqrt(greedy.var(axis=1, ddof=1).sum() / len(seeds)) / len(greedy)
+        error = np.sqrt(variance_shares(greedy.tolist()).sum())
         axes.errorbar(seconds[-1], greedy.mean(), error, fmt="o", color=line.get_color(), capsize=3)
 
     for name, value in PUBLISHED.items():

@@ -182,7 +182,7 @@ class CorrelatedNoise:
     def standard_normal(self, shape: tuple[int, ...]) -> Array:
         fresh = math.sqrt(1 - _CORRELATION**2) * self._rng.standard_normal(shape)
         self._noise = _CORRELATION * self._noise + fresh
-        return self._noise.copy()
+        return self._noise.copy()  # The caller overwrites it.
 
     def state_dict(self) -> dict[str, Array]:
         generator = generator_state(self._rng)

@@ -154,7 +154,7 @@ class DiagonalGaussian:
 
 @deferred_kernel
 def _shift_and_scale(noise: Array, outputs: Array) -> None:
-    """On the few rows of one step, NumPy would take a third as long as a simple simulator."""
+    """Turn the noise into values, in place. On one step's few rows, NumPy's calls cost more."""
     rows, size = noise.shape
     for row in range(rows):
         for part in range(size):

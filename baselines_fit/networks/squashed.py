@@ -63,7 +63,7 @@ class SquashedGaussian:
 
 @deferred_kernel
 def _squash(noise: Array, outputs: Array) -> None:
-    """Turn noise into values. On the few rows of one step, NumPy takes five times as long."""
+    """Turn the noise into values, in place. On one step's few rows, NumPy's calls cost more."""
     (rows, size), (low, high) = noise.shape, LOG_STD_BOUNDS
     for row in range(rows):
         for part in range(size):

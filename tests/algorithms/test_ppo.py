@@ -158,8 +158,10 @@ def test_the_rate_of_an_extended_run_rises_slowly_until_it_meets_the_new_fall(tm
     first = ["--steps", "10000", "--epochs", "1", "--learning-rate", "1e-5", "--total-steps", "4e4"]
     assert main([*command, *first]) == main(command) == 0
     assert main([*command, "--iterations", "10"]) == main(command) == 0
+    assert main([*command, "--total-steps", "1.2e5"]) == 0
     rates = bf.read_log(tmp_path)["policy_LearningRate"] / 1e-5
-    np.testing.assert_allclose(rates, [1, 0.75, 0.5, 0.25, 0.35, 0.45, 0.4, 0.3, 0.2, 0.1])
+    np.testing.assert_allclose(rates[:10], [1, 0.75, 0.5, 0.25, 0.35, 0.45, 0.4, 0.3, 0.2, 0.1])
+    np.testing.assert_allclose(rates[10:], [2 / 12, 1 / 12])
 
 
 def test_the_entropy_bonus_does_not_raise_an_idle_std_without_end():

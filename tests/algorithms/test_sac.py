@@ -280,3 +280,14 @@ def test_trace_lambda_reaches_the_critic(tmp_path):
     assert json.loads(str(np.load(tmp_path / "model.npz")["settings"]))["trace_lambda"] == 0.2
     with pytest.raises(ValueError, match=r"trace_lambda is 0\.2, but the QCritic's is 0\.6"):
         sac(Toy, iterations=1, trace_lambda=0.2, baseline=partial(bf.QCritic, replay_ratio=8))
+
+
+def test_the_rates_of_an_extended_run_rise_by_a_hundredth_in_a_thousand_steps(tmp_path):
+    def remaining(run):
+        return [float(model.state_dict()["remaining"]) for model in (run.policy, run.baseline)]
+
+    train = partial(sac, "Pendulum-v1", tmp_path, replay_ratio=32)
+    before = remaining(train(total_steps=3000))
+    extended = train(total_steps=50_000, resume=True, callback=lambda *_: True)
+    assert max(before) < 0.05
+    np.testing.assert_allclose(remaining(extended), np.add(before, 0.01))

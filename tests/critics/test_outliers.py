@@ -145,6 +145,7 @@ def still_clipped(rewards, steps, ends=(), as_calls=None, replay_ratio=256):
     )
     whole = arrays(np.zeros((len(rewards) + 1, 2, 1)), rewards, actions=0 * rewards)
     whole["truncated"][list(ends)] = True
+    whole["truncated"][-1] = as_calls != "paths"  # Single steps wait until an episode ends.
     for start in range(0, len(rewards), steps):
         batch = {name: array[start : start + steps] for name, array in whole.items()}
         if as_calls == "paths":
