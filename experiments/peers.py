@@ -24,14 +24,6 @@ def torch_mlp(sizes: Sequence[int], activation: str) -> torch.nn.Sequential:
     return torch.nn.Sequential(*layers[:-1])
 
 
-def copy_into_torch(network: torch.nn.Module, flat: np.ndarray) -> None:
-    start = 0
-    for parameter in network.parameters():
-        values = flat[start : start + parameter.numel()].reshape(parameter.shape[::-1])
-        parameter.data.copy_(torch.from_numpy(values.T))
-        start += parameter.numel()
-
-
 def torch_adam(network: torch.nn.Module, rate: float) -> torch.optim.Adam:
     return torch.optim.Adam(network.parameters(), rate, fused=True)
 
