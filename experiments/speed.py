@@ -129,15 +129,6 @@ def convolution(shape: tuple[int, ...], layers: list[Layer], hidden: int, rows: 
     return Result(work, fastest, 4 * rows * task.training_flop())
 
 
-def minibatches() -> Result:
-    import minibatch_loop as loop
-
-    task = loop.Task()
-    ways = {"ours": task.compiled, "PyTorch": task.pytorch, "JAX": task.jax}
-    times = race({name: lambda way=way: way(0).seconds for name, way in ways.items()}, 3)
-    return Result("10,000 minibatches of 512, five ReLU layers of 32", times, loop.FLOP)
-
-
 def one_row() -> Result:
     import peers
 
@@ -236,7 +227,6 @@ def main() -> None:
         "lbfgs-64": partial(lbfgs, (64, 64), "tanh"),
         "adam-64": partial(adam, (64, 64), "tanh", 64),
         "adam-256": partial(adam, (256, 256), "relu", 256),
-        "minibatches": minibatches,
         "conv-24": partial(convolution, (24, 24, 1), TWO_SMALL, 32, 2048),
         "conv-10": partial(convolution, (10, 10, 4), MINATAR, 128, 2048),
         "atari": partial(convolution, (84, 84, 4), ATARI, 512, 256),
