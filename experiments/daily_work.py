@@ -38,13 +38,13 @@ class Slow(gym.Wrapper):
         return self.env.step(action)
 
 
-def greedy(policy, task, episodes=100, **arguments):
-    return float(bf.evaluate(policy, task, episodes=episodes, seed=0, **arguments).returns.mean())
-
-
 def start(task, algo, first_steps, steps, env_kwargs, seed):
     """Return a policy's return, its worst and its last in a second run, and a new one's."""
-    score = partial(greedy, task=task, episodes=5, env_kwargs=env_kwargs)
+
+    def score(policy):
+        returns, _ = bf.evaluate(policy, task, episodes=5, seed=0, env_kwargs=env_kwargs)
+        return float(returns.mean())
+
     trained = bf.train(task, algo=algo, total_steps=first_steps, seed=seed).policy
     second = {"algo": algo, "total_steps": steps, "seed": seed + 100, "env_kwargs": env_kwargs}
     scores = []
