@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+Check = Callable[[str, Any], Any]  # It takes a name and a value, and gives the value to record.
 
 
 def integer(name: str, value: Any, minimum: int = 1) -> int:
@@ -61,7 +62,7 @@ def fraction(name: str, value: Any) -> float:
     return number(name, value, 0, 1, closed="[]")
 
 
-def or_auto(check: Callable[[str, Any], Any]) -> Callable[[str, Any], Any]:
+def or_auto(check: Check) -> Check:
     return lambda name, value: value if value == "auto" else check(name, value)
 
 

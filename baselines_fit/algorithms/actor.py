@@ -45,7 +45,7 @@ class OffPolicySettings(AlgorithmSettings):
     learning_rate: float = setting(3e-3, "the greatest rate of the actor and of the critic")
     trace_lambda: float | str = setting(
         "auto",
-        "the lambda of the critic's targets; auto is 0.45, and 0.7 once a step has terminated",
+        "the lambda of the critic's targets; auto is 0.45, and 0.7 under pessimism",
         check=checks.or_auto(checks.fraction),
     )
     replay_ratio: float = setting(

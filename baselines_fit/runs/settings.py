@@ -1,6 +1,6 @@
 """The declaration of a run's settings. Their keywords, flags, checks and records follow from it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from types import UnionType
 from typing import Any, TypeVar, get_args
@@ -8,9 +8,9 @@ from typing import Any, TypeVar, get_args
 import numpy as np
 
 from .. import checks
+from ..checks import Check
 
 Filled = TypeVar("Filled")
-Check = Callable[[str, Any], Any]  # It takes a name and a value, and gives the value to record.
 
 
 @dataclass(frozen=True)

@@ -53,9 +53,9 @@ class Evaluating(Hook):
             together(self.run.group, self._write_best)
 
     def on_epoch(self, loop: TrainingLoop) -> None:
-        group, steps = self.run.group, self.plan.settings.steps
-        if loop.epoch * steps % self._every >= steps:
+        if not self._is_due(loop.epoch):
             return
+        group = self.run.group
         returns = np.concatenate(gather_json(group, together(group, self._own_returns)))
         returns = returns[np.isfinite(returns)]
         mean = returns.mean() if len(returns) else math.nan
@@ -65,6 +65,16 @@ class Evaluating(Hook):
             self.notes["best_return"] = np.array(mean)
             self.notes |= prefixed("best.", self.policy.state_dict())
             together(group, self._write_best)
+
+    def _is_due(self, iterations_done: int) -> bool:
+        """A trained policy is evaluated while it waits for its critic, since it may stay the best.
+
+        That is not done if no evaluation would follow, or the run would be scored by its start.
+        """
+        if iterations_done == 1 and self.plan.run.start_from is not None:
+            return self._every <= self.plan.total_steps
+        steps = self.plan.settings.steps
+        return iterations_done * steps % self._every < steps
 
     def _own_returns(self) -> list[float]:
         group = self.run.group

@@ -43,6 +43,27 @@ def test_a_trained_policy_stays_good_in_every_iteration(source, algo, runs):
 
 
 @pytest.mark.parametrize("algo", ["ppo", "sac"])
+def test_the_trained_policy_stays_the_best_if_no_later_one_is_as_good(algo, runs, tmp_path):
+    rows = []
+
+    def paying_ever_less():
+        return gym.wrappers.TransformReward(Toy(), lambda reward: reward - 0.01 * len(rows))
+
+    settings = {"iterations": 6, "evaluate_every": 6 * 256, **SHORT}
+    settings["callback"] = lambda row, _: rows.append(row)
+    last = bf.train(paying_ever_less, tmp_path, start_from=runs / algo, **settings).policy
+    assert ["EvalReturn" in row for row in rows] == [True, False, False, False, False, True]
+    trained = pytest.approx(score(bf.load(runs / algo)), abs=1e-5)
+    assert score(bf.load(tmp_path / "best.npz")) == trained != score(last)
+
+
+def test_a_run_too_short_to_be_evaluated_is_not_scored_by_its_start(runs):
+    with pytest.warns(UserWarning, match="no evaluation"):
+        run = bf.train(Toy, start_from=runs / "ppo", iterations=2, evaluate_every=513, **SHORT)
+    assert ["EvalReturn" in row for row in run.log] == [False, False]
+
+
+@pytest.mark.parametrize("algo", ["ppo", "sac"])
 def test_it_resumes_exactly_without_its_source(algo, runs, tmp_path):
     source = shutil.copytree(runs / algo, tmp_path / "source")
     settings = {"iterations": 4, **SHORT}
