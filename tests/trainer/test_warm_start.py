@@ -167,6 +167,12 @@ def test_all_seeds_start_from_the_policy_as_it_was(tmp_path, monkeypatch):
     assert_same_state(bf.load(tmp_path / "lot" / "seed-1"), expected)
 
 
+def test_sacs_rates_begin_at_3_percent_and_rise_by_a_hundredth_in_a_thousand_steps(runs):
+    run = bf.train(Toy, start_from=runs / "sac", total_steps=3000, seed=1)
+    multipliers = [model.state_dict()["rate_multiplier"] for model in (run.policy, run.baseline)]
+    np.testing.assert_allclose(multipliers, 0.06)
+
+
 def test_missing_wrappers_are_named():
     wrapper = "gymnasium.wrappers:ClipReward(-1, 0)"
     trained = bf.train("Pendulum-v1", wrappers=[wrapper], iterations=1, **SHORT).policy
