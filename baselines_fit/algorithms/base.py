@@ -155,9 +155,13 @@ class Algorithm(ABC, Generic[Settings]):
         self.seconds[key] = self.seconds.get(key, 0.0) + seconds
 
     def is_policy_held(self, steps_done: int) -> bool:
-        """Whether a trained policy still waits for its critic, whose first values may wreck it."""
-        run, total = self.plan.run, self.plan.total_steps
-        held = min(_HELD_STEPS, int(_MOST_HELD_SHARE * total), total - self.settings.steps)
+        """Whether a trained policy still waits for its critic, whose first values may wreck it.
+
+        It waits for at least an iteration, so that the first row of the log is wholly its own.
+        """
+        run, total, steps = self.plan.run, self.plan.total_steps, self.settings.steps
+        wanted = max(steps, min(_HELD_STEPS, int(_MOST_HELD_SHARE * total)))
+        held = min(wanted, total - steps)
         is_cloned = run.demonstrations is not None and not self.replays_demonstrations
         return (is_cloned or run.start_from is not None) and steps_done < held
 

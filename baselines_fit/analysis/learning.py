@@ -15,7 +15,7 @@ VERDICTS = {
     "began well": "had little to learn",
     "never rose": "did not learn",
     "never scored": "learned only to avoid costs",
-    "fell": "learned and then fell back",
+    "fell": "fell back",
     "too early": "cannot be judged yet",
 }
 
@@ -139,10 +139,11 @@ def _judged(run: RunLog, key: str, returns: _Returns) -> Learning:
         return verdict("began well", f"The run solves its task from the start: {course}.")
     if (best := _lost_best(returns, starts, end)) is not None and not last >= solved:
         return verdict("fell", f"The run learned and fell back: {course}, by way of {best:.4g}.")
-    if not risen and run.settings.get("start_from") and not returns.rises(end, starts[1]):
-        return verdict(
-            "began well", f"The run kept the level of the policy it began with: {course}."
-        )
+    if not risen and run.settings.get("start_from"):
+        if returns.rises(end, starts[1]):
+            return verdict("fell", f"The run ended below the policy it began with: {course}.")
+        message = f"The run ended within the noise of the policy it began with: {course}."
+        return verdict("began well", message)
     if not risen:
         message = f"The run did not learn. Its return never rose clearly: {course}."
         return verdict("never rose", message)

@@ -88,6 +88,18 @@ def test_a_run_with_nothing_to_learn_is_no_failure():
     assert verdict(command="fit") is None
 
 
+@pytest.mark.parametrize(
+    ("verdict", "course"), [("began well", [0, 0]), ("learned", [0, 2, 2]), ("fell", [0, -2, -2])]
+)
+def test_a_run_from_a_trained_policy_is_judged_against_that(verdict, course):
+    levels = np.interp(np.linspace(0, len(course) - 1, 200), range(len(course)), course)
+    verdicts = []
+    for noise in np.random.default_rng(0).normal(size=(100, 200)):
+        frame = pd.DataFrame(logged("ours", 1000 + levels + noise))
+        verdicts.append(learning_of(RunLog("run", None, frame, {"start_from": "other"})).verdict)
+    assert verdicts.count(verdict) >= 90
+
+
 @pytest.mark.parametrize(("slope", "is_found"), [(1, False), (0, True)])
 def test_equal_returns_matter_only_if_the_run_did_not_learn(slope, is_found, tmp_path, capsys):
     rows = np.arange(20)

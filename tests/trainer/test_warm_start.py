@@ -57,6 +57,13 @@ def test_the_trained_policy_stays_the_best_if_no_later_one_is_as_good(algo, runs
     assert score(bf.load(tmp_path / "best.npz")) == trained != score(last)
 
 
+@pytest.mark.parametrize(("steps", "iterations"), [(1000, 2), (5000, 3)])
+def test_sac_waits_through_its_first_iteration_however_long(steps, iterations, runs):
+    settings = {"steps": steps, "iterations": iterations, "callback": lambda *_: True}
+    waited = bf.train(Toy, start_from=runs / "sac", replay_ratio=4, seed=1, **settings).policy
+    assert score(waited) == score(bf.load(runs / "sac"))
+
+
 def test_a_run_too_short_to_be_evaluated_is_not_scored_by_its_start(runs):
     with pytest.warns(UserWarning, match="no evaluation"):
         run = bf.train(Toy, start_from=runs / "ppo", iterations=2, evaluate_every=513, **SHORT)
