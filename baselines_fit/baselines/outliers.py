@@ -56,7 +56,23 @@ def with_rewards_seen(state: State, rewards: Array, times: Array, group: Group) 
         np.minimum.at(own[1 + entry], bins, values)
         np.maximum.at(own[3 + entry], bins, values)
 
-    ranks = gather(group, own)
+    return _with_histograms(state, gather(group, own))
+
+
+def histogram_in(state: State) -> State:
+    return {name: state[name] for name in initial_histogram(1)}
+
+
+def with_histogram_added(state: State, other: State) -> State:
+    """Add the rewards that another critic has seen."""
+    counts = other["rewards.counts"]
+    least = np.where(counts > 0, other["rewards.least"], np.inf)
+    greatest = np.where(counts > 0, other["rewards.greatest"], -np.inf)
+    return _with_histograms(state, np.concatenate([counts[None], least, greatest])[None])
+
+
+def _with_histograms(state: State, ranks: Array) -> State:
+    counts = state["rewards.counts"]
     least = np.where(counts > 0, state["rewards.least"], np.inf)
     greatest = np.where(counts > 0, state["rewards.greatest"], -np.inf)
     counts = counts + ranks[:, 0].sum(axis=0)

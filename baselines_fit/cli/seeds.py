@@ -18,12 +18,10 @@ from ..runs.checkpoints import steps_in
 from ..runs.resuming import SEEDS_FILE, holds_a_run, require_same_settings
 from ..runs.settings import plain_mapping
 from ..storage.atomic import atomic_write
-from ..storage.files import MAX_BYTES
 from ..trainer.demonstrations import name_of_demonstrations
-from ..trainer.loading import load_policy
 from ..trainer.settings import MAY_CHANGE, planned, recorded
 from ..trainer.validation import validated_alone
-from ..trainer.warm_start import Start, name_of_start
+from ..trainer.warm_start import name_of_start, read_start
 from . import sweeps
 from .jobs import Job, run_all
 from .terminal import print_table
@@ -54,7 +52,7 @@ def train_seeds(options: argparse.Namespace, given: Settings, saved: Settings) -
     # A seed of every combination comes first, so that a sweep can be compared while it runs.
     jobs = {}
     moved = given["start_from"]  # The record keeps the name that it had at first.
-    start_of = cache(lambda name: Start(name, load_policy(Path(moved or name), MAX_BYTES)))
+    start_of = cache(lambda name: read_start(name, Path(moved or name)))
     for seed in seeds:
         for folder, settings in by_folder.items():
             run = out / folder / f"seed-{seed}"

@@ -44,6 +44,12 @@ class ReplayBuffer:
     def emptied(self) -> "ReplayBuffer":
         return ReplayBuffer(self.template, self.capacity)
 
+    def holding(self, steps: Batch) -> "ReplayBuffer":
+        """Return a new buffer with the latest of these steps from another, which count as seen."""
+        rows, columns = len(steps), dict(steps.with_columns().columns)
+        ring = Ring(columns, rows, 0, rows).last(self.capacity) if rows else Ring()
+        return replace(self.emptied(), ring=ring, count=rows)
+
     def added(self, steps: Batch, per_env: Array) -> "ReplayBuffer":
         """Add steps that lie end to end, of which each environment has ``per_env``."""
         stops = self.count + np.cumsum(per_env)
@@ -100,6 +106,11 @@ class ReplayBuffer:
         """Return this buffer without the steps before this one."""
         return replace(self, ring=self.ring.last(self.count - number))
 
+    def before(self, number: int) -> list[Batch]:
+        """Return the steps before this one, as `Ring.parts` does."""
+        rows = min(self.ring.rows, max(number - self.oldest, 0))
+        return replace(self.ring, rows=rows).parts()
+
     def require_room(self, rows: int) -> None:
         """Refuse a buffer that would fill the machine hours into a run."""
         columns = _kept_columns(self.template).values()
@@ -118,14 +129,11 @@ class ReplayBuffer:
 
     def restored(self, entries: State) -> "ReplayBuffer":
         """Take checked `entries`. A smaller buffer takes the latest steps."""
-        steps = recalled(under("steps.", entries))
-        rows = len(steps)
-        ring = Ring(dict(steps.columns), rows, 0, rows).last(self.capacity) if rows else Ring()
+        buffer = self.holding(recalled(under("steps.", entries)))
         return replace(
-            self.emptied(),
-            ring=ring,
-            count=max(int(entries["count"]), rows),
-            unseen=int(np.clip(entries["unseen"], 0, ring.rows)),
+            buffer,
+            count=max(int(entries["count"]), buffer.count),
+            unseen=int(np.clip(entries["unseen"], 0, buffer.ring.rows)),
             latest=entries["latest"],
         )
 

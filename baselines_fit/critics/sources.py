@@ -1,14 +1,15 @@
-"""Gives a new `QCritic` more to replay than its own steps. Every rank is given the same.
+"""Gives a new `QCritic` more to replay than its own steps.
 
 Its statistics learn of them too, or their rewards and inputs would be clipped as outliers.
 """
 
 import numpy as np
 
-from ..baselines.outliers import APART, with_rewards_seen
+from ..baselines.outliers import APART, with_histogram_added, with_rewards_seen
+from ..data.batch import Batch
 from ..envs.goals import Goals
 from ..fitting.model import core_of
-from ..optimizers.context import Context
+from ..optimizers.context import Context, State
 from ..parallel.group import ALONE
 from .hindsight import Hindsight
 from .q_critic import QCritic
@@ -16,7 +17,15 @@ from .replay_buffer import ReplayBuffer
 from .transitions import SEEN_ROWS, NewSteps, Screened
 
 
+def inherit(critic: QCritic, steps: Batch, histogram: State) -> None:
+    """Begin with this rank's share of another critic's steps, and with all its rewards seen."""
+    core = core_of(critic)
+    memory = core.memory._replace(buffer=core.memory.buffer.holding(steps))
+    core.commit(with_histogram_added(core.state, histogram), memory)
+
+
 def replay_demonstrations(critic: QCritic, shown: NewSteps) -> None:
+    """Every rank is given all of them."""
     core = core_of(critic)
     screened = Screened(shown, {"actions": shown.actions.reshape(len(shown.steps), -1)}, False)
     steps = screened.good_runs()

@@ -2,6 +2,9 @@
 
 It is no Gymnasium vector, because every episode needs a seed of its own. The seed and the actions
 so far are then an environment's state, whatever that is made of, and loading replays them.
+
+The state also has a recent whole episode for each way to end, by which a later run can tell whether
+its task is still the same.
 """
 
 import math
@@ -23,6 +26,7 @@ from .seeding import seed_spaces
 from .wrappers import Members
 
 _MAX_REPLAYED_STEPS = 100_000
+_EXAMPLE = "example."
 
 
 class _Running:
@@ -50,12 +54,6 @@ class _Running:
             self.sums = with_sums(self.sums, self.info, keys)
         return reward, terminated, truncated
 
-    def fingerprint(self) -> Array:
-        """Give numbers that show whether a replay has reached the same state."""
-        parts: list[Any] = [self.total, self.length]
-        map_nested(parts.append, self.observation)
-        return np.concatenate(parts, axis=None, dtype=np.float64)
-
 
 class EnvList(Envs):
     def __init__(
@@ -64,7 +62,10 @@ class EnvList(Envs):
         super().__init__(envs[0], len(envs), Members(envs), summed)
         self._seeds = seeds
         self._running = [_Running(env, seeds()) for env in envs]
-        self.observations = self._stacked()
+        self.observations = self._stacked(self._running)
+        self._examples: dict[str, Array] = {}
+        # The first environment's first episode to end in a batch waits here for its last actions.
+        self._next_example: tuple[Episode, dict[str, Array]] | None = None
 
     @property
     def lengths(self) -> Array:
@@ -95,16 +96,18 @@ class EnvList(Envs):
                     running.total, running.length, bool(terminated), info, is_aborted, running.sums
                 )
 
-        following = self.observations = self._stacked()
+        following = self.observations = self._stacked(self._running)
         if ended:
+            if 0 in ended and self._next_example is None:
+                self._next_example = ended[0], self._entries(space, self._running[0])
             for env in ended:
                 self._running[env] = _Running(self._running[env].env, self._seeds())
-            self.observations = self._stacked()
+            self.observations = self._stacked(self._running)
         return Outcome(following, rewards, ended, range(count, self.count))
 
-    def _stacked(self) -> Any:
+    def _stacked(self, running: list[_Running]) -> Any:
         """This copies them, since an environment may write its next observation into the last."""
-        observations = [each.observation for each in self._running]
+        observations = [each.observation for each in running]
         if "box" in self.space:
             return np.array(observations)
         return spaces.as_arrays(self.space, observations, "observations")
@@ -113,39 +116,75 @@ class EnvList(Envs):
         for env, running in enumerate(self._running):
             if 0 < running.length <= _MAX_REPLAYED_STEPS:
                 running.actions.append(actions[valid[:, env], env][-running.length :])
+        if self._next_example is not None:
+            self._keep_example(*self._next_example, actions[valid[:, 0], 0])
+            self._next_example = None
+
+    def _keep_example(self, episode: Episode, entries: dict[str, Array], later: Array) -> None:
+        if not episode.is_aborted and episode.length <= _MAX_REPLAYED_STEPS:
+            actions = np.concatenate([entries["actions"], later])[: episode.length]
+            prefix = f"{_EXAMPLE}{_ending(episode.terminated)}."
+            self._examples |= prefixed(prefix, entries | {"actions": actions})
+
+    def repeats(self, space: Actions, state: Mapping[str, Array]) -> bool:
+        examples = {
+            ending: saved
+            for ending in map(_ending, (True, False))
+            if (saved := under(f"{_EXAMPLE}{ending}.", state))
+        }
+        if not examples:
+            return False
+        is_same = all(self._replayed(self.env, space, examples[each], each) for each in examples)
+        self._running[0] = _Running(self.env, self._running[0].seed)
+        self.observations = self._stacked(self._running)
+        return is_same
 
     def state_dict(self, space: Actions) -> dict[str, Array]:
-        state: dict[str, Array] = {}
+        state = dict(self._examples)
         for env, running in enumerate(self._running):
-            own = {
-                "seed": np.array(running.seed),
-                "actions": np.concatenate([np.zeros((0, space.width)), *running.actions]),
-                "fingerprint": running.fingerprint(),
-            }
-            state |= prefixed(f"{env}.", own)
+            state |= prefixed(f"{env}.", self._entries(space, running))
         return state
 
     def load_state_dict(self, space: Actions, state: Mapping[str, Array]) -> None:
+        self._examples = prefixed(_EXAMPLE, under(_EXAMPLE, state))
         repeated = True
         for env, old in enumerate(self._running):
-            running = _replayed(old.env, space, under(f"{env}.", state), self.summed)
+            running = self._replayed(old.env, space, under(f"{env}.", state))
             repeated = repeated and running is not None
             self._running[env] = running or _Running(old.env, self._seeds())
-        self.observations = self._stacked()
+        self.observations = self._stacked(self._running)
         if not repeated:
             warn("the environment did not repeat its unfinished episode, so a new one begins")
 
+    def _entries(self, space: Actions, running: _Running) -> dict[str, Array]:
+        return {
+            "seed": np.array(running.seed),
+            "actions": np.concatenate([np.zeros((0, space.width)), *running.actions]),
+            "fingerprint": self._fingerprint(running),
+        }
 
-def _replayed(
-    env: Any, space: Actions, saved: Mapping[str, Array], keys: Sequence[str]
-) -> _Running | None:
-    """Return the saved episode, or None if the environment does not come to the same state."""
-    running = _Running(env, int(saved["seed"]))
-    actions = saved["actions"].reshape(-1, space.width)
-    running.actions.append(actions)
-    for command in space.separated(space.for_environment(actions)):
-        _, terminated, truncated = running.step(command, keys)
-        if terminated or truncated:
-            return None
-    is_same = np.array_equal(running.fingerprint(), saved["fingerprint"], equal_nan=True)
-    return running if is_same else None
+    def _fingerprint(self, running: _Running) -> Array:
+        """Give numbers that show whether a replay has reached the same state."""
+        parts: list[Any] = [running.total, running.length]
+        map_nested(parts.append, self._stacked([running]))
+        return np.concatenate(parts, axis=None, dtype=np.float64)
+
+    def _replayed(
+        self, env: Any, space: Actions, saved: Mapping[str, Array], ending: str = ""
+    ) -> _Running | None:
+        """Return the saved episode, or None if it does not come to the same state and ending."""
+        running = _Running(env, int(saved["seed"]))
+        actions = saved["actions"].reshape(-1, space.width)
+        running.actions.append(actions)
+        own_ending = ""
+        for command in space.separated(space.for_environment(actions)):
+            _, terminated, truncated = running.step(command, self.summed)
+            if terminated or truncated:
+                own_ending = _ending(terminated)
+                break
+        is_same = np.array_equal(self._fingerprint(running), saved["fingerprint"], equal_nan=True)
+        return running if is_same and own_ending == ending else None
+
+
+def _ending(terminated: bool) -> str:
+    return "terminated" if terminated else "truncated"

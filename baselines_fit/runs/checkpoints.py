@@ -13,7 +13,7 @@ import numpy as np
 from .. import checks
 from ..checks import Array
 from ..errors import warn
-from ..parallel.group import Group, checked_group, gather_bytes, gather_json, together
+from ..parallel.group import ALONE, Group, checked_group, gather_bytes, gather_json, together
 from ..storage.files import (
     MAX_BYTES,
     NewerFormatError,
@@ -119,12 +119,8 @@ class Checkpoints:
             found = unpack(gather_bytes(group, pack(found))[0])
         if not found:
             return None
-        own = under("0/", found) | under(f"{group.rank}/", found)
-        for name in found.get(f"absent/{group.rank}", ()):
-            own.pop(str(name), None)
         contents = json.loads(str(found["checkpoint"]))
-        if "blocks" in contents:
-            own = joined_to(own, contents["blocks"][group.rank], found)
+        own = _states_of(group.rank, found, contents)
         step = int(found["step"])
         del found  # Loading copies a memory's steps once more.
         # A checkpoint of an earlier release does not describe its models.
@@ -219,6 +215,13 @@ def newest_checkpoint(directory: Path, max_bytes: int) -> dict[str, Array]:
     return _first_whole(directory, steps[::-1], max_bytes)[1] if steps else {}
 
 
+def newest_states(directory: Path, max_bytes: int) -> list[dict[str, Array]]:
+    """Return each rank's states in the newest whole checkpoint, with all their remembered steps."""
+    _, arrays, contents = _first_whole(directory, steps_in(directory)[::-1], max_bytes)
+    arrays |= Blocks(directory / "memory", ALONE).read(contents.get("blocks", []), max_bytes)
+    return [_states_of(rank, arrays, contents) for rank in range(contents["ranks"])]
+
+
 def steps_in(directory: Path) -> list[int]:
     matches = [_FILE_NAME.fullmatch(file.name) for file in directory.glob("*.npz")]
     return sorted(int(match[1]) for match in matches if match)
@@ -248,6 +251,16 @@ def _first_whole(
         except ValueError as error:
             damage = error
     raise ValueError(f"no checkpoint could be read: {damage}")
+
+
+def _states_of(
+    rank: int, arrays: Mapping[str, Array], contents: Mapping[str, Any]
+) -> dict[str, Array]:
+    """Return one rank's states, from the arrays of a checkpoint and of its blocks."""
+    own = under("0/", arrays) | under(f"{rank}/", arrays)
+    for name in arrays.get(f"absent/{rank}", ()):
+        own.pop(str(name), None)
+    return joined_to(own, contents["blocks"][rank], arrays) if "blocks" in contents else own
 
 
 def _differences_from_rank_zero(group: Group, own: Mapping[str, Array]) -> dict[str, Array]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from .. import checks
 from ..algorithms.base import Algorithm, Plan
+from ..algorithms.off_policy import OffPolicy
 from ..algorithms.policy import Policy
 from ..envs.collector import adapted
 from ..envs.making import are_separate, describe_environment, require_one_agent
@@ -26,9 +27,11 @@ from ..storage.files import PathLike, as_path
 from .callbacks import Callback, Calling, Evaluating, NoticingMasks, require_callback
 from .demonstrations import KEPT_FILE, keep_copy
 from .episode_log import EpisodeLog
+from .inherited_steps import Past, inherit_steps
 from .loading import CheckpointedPolicy
 from .settings import MAY_CHANGE, planned, recorded, showing_keywords
 from .validation import started, validated
+from .warm_start import past_of
 
 
 class Trained(NamedTuple):
@@ -86,7 +89,9 @@ def train(
     _refuse_unusable_instance(plan, starts_workers=group is None)
     reporting = tensorboard, progress, every
     options = RunOptions(directory, recorded(plan), MAY_CHANGE, resume, *reporting)
-    return on_workers(_train, group, options, Portable((plan, callback)))
+    start = settings.get("start_from") or plan.run.start_from
+    past = None if plan.trained is None else past_of(start)
+    return on_workers(_train, group, options, Portable((plan, callback, past)))
 
 
 def _refuse_unusable_instance(plan: Plan[Any], starts_workers: bool) -> None:
@@ -109,7 +114,7 @@ def _refuse_unusable_instance(plan: Plan[Any], starts_workers: bool) -> None:
 
 def _train(group: Group, options: RunOptions, code: Portable) -> Trained:
     """Run one rank's part of the training."""
-    plan, callback = code.value
+    plan, callback, past = code.value
     source, entropy = plan.source, [plan.seed_of("collector"), group.rank]
     with ExitStack() as stack:
         if group.rank != 0:  # Rank 0 gives Gymnasium's warnings too, which begin with a colour.
@@ -134,10 +139,18 @@ def _train(group: Group, options: RunOptions, code: Portable) -> Trained:
             open_run(replace(options, settings=recorded(plan) | described), group)
         )
         algorithm = started(plan, envs, rng, group=group, logger=run.logger)
+        if isinstance(algorithm, OffPolicy):
+            _inherit(run, algorithm, past)
         if plan.demonstrations is not None:
             together(group, lambda: _demonstrate(run, algorithm))
         _execute(run, algorithm, spare, callback)
     return Trained(algorithm.policy, algorithm.baseline, list(run.rows))
+
+
+def _inherit(run: Run, algorithm: OffPolicy, past: Past | None) -> None:
+    steps = inherit_steps(algorithm, past, run.settings)
+    if run.options.out is not None and algorithm.plan.trained is not None:
+        run.logger.log(f"The critic begins with {steps:,} steps from start_from")
 
 
 def _demonstrate(run: Run, algorithm: Algorithm[Any]) -> None:

@@ -9,6 +9,7 @@ from ..fitting import saving
 from ..fitting.model import core_of
 from ..parallel.group import Group, gather_bytes, together
 from ..storage.files import MAX_BYTES, as_path, pack, unpack
+from .inherited_steps import Past, past_in
 from .loading import load_policy
 
 _AN_OBJECT = "a policy in memory"
@@ -19,6 +20,11 @@ class Start(NamedTuple):
 
     name: str
     policy: Policy
+    past: Past | None
+
+
+def read_start(name: str, path: Path) -> Start:
+    return Start(name, load_policy(path, MAX_BYTES), past_in(path))
 
 
 def name_of_start(start: Any) -> str | None:
@@ -52,6 +58,13 @@ def trained_policy(start: Any, group: Group) -> Policy | None:
         raise ValueError("the run stopped before its first checkpoint; pass start_from again")
     arrays = unpack(gather_bytes(group, pack(together(group, read)))[0])
     return saving.model_from(Path("start_from"), arrays, {})
+
+
+def past_of(start: Any) -> Past | None:
+    """Return the run behind ``start_from``, if it has remembered steps."""
+    if isinstance(start, Start):
+        return start.past
+    return None if isinstance(start, Policy) else past_in(as_path("start_from", start).resolve())
 
 
 def inherited_settings(trained: Policy | None) -> dict[str, Any]:

@@ -130,3 +130,8 @@ def test_a_half_finished_run_resumes(name, env, tolerance, tmp_path):
         np.testing.assert_allclose(log[key.split("/")[1]][:4], expected, rtol=tolerance)
     if name == "sac":
         assert len(bf.load(run / "model.npz").state_dict()["own.steps.rewards"]) == 6 * 800
+
+
+def test_a_run_of_sac_gives_its_policy_alone_since_it_has_no_whole_episodes():
+    run = bf.train("Pendulum-v1", start_from=FORMAT3 / "sac", steps=200, iterations=1, seed=0)
+    assert len(run.baseline.state_dict()["own.steps.rewards"]) == 200

@@ -74,12 +74,19 @@ def test_a_run_too_short_to_be_evaluated_is_not_scored_by_its_start(runs):
 def test_it_resumes_exactly_without_its_source(algo, runs, tmp_path):
     source = shutil.copytree(runs / algo, tmp_path / "source")
     settings = {"iterations": 4, **SHORT}
-    given = bf.load(source)
-    whole = bf.train(Toy, start_from=given, **settings)
-    assert_same_state(given, bf.load(source))
+    whole = bf.train(Toy, start_from=source, **settings)
     bf.train(Toy, tmp_path / "run", start_from=source, callback=lambda *_: True, **settings)
     shutil.rmtree(source)
     assert_same_state(bf.train(Toy, tmp_path / "run", resume=True).policy, whole.policy)
+
+
+@pytest.mark.parametrize("algo", ["ppo", "sac"])
+def test_a_policy_in_memory_is_as_its_file_and_stays_as_it_was(algo, runs, tmp_path):
+    given = bf.load(runs / algo)
+    file = shutil.copy(runs / algo / "policy.npz", tmp_path)
+    one, other = (bf.train(Toy, start_from=s, iterations=2, **SHORT).policy for s in (given, file))
+    assert_same_state(one, other)
+    assert_same_state(given, bf.load(runs / algo))
 
 
 def test_a_run_that_stopped_before_its_first_checkpoint_starts_from_the_policy(runs, tmp_path):
