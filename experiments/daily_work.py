@@ -9,6 +9,7 @@ import time
 from contextlib import closing
 from functools import partial
 from statistics import median
+from tempfile import TemporaryDirectory
 from timeit import timeit
 
 import gymnasium as gym
@@ -22,6 +23,7 @@ STARTS = [
     ("Hopper-v5", "ppo", 200_000, 30_000, {}),
     ("Hopper-v5", "sac", 50_000, 20_000, {}),
 ]
+FALL = 0.15  # A run fell if it ends below its start by this share.
 
 
 class Slow(gym.Wrapper):
@@ -39,26 +41,41 @@ class Slow(gym.Wrapper):
 
 
 def start(task, algo, first_steps, steps, env_kwargs, seed):
-    """Return a policy's return, its worst and its last in a second run, and a new one's."""
+    """Return a trained policy's return, those of second runs from it, and a new policy's.
+
+    A second run gives its worst return and its last. It starts from the first one's directory,
+    and if that may give it steps, another starts from the policy alone.
+    """
 
     def score(policy):
         returns, _ = bf.evaluate(policy, task, episodes=5, seed=0, env_kwargs=env_kwargs)
         return float(returns.mean())
 
-    trained = bf.train(task, algo=algo, total_steps=first_steps, seed=seed).policy
+    def worst_and_last(start):
+        scores = []
+        bf.train(task, start_from=start, callback=lambda _, p: scores.append(score(p)), **second)
+        return min(scores), scores[-1]
+
     second = {"algo": algo, "total_steps": steps, "seed": seed + 100, "env_kwargs": env_kwargs}
-    scores = []
-    bf.train(task, start_from=trained, callback=lambda _, p: scores.append(score(p)), **second)
-    return score(trained), min(scores), scores[-1], score(bf.train(task, **second).policy)
+    with TemporaryDirectory() as run:
+        trained = bf.train(task, run, algo=algo, total_steps=first_steps, seed=seed).policy
+        sources = {"run": run} | ({"policy": trained} if algo == "sac" and not env_kwargs else {})
+        seconds = {name: worst_and_last(source) for name, source in sources.items()}
+    before, new = score(trained), score(bf.train(task, **second).policy)
+    return {name: (before, *returns, new) for name, returns in seconds.items()}
 
 
 def starts(seeds):
     rows = []
     for case in STARTS:
-        columns = zip(*(start(*case, seed) for seed in seeds), strict=True)
-        rows.append([*case, *map(common.with_error, columns)])
-    header = ["Task", "Algorithm", "First run", "Second run", "Change"]
-    common.print_table([*header, "Before", "Worst", "After", "A new policy"], rows)
+        results = [start(*case, seed) for seed in seeds]
+        for source in results[0]:
+            before, worst, after, new = zip(*(each[source] for each in results), strict=True)
+            fallen = sum(a < b - FALL * abs(b) for a, b in zip(after, before, strict=True))
+            figures = map(common.with_error, (before, worst, after, new))
+            rows.append([*case, source, *figures, f"{fallen} of {len(seeds)}"])
+    header = ["Task", "Algorithm", "First run", "Second run", "Change", "From the"]
+    common.print_table([*header, "Before", "Worst", "After", "A new policy", "Fell"], rows)
 
 
 def trainers_time(env, seed):
@@ -92,10 +109,11 @@ def main():
     parser = common.parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
     print(f"{common.cpu_name()}; ± the standard error\n")
     for name in options.only:
-        parts[name](range(options.first_seed, options.first_seed + 3))
+        parts[name](range(options.first_seed, options.first_seed + options.seeds))
 
 
 if __name__ == "__main__":

@@ -41,6 +41,7 @@ class Plan(Generic[Settings]):
     trained: Policy | None = None  # This is the policy of ``start_from``, until it has been taken.
     # These are paths or their file, until `validated` puts their checked steps in their place.
     demonstrations: Any = None
+    inherited_steps: int = 0  # The baseline's memory will begin with up to so many.
 
     def is_chosen(self, name: str) -> bool:
         """Whether a setting is more than a default, which the environment may overrule."""
@@ -70,6 +71,7 @@ class Algorithm(ABC, Generic[Settings]):
     """
 
     learner: ClassVar[type[PolicyLearner]]
+    collects_with: ClassVar[type[Collector]] = Collector
     least_vector_steps: ClassVar[int] = 1  # By default each member of a vector takes so many.
     replays_demonstrations: ClassVar[bool] = False  # If so, a run keeps a copy to resume with.
 
@@ -79,7 +81,7 @@ class Algorithm(ABC, Generic[Settings]):
         self.settings = plan.settings
         self.group: Group = process.get("group", ALONE)
         self.seconds: dict[str, float] = {}  # These are logged and cleared after each iteration.
-        with planning(plan.total_steps):
+        with planning(plan.inherited_steps + plan.total_steps):
             self.baseline = self.make_baseline(envs.env, seed=plan.seed_of("baseline"), **process)
         self.policy = Policy(
             envs.env,
@@ -92,7 +94,7 @@ class Algorithm(ABC, Generic[Settings]):
             **self.policy_arguments(envs.env),
             **process,
         )
-        self.collector = Collector(envs, self.policy, rng)
+        self.collector = self.collects_with(envs, self.policy, rng)
 
     @classmethod
     def validated(cls, plan: Plan[Settings], envs: Envs) -> Plan[Settings]:

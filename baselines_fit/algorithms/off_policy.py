@@ -20,6 +20,7 @@ from ..envs import spaces
 from ..envs.actions import describe_actions, is_box_of_floats, open_parts
 from ..envs.base import Envs
 from ..envs.collector import Rollout
+from ..envs.examples import ExampleCollector
 from ..envs.goals import Goals, has_goals
 from ..envs.scoring import Episode
 from ..envs.wrappers import action_space_of
@@ -37,7 +38,10 @@ FIRST_ROUND_STEPS = 512
 
 
 class OffPolicy(Algorithm[OffPolicySettings]):
+    collects_with = ExampleCollector
     replays_demonstrations = True
+
+    collector: ExampleCollector
 
     def __init__(self, plan: Plan[OffPolicySettings], envs: Envs, rng: Any, **process: Any) -> None:
         super().__init__(plan, envs, rng, **process)

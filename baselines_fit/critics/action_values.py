@@ -88,9 +88,9 @@ class ActionValueLearner(CriticLearner):
         }
 
     def warm_started(self, state: State, trained: State) -> State:
-        """Return a new critic's state with trained values, but none of the steps behind them.
+        """Return a new critic's state with trained values. It may lack the steps behind them.
 
-        At its full rate it would soon forget all actions but those in its few new steps.
+        At its full rate it would then soon forget all actions but those in its few new steps.
         """
         own = {"y_started": np.ones(1, bool), "rate_multiplier": np.array(_WARM_START_MULTIPLIER)}
         return {**state, **trained, **own}

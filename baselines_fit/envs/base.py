@@ -72,13 +72,6 @@ class Envs(ABC):
     def remember(self, actions: Array, valid: Array) -> None:  # noqa: B027
         """Take note of a batch's actions, if they are part of the state."""
 
-    def repeats(self, space: Actions, state: Mapping[str, Array]) -> bool:
-        """Whether another run's `state_dict` has whole episodes, and they go the same way here.
-
-        Ask before the first step, since the episodes begin again.
-        """
-        return False
-
     def recorded_members(self) -> Members:
         """Return the environments whose recorders of episodes count, if they have any."""
         return self.members

@@ -128,12 +128,6 @@ class Collector:
         envs.remember(rollout.actions, rollout.valid)
         return rollout
 
-    def repeats(self, state: Mapping[str, Array]) -> bool:
-        """Do as `Envs.repeats`, with another collector's `state_dict`."""
-        is_same = self.envs.repeats(self._policy.actions, migrated_state("Sampler", state))
-        self._begin_scoring()
-        return is_same
-
     def state_dict(self) -> dict[str, Array]:
         own = self.envs.state_dict(self._policy.actions)
         return versioned_state("Sampler", {"generator": generator_state(self._rng), **own})

@@ -2,9 +2,6 @@
 
 It is no Gymnasium vector, because every episode needs a seed of its own. The seed and the actions
 so far are then an environment's state, whatever that is made of, and loading replays them.
-
-The state also has a recent whole episode for each way to end, by which a later run can tell whether
-its task is still the same.
 """
 
 import math
@@ -25,8 +22,7 @@ from .scoring import Episode, copied_info, reward_of, with_sums
 from .seeding import seed_spaces
 from .wrappers import Members
 
-_MAX_REPLAYED_STEPS = 100_000
-_EXAMPLE = "example."
+MAX_REPLAYED_STEPS = 100_000
 
 
 class _Running:
@@ -54,6 +50,19 @@ class _Running:
             self.sums = with_sums(self.sums, self.info, keys)
         return reward, terminated, truncated
 
+    def episode(self, terminated: bool, truncated: bool) -> Episode:
+        info, is_aborted = copied_info(self.info), not (terminated or truncated)
+        return Episode(
+            self.total, self.length, bool(terminated), info, is_aborted, self.sums, self.seed
+        )
+
+    def fingerprint(self) -> Array:
+        """Give numbers that show whether a replay has reached the same state."""
+        parts: list[Any] = [self.total, self.length]
+        observed = spaces.as_arrays(spaces.describe(self.env), [self.observation], "observations")
+        map_nested(parts.append, observed)
+        return np.concatenate(parts, axis=None, dtype=np.float64)
+
 
 class EnvList(Envs):
     def __init__(
@@ -62,10 +71,7 @@ class EnvList(Envs):
         super().__init__(envs[0], len(envs), Members(envs), summed)
         self._seeds = seeds
         self._running = [_Running(env, seeds()) for env in envs]
-        self.observations = self._stacked(self._running)
-        self._examples: dict[str, Array] = {}
-        # The first environment's first episode to end in a batch waits here for its last actions.
-        self._next_example: tuple[Episode, dict[str, Array]] | None = None
+        self.observations = self._stacked()
 
     @property
     def lengths(self) -> Array:
@@ -91,100 +97,59 @@ class EnvList(Envs):
             rewards[env] = reward
             # A simulation that gave a NaN would go on giving them, so its episode is ended.
             if terminated or truncated or env in abort or not math.isfinite(reward):
-                info, is_aborted = copied_info(running.info), not (terminated or truncated)
-                ended[env] = Episode(
-                    running.total, running.length, bool(terminated), info, is_aborted, running.sums
-                )
+                ended[env] = running.episode(terminated, truncated)
 
-        following = self.observations = self._stacked(self._running)
+        following = self.observations = self._stacked()
         if ended:
-            if 0 in ended and self._next_example is None:
-                self._next_example = ended[0], self._entries(space, self._running[0])
             for env in ended:
                 self._running[env] = _Running(self._running[env].env, self._seeds())
-            self.observations = self._stacked(self._running)
+            self.observations = self._stacked()
         return Outcome(following, rewards, ended, range(count, self.count))
 
-    def _stacked(self, running: list[_Running]) -> Any:
+    def _stacked(self) -> Any:
         """This copies them, since an environment may write its next observation into the last."""
-        observations = [each.observation for each in running]
+        observations = [each.observation for each in self._running]
         if "box" in self.space:
             return np.array(observations)
         return spaces.as_arrays(self.space, observations, "observations")
 
     def remember(self, actions: Array, valid: Array) -> None:
         for env, running in enumerate(self._running):
-            if 0 < running.length <= _MAX_REPLAYED_STEPS:
+            if 0 < running.length <= MAX_REPLAYED_STEPS:
                 running.actions.append(actions[valid[:, env], env][-running.length :])
-        if self._next_example is not None:
-            self._keep_example(*self._next_example, actions[valid[:, 0], 0])
-            self._next_example = None
-
-    def _keep_example(self, episode: Episode, entries: dict[str, Array], later: Array) -> None:
-        if not episode.is_aborted and episode.length <= _MAX_REPLAYED_STEPS:
-            actions = np.concatenate([entries["actions"], later])[: episode.length]
-            prefix = f"{_EXAMPLE}{_ending(episode.terminated)}."
-            self._examples |= prefixed(prefix, entries | {"actions": actions})
-
-    def repeats(self, space: Actions, state: Mapping[str, Array]) -> bool:
-        examples = {
-            ending: saved
-            for ending in map(_ending, (True, False))
-            if (saved := under(f"{_EXAMPLE}{ending}.", state))
-        }
-        if not examples:
-            return False
-        is_same = all(self._replayed(self.env, space, examples[each], each) for each in examples)
-        self._running[0] = _Running(self.env, self._running[0].seed)
-        self.observations = self._stacked(self._running)
-        return is_same
 
     def state_dict(self, space: Actions) -> dict[str, Array]:
-        state = dict(self._examples)
+        state: dict[str, Array] = {}
         for env, running in enumerate(self._running):
-            state |= prefixed(f"{env}.", self._entries(space, running))
+            own = {
+                "seed": np.array(running.seed),
+                "actions": np.concatenate([np.zeros((0, space.width)), *running.actions]),
+                "fingerprint": running.fingerprint(),
+            }
+            state |= prefixed(f"{env}.", own)
         return state
 
     def load_state_dict(self, space: Actions, state: Mapping[str, Array]) -> None:
-        self._examples = prefixed(_EXAMPLE, under(_EXAMPLE, state))
         repeated = True
         for env, old in enumerate(self._running):
-            running = self._replayed(old.env, space, under(f"{env}.", state))
+            running = _replayed(old.env, space, under(f"{env}.", state), self.summed)
             repeated = repeated and running is not None
             self._running[env] = running or _Running(old.env, self._seeds())
-        self.observations = self._stacked(self._running)
+        self.observations = self._stacked()
         if not repeated:
             warn("the environment did not repeat its unfinished episode, so a new one begins")
 
-    def _entries(self, space: Actions, running: _Running) -> dict[str, Array]:
-        return {
-            "seed": np.array(running.seed),
-            "actions": np.concatenate([np.zeros((0, space.width)), *running.actions]),
-            "fingerprint": self._fingerprint(running),
-        }
 
-    def _fingerprint(self, running: _Running) -> Array:
-        """Give numbers that show whether a replay has reached the same state."""
-        parts: list[Any] = [running.total, running.length]
-        map_nested(parts.append, self._stacked([running]))
-        return np.concatenate(parts, axis=None, dtype=np.float64)
-
-    def _replayed(
-        self, env: Any, space: Actions, saved: Mapping[str, Array], ending: str = ""
-    ) -> _Running | None:
-        """Return the saved episode, or None if it does not come to the same state and ending."""
-        running = _Running(env, int(saved["seed"]))
-        actions = saved["actions"].reshape(-1, space.width)
-        running.actions.append(actions)
-        own_ending = ""
-        for command in space.separated(space.for_environment(actions)):
-            _, terminated, truncated = running.step(command, self.summed)
-            if terminated or truncated:
-                own_ending = _ending(terminated)
-                break
-        is_same = np.array_equal(self._fingerprint(running), saved["fingerprint"], equal_nan=True)
-        return running if is_same and own_ending == ending else None
-
-
-def _ending(terminated: bool) -> str:
-    return "terminated" if terminated else "truncated"
+def _replayed(
+    env: Any, space: Actions, saved: Mapping[str, Array], keys: Sequence[str]
+) -> _Running | None:
+    """Return the saved episode, or None if the environment does not come to the same state."""
+    running = _Running(env, int(saved["seed"]))
+    actions = saved["actions"].reshape(-1, space.width)
+    running.actions.append(actions)
+    for command in space.separated(space.for_environment(actions)):
+        _, terminated, truncated = running.step(command, keys)
+        if terminated or truncated:
+            return None
+    is_same = np.array_equal(running.fingerprint(), saved["fingerprint"], equal_nan=True)
+    return running if is_same else None

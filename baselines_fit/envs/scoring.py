@@ -26,6 +26,7 @@ class Episode(NamedTuple):
     info: dict[str, Any]
     is_aborted: bool = False  # Whether we ended it, and not the environment.
     sums: Mapping[str, float] = {}  # These are of some keys of info, if any step had them.
+    seed: int | None = None  # It is known if the episode can be replayed from it.
 
 
 def copied_info(info: Any) -> dict[str, Any]:

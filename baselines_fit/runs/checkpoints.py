@@ -120,7 +120,7 @@ class Checkpoints:
         if not found:
             return None
         contents = json.loads(str(found["checkpoint"]))
-        own = _states_of(group.rank, found, contents)
+        own = _states_of(group.rank, found, contents.get("blocks", []))
         step = int(found["step"])
         del found  # Loading copies a memory's steps once more.
         # A checkpoint of an earlier release does not describe its models.
@@ -209,17 +209,14 @@ class Checkpoints:
             undo.pop_all()
 
 
-def newest_checkpoint(directory: Path, max_bytes: int) -> dict[str, Array]:
-    """Return the arrays in the newest whole checkpoint's file, or none if there is no such file."""
-    steps = steps_in(directory)
-    return _first_whole(directory, steps[::-1], max_bytes)[1] if steps else {}
-
-
-def newest_states(directory: Path, max_bytes: int) -> list[dict[str, Array]]:
-    """Return each rank's states in the newest whole checkpoint, with all their remembered steps."""
-    _, arrays, contents = _first_whole(directory, steps_in(directory)[::-1], max_bytes)
-    arrays |= Blocks(directory / "memory", ALONE).read(contents.get("blocks", []), max_bytes)
-    return [_states_of(rank, arrays, contents) for rank in range(contents["ranks"])]
+def newest_states(directory: Path, max_bytes: int, with_blocks: bool) -> list[dict[str, Array]]:
+    """Return each rank's states in the newest whole checkpoint, or none if there is no file."""
+    if not (steps := steps_in(directory)):
+        return []
+    _, arrays, contents = _first_whole(directory, steps[::-1], max_bytes)
+    listing = contents.get("blocks", []) if with_blocks else []
+    arrays |= Blocks(directory / "memory", ALONE).read(listing, max_bytes)
+    return [_states_of(rank, arrays, listing) for rank in range(contents["ranks"])]
 
 
 def steps_in(directory: Path) -> list[int]:
@@ -253,14 +250,12 @@ def _first_whole(
     raise ValueError(f"no checkpoint could be read: {damage}")
 
 
-def _states_of(
-    rank: int, arrays: Mapping[str, Array], contents: Mapping[str, Any]
-) -> dict[str, Array]:
-    """Return one rank's states, from the arrays of a checkpoint and of its blocks."""
+def _states_of(rank: int, arrays: Mapping[str, Array], listing: Listing) -> dict[str, Array]:
+    """Return one rank's states, from the arrays of a checkpoint and of the listed blocks."""
     own = under("0/", arrays) | under(f"{rank}/", arrays)
     for name in arrays.get(f"absent/{rank}", ()):
         own.pop(str(name), None)
-    return joined_to(own, contents["blocks"][rank], arrays) if "blocks" in contents else own
+    return joined_to(own, listing[rank], arrays) if listing else own
 
 
 def _differences_from_rank_zero(group: Group, own: Mapping[str, Array]) -> dict[str, Array]:

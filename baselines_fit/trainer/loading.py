@@ -14,7 +14,7 @@ from ..errors import warn
 from ..fitting import saving
 from ..fitting.core import STATE_PREFIX
 from ..fitting.model import core_of
-from ..runs.checkpoints import newest_checkpoint
+from ..runs.checkpoints import newest_states
 from ..runs.resuming import BEST_FILE, SEEDS_FILE, saved_settings
 from ..storage.files import MAX_BYTES, NewerFormatError, OverLimitError, PathLike, as_path, read_npz
 from ..storage.migrations.settings import first_policy_header, migrated_arguments
@@ -78,15 +78,15 @@ def load(file: PathLike, *, max_bytes: int = MAX_BYTES, **code: Any) -> Any:
 
     # A run that was extended and then stopped still has its earlier policy.npz.
     try:
-        checkpoint = newest_checkpoint(path / "checkpoints", max_bytes)
+        ranks = newest_states(path / "checkpoints", max_bytes, with_blocks=False)
     except (NewerFormatError, OverLimitError):
         raise
     except ValueError as error:
         if not any((path / name).exists() for name in _FINAL_FILES):
             raise
         warn(f"{error}; so the model is the one that the run saved when it last came to an end")
-        checkpoint = {}
-    entries = under("0/policy/", checkpoint)
+        ranks = []
+    entries = under("policy/", ranks[0]) if ranks else {}
     if entries:
         header = under(_FILE_PREFIX, entries) or _absent_header(path, max_bytes)
         arrays = {**header, **prefixed(STATE_PREFIX, without(entries, *_NOT_STATE))}

@@ -27,7 +27,7 @@ from ..storage.files import PathLike, as_path
 from .callbacks import Callback, Calling, Evaluating, NoticingMasks, require_callback
 from .demonstrations import KEPT_FILE, keep_copy
 from .episode_log import EpisodeLog
-from .inherited_steps import Past, inherit_steps
+from .inherited_steps import Past, inherit_steps, refusal_of
 from .loading import CheckpointedPolicy
 from .settings import MAY_CHANGE, planned, recorded, showing_keywords
 from .validation import started, validated
@@ -90,7 +90,7 @@ def train(
     reporting = tensorboard, progress, every
     options = RunOptions(directory, recorded(plan), MAY_CHANGE, resume, *reporting)
     start = settings.get("start_from") or plan.run.start_from
-    past = None if plan.trained is None else past_of(start)
+    past = None if plan.trained is None else past_of(start, plan.trained)
     return on_workers(_train, group, options, Portable((plan, callback, past)))
 
 
@@ -129,6 +129,10 @@ def _train(group: Group, options: RunOptions, code: Portable) -> Trained:
         described = (
             {} if isinstance(source.env, str) else {"environment": describe_environment(made[0])}
         )
+        past = past if group.rank == 0 else None
+        refusal = together(group, lambda: refusal_of(past, recorded(plan) | described, made[0]))
+        past = None if refusal else past
+        plan = replace(plan, inherited_steps=sum(past.counts) if past else 0)
         rng = np.random.default_rng(entropy)
         summed = plan.run.log_info
         envs = together(group, lambda: adapted(made, lambda: int(rng.integers(2**31)), summed))
@@ -139,18 +143,19 @@ def _train(group: Group, options: RunOptions, code: Portable) -> Trained:
             open_run(replace(options, settings=recorded(plan) | described), group)
         )
         algorithm = started(plan, envs, rng, group=group, logger=run.logger)
-        if isinstance(algorithm, OffPolicy):
-            _inherit(run, algorithm, past)
+        if plan.trained is not None and isinstance(algorithm, OffPolicy):
+            _inherit(run, algorithm, past, refusal)
         if plan.demonstrations is not None:
             together(group, lambda: _demonstrate(run, algorithm))
         _execute(run, algorithm, spare, callback)
     return Trained(algorithm.policy, algorithm.baseline, list(run.rows))
 
 
-def _inherit(run: Run, algorithm: OffPolicy, past: Past | None) -> None:
-    steps = inherit_steps(algorithm, past, run.settings)
-    if run.options.out is not None and algorithm.plan.trained is not None:
-        run.logger.log(f"The critic begins with {steps:,} steps from start_from")
+def _inherit(run: Run, algorithm: OffPolicy, past: Past | None, refusal: str | None) -> None:
+    steps = inherit_steps(algorithm, past)
+    if run.options.out is not None:
+        reason = f", since {refusal}" if refusal else ""
+        run.logger.log(f"The critic begins with {steps:,} steps of start_from{reason}")
 
 
 def _demonstrate(run: Run, algorithm: Algorithm[Any]) -> None:

@@ -24,7 +24,8 @@ class Start(NamedTuple):
 
 
 def read_start(name: str, path: Path) -> Start:
-    return Start(name, load_policy(path, MAX_BYTES), past_in(path))
+    policy = load_policy(path, MAX_BYTES)
+    return Start(name, policy, past_in(path, policy))
 
 
 def name_of_start(start: Any) -> str | None:
@@ -60,11 +61,13 @@ def trained_policy(start: Any, group: Group) -> Policy | None:
     return saving.model_from(Path("start_from"), arrays, {})
 
 
-def past_of(start: Any) -> Past | None:
+def past_of(start: Any, trained: Policy) -> Past | None:
     """Return the run behind ``start_from``, if it has remembered steps."""
     if isinstance(start, Start):
         return start.past
-    return None if isinstance(start, Policy) else past_in(as_path("start_from", start).resolve())
+    if isinstance(start, Policy):
+        return None
+    return past_in(as_path("start_from", start).resolve(), trained)
 
 
 def inherited_settings(trained: Policy | None) -> dict[str, Any]:

@@ -2,12 +2,13 @@
 
 import json
 import random
+import time
 from functools import cache, partial
 
 import gymnasium as gym
 import numpy as np
 import pytest
-from environments import Counting, Goal, Gusty, Lives, Risky, Toy
+from environments import Counting, Goal, Gusty, Lives, Risky, Structured, Toy
 from gymnasium import spaces
 from gymnasium.wrappers import RecordEpisodeStatistics, TimeLimit, TransformReward
 from helpers import assert_same_state, without_times
@@ -211,6 +212,17 @@ def test_draws_from_a_space_are_replayed_on_a_resume(tmp_path):
     bf.train(env, tmp_path, iterations=1, **settings)
     resumed = bf.train(env, tmp_path, iterations=2, resume=True).policy
     assert_same_state(resumed, bf.train(env, iterations=2, **settings).policy)
+
+
+def test_parts_of_an_observation_that_its_space_lacks_are_not_checkpointed(tmp_path):
+    class Talking(Structured):
+        def observe(self):
+            return super().observe() | {"mission": "count", "time": time.time_ns()}
+
+    settings = {"algo": "vpg", "steps": 64, "seed": 0}
+    bf.train(Talking, tmp_path, iterations=1, **settings)
+    resumed = bf.train(Talking, tmp_path, iterations=2, resume=True).policy
+    assert_same_state(resumed, bf.train(Structured, iterations=2, **settings).policy)
 
 
 class Wandering(Counting):

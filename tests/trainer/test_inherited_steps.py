@@ -13,6 +13,8 @@ from baselines_fit.baselines.outliers import accepted_range
 from baselines_fit.cli import jobs, seeds
 from baselines_fit.cli.main import main
 from baselines_fit.critics.q_critic import latest_steps
+from baselines_fit.critics.replay_buffer import ReplayBuffer
+from baselines_fit.trainer.warm_start import read_start
 from trainer.test_goals import Reach
 
 SMALL = {"algo": "sac", "hidden_sizes": (16, 16), "replay_ratio": 1, "steps": 200}
@@ -84,7 +86,56 @@ def test_an_environment_whose_code_has_changed_gets_none(edit, source, monkeypat
     for name, value in edit.items():
         monkeypatch.setattr(Ledge, name, value)
     assert len(remembered(second(source, out=tmp_path).baseline)) == NEW
-    assert "begins with 0 steps" in (tmp_path / "debug.log").read_text()
+    assert (
+        "0 steps of start_from, since the environment did not"
+        in (tmp_path / "debug.log").read_text()
+    )
+
+
+def test_rewards_that_only_come_later_are_a_change(tmp_path, monkeypatch):
+    class Paying(Ledge):
+        paid_at = 1
+
+        def step(self, action):
+            observation, *_ = super().step(action)
+            return observation, float(self.time == self.paid_at), False, self.time == 5, {}
+
+    bf.train(Paying, tmp_path, total_steps=600, seed=0, **SMALL)
+    monkeypatch.setattr(Paying, "paid_at", 2)
+    assert len(remembered(second(tmp_path, Paying).baseline)) == NEW
+
+
+def test_a_source_whose_task_changed_on_the_way_gives_none(source, tmp_path, monkeypatch):
+    run = shutil.copytree(source, tmp_path / "source")
+    monkeypatch.setattr(Ledge, "fall", -2.0)
+    bf.train(Ledge, run, resume=True, total_steps=OLD + 400)
+    assert len(remembered(second(run).baseline)) == NEW
+
+
+def test_steps_that_are_handed_on_again_are_still_checked(source, tmp_path, monkeypatch):
+    """The run in between ends no episode of its own."""
+    second(source, out=tmp_path, steps=2, callback=lambda *_: True)
+    assert len(remembered(second(tmp_path).baseline)) == OLD + 2 + NEW
+    monkeypatch.setattr(Ledge, "fall", -2.0)
+    assert len(remembered(second(tmp_path).baseline)) == NEW
+
+
+def test_a_refusal_draws_nothing_from_the_runs_chance(tmp_path):
+    class Global(Ledge):
+        def reset(self, **arguments):
+            super().reset(**arguments)
+            self.x = np.random.uniform(-0.5, 0.5)
+            return np.float32([self.x]), {}
+
+    trained = bf.train(Global, tmp_path, total_steps=600, seed=0, **SMALL).policy
+    assert_same_state(second(tmp_path, Global).policy, second(trained, Global).policy)
+
+
+def test_the_room_for_them_is_checked_first(source, monkeypatch):
+    rows = []
+    monkeypatch.setattr(ReplayBuffer, "require_room", lambda _, count: rows.append(count))
+    second(source)
+    assert rows == [OLD + NEW] * 2  # The first critic is on trial.
 
 
 def test_other_arguments_get_none_though_the_episodes_go_the_same_way(tmp_path):
@@ -146,6 +197,14 @@ def test_a_source_that_has_lost_files_gives_what_is_left(source, tmp_path):
     assert "without the steps" in str(caught[-1].message)
     shutil.rmtree(run / "checkpoints")
     assert len(remembered(second(run).baseline)) == NEW
+
+
+def test_a_source_that_forgets_while_seeds_start_from_it_is_named(tmp_path):
+    bf.train(Ledge, tmp_path, total_steps=600, memory=600, seed=0, **SMALL)
+    start = read_start("source", tmp_path)
+    bf.train(Ledge, tmp_path, resume=True, total_steps=1000)
+    with pytest.warns(UserWarning, match="later seeds get fewer"):
+        assert len(remembered(second(start).baseline)) == 200 + NEW
 
 
 def test_all_seeds_get_the_steps_as_they_were(tmp_path, monkeypatch):
