@@ -1,4 +1,4 @@
-"""What looks on while a policy is trained, and changes nothing: evaluations and a callback."""
+"""Hooks that change nothing of the training: evaluations, a callback, and copies of policies."""
 
 import inspect
 import math
@@ -15,6 +15,7 @@ from ..envs.base import Envs
 from ..envs.masks import MASK_KEY
 from ..envs.seeding import keeping_torchs_generators
 from ..errors import warn
+from ..fitting import saving
 from ..fitting.model import core_of
 from ..parallel.group import gather_json, together
 from ..runs.loop import Hook, TrainingLoop
@@ -118,6 +119,30 @@ class Calling(Hook):
             elif value is not own[key]:
                 warn(f"the callback changed {key}, which is logged as it was; use a new key")
         return bool(result)
+
+
+@dataclass
+class KeepingFinalPolicy(Hook):
+    """A run that has ended and now goes on will replace its policy.npz, perhaps by a worse one."""
+
+    run: Run
+    plan: Plan[Any]
+    policy: Policy
+
+    def before_run(self, loop: TrainingLoop) -> None:
+        together(self.run.group, lambda: self._keep(loop.epoch))
+
+    def _keep(self, done: int) -> None:
+        out = self.run.options.out
+        if out is None or self.run.group.rank != 0 or not 0 < done < self.plan.run.iterations:
+            return
+        try:
+            final = saving.load(out / "policy.npz")
+        except (FileNotFoundError, ValueError):
+            return
+        # If the run has gone on since it wrote that file, the policy was kept then.
+        if np.array_equal(final.get_param_values(), self.policy.get_param_values()):
+            saving.save(final, out / f"policy-{done * self.plan.settings.steps}.npz")
 
 
 @dataclass

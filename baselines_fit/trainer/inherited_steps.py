@@ -6,6 +6,7 @@ same environment, and this one repeats whole episodes of the other.
 """
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,11 +29,12 @@ from ..fitting.model import core_of
 from ..optimizers.context import State
 from ..parallel.group import gather_bytes, together
 from ..runs.checkpoints import newest_states
-from ..runs.resuming import BEST_FILE, saved_settings
+from ..runs.resuming import saved_settings
 from ..storage.files import MAX_BYTES, pack, unpack
 from ..storage.migrations.states import migrated_state
 from ..storage.state_dicts import prefixed, under
 
+_POLICY_FILE = re.compile(r"(best|policy(-\d+)?)\.npz")
 _WITHOUT = "so the critic begins without the steps of start_from"
 
 
@@ -51,7 +53,7 @@ class Past(NamedTuple):
 
 def past_in(start: Path, policy: Policy) -> Past | None:
     """``start`` is the policy's run, or its file, which may lie in the directory of its run."""
-    run = start.parent if start.name in (BEST_FILE, "policy.npz") else start
+    run = start.parent if _POLICY_FILE.fullmatch(start.name) else start
     if not issubclass(ALGORITHMS[core_of(policy).settings["algo"]], OffPolicy):
         return None
     try:

@@ -24,7 +24,14 @@ from ..runs.loop import Hook
 from ..runs.resuming import resumed_settings
 from ..runs.run import Run, RunOptions, on_workers, open_run
 from ..storage.files import PathLike, as_path
-from .callbacks import Callback, Calling, Evaluating, NoticingMasks, require_callback
+from .callbacks import (
+    Callback,
+    Calling,
+    Evaluating,
+    KeepingFinalPolicy,
+    NoticingMasks,
+    require_callback,
+)
 from .demonstrations import KEPT_FILE, keep_copy
 from .episode_log import EpisodeLog
 from .inherited_steps import Past, inherit_steps, refusal_of
@@ -184,7 +191,7 @@ def _execute(run: Run, algorithm: Algorithm[Any], spare: Any, callback: Callback
         algorithm.seconds.clear()
         log.record_tabular("IterationTime", time.perf_counter() - begun)
 
-    hooks: list[Hook] = [Calling(run, policy, callback)]
+    hooks: list[Hook] = [Calling(run, policy, callback), KeepingFinalPolicy(run, plan, policy)]
     if spare is not None:
         hooks.insert(0, Evaluating(run, plan, policy, spare, checkpointed.notes))
     if policy.actions.sizes and not (plan.run.masks or plan.is_chosen("masks")):

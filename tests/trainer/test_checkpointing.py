@@ -1,4 +1,4 @@
-"""How often `train` writes a checkpoint."""
+"""How often `train` writes a checkpoint, and which policies it keeps."""
 
 import pytest
 from environments import Toy
@@ -71,3 +71,23 @@ def test_a_number_needs_a_directory_and_must_be_positive(tmp_path):
         bf.train(Toy, checkpoint_every=2)
     with pytest.raises(ValueError, match="checkpoint_every must be"):
         bf.train(Toy, tmp_path, checkpoint_every=0)
+
+
+@pytest.mark.parametrize("algo", ["ppo", "sac"])
+def test_an_extended_run_keeps_the_policy_that_it_had_ended_with(algo, tmp_path):
+    def interrupt(row, _):
+        if row["Iteration"] == 4:
+            raise KeyboardInterrupt
+
+    def kept():
+        return sorted(file.name for file in tmp_path.glob("policy-*"))
+
+    first = bf.train(Toy, tmp_path, algo=algo, steps=256, iterations=3, seed=0).policy
+    bf.train(Toy, tmp_path, resume=True)
+    assert kept() == []
+    with pytest.raises(KeyboardInterrupt):
+        bf.train(Toy, tmp_path, resume=True, iterations=6, checkpoint_every=1, callback=interrupt)
+    last = bf.train(Toy, tmp_path, resume=True).policy
+    assert kept() == ["policy-768.npz"]
+    assert_same_state(bf.load(tmp_path / "policy-768.npz"), first)
+    assert_same_state(bf.load(tmp_path / "policy.npz"), last)

@@ -182,7 +182,8 @@ def test_goals_are_relabelled_in_them(tmp_path):
 def test_a_resumed_source_gives_them_too(source, tmp_path):
     run = shutil.copytree(source, tmp_path / "source")
     bf.train(Ledge, run, resume=True, total_steps=OLD + 200)
-    assert len(remembered(second(run).baseline)) == OLD + 200 + NEW
+    for start in (run, run / f"policy-{OLD}.npz"):
+        assert len(remembered(second(start).baseline)) == OLD + 200 + NEW
 
 
 def test_a_source_that_has_lost_files_gives_what_is_left(source, tmp_path):
