@@ -51,7 +51,8 @@ class Turned(Quarters):
 
 @pytest.mark.slow
 def test_ppo_learns_from_an_image_and_a_number(tmp_path):
-    policy, critic, _ = bf.train(Turned, tmp_path, iterations=54, steps=512, seed=0)
+    """A policy that misses either part gets 5 at most. Eight seeds give 9.4 to 9.9."""
+    policy, critic, _ = bf.train(Turned, tmp_path, iterations=60, steps=1024, seed=0)
     assert bf.evaluate(policy, Turned, episodes=50, seed=0).returns.mean() > 9
     for model in (policy, critic):
         (image, _), _ = core_of(model).learner.network.branches
